@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "api/route.h"
+#include "cuda/cuda.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
 #include "problem/validate.h"
@@ -167,7 +168,12 @@ static regard_status run(rg_pass pass, const regard_plan *plan, const regard_pro
     RG_TRY(match_plan(plan, &call, &facts));
     RG_TRY(size_workspace(plan, &call, &workspace_bytes));
     RG_TRY(rg_check_run(&call, &views, workspace_bytes));
-    return plan->part->run(plan->state, &call);
+    if (call.problem.device_type != REGARD_CUDA) return plan->part->run(plan->state, &call);
+    void *previous = NULL;
+    RG_TRY(rg_cuda_enter(call.problem.device_index, &previous));
+    regard_status status = plan->part->run(plan->state, &call);
+    rg_cuda_leave(previous);
+    return status;
 }
 
 regard_status regard_forward(const regard_plan *plan, const regard_problem *problem, const regard_forward_args *args) {

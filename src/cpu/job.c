@@ -128,14 +128,8 @@ static void drain(void *context, int64_t begin, int64_t end) {
 }
 
 void rg_for_each(const rg_job *job, int64_t items, rg_work work, void *context) {
-    const regard_resources *run = &job->call->run;
     queue shared = {work, context, items, 0};
-    int64_t tasks = rg_min(job->workers, items);
-    if (tasks <= 1) {
-        drain(&shared, 0, tasks);
-    } else {
-        (run->parallel_for ? run->parallel_for : rg_pool_parallel_for)(run->pool, tasks, drain, &shared);
-    }
+    rg_run_tasks(&job->call->run, rg_min(job->workers, items), drain, &shared);
 }
 
 int rg_find_item(const rg_job *job, const int64_t *first, int64_t *item) {

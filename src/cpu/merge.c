@@ -107,9 +107,6 @@ regard_status rg_cpu_merge(const regard_merge_args *args) {
     int threads = run->threads ? run->threads : rg_available_cores();
     tasks = tasks < 1 ? 1 : tasks < threads ? tasks : threads;
     j.task_rows = (j.rows + tasks - 1) / tasks;
-    if (tasks == 1)
-        merge_rows(&j, 0, 1);
-    else
-        (run->parallel_for ? run->parallel_for : rg_pool_parallel_for)(run->pool, tasks, merge_rows, &j);
+    rg_run_tasks(run, tasks, merge_rows, &j);
     return REGARD_OK;
 }

@@ -111,12 +111,8 @@ static void start_threads(int64_t wanted) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void rg_pool_parallel_for(void *unused, int64_t count, regard_task task, void *context) {
-    (void)unused;
-    if (count <= 1 || !pool.survives_fork) {
-        task(context, 0, count);
-        return;
-    }
+/* The calling thread works too, so this finishes even if no other thread can be started. */
+static void run_on_pool(int64_t count, regard_task task, void *context) {
     request work = {task, context, count, 0, 0, NULL};
     pthread_mutex_lock(&pool.lock);
     if (pool.threads < count - 1) start_threads(count - 1);
@@ -128,4 +124,13 @@ void rg_pool_parallel_for(void *unused, int64_t count, regard_task task, void *c
     watch(&work.running);
     while (work.running) pthread_cond_wait(&pool.finished, &pool.lock);
     pthread_mutex_unlock(&pool.lock); // NOLINT(clang-analyzer-core.StackAddressEscape): its last task unlisted `work`
+}
+
+void rg_run_tasks(const regard_resources *run, int64_t count, regard_task task, void *context) {
+    if (count > 1 && run->parallel_for)
+        run->parallel_for(run->pool, count, task, context);
+    else if (count > 1 && pool.survives_fork)
+        run_on_pool(count, task, context);
+    else
+        task(context, 0, count);
 }

@@ -8,7 +8,8 @@
 int rg_online_cores(void);
 int rg_available_cores(void);
 
-/* A regard_parallel_for. The calling thread works too, so it finishes even if no other thread can be started. */
-void rg_pool_parallel_for(void *unused, int64_t count, regard_task task, void *context);
+/* Runs tasks 0 to count - 1 on the run's parallel_for, or on the library's threads if it has none. A lone task stays on
+ * the calling thread. */
+void rg_run_tasks(const regard_resources *run, int64_t count, regard_task task, void *context);
 
 #endif

@@ -53,7 +53,8 @@ typedef struct rg_engine {
     size_t (*workspace_size)(const void *state, const rg_call *call);
 
     /* The call fits the plan's facts, the workspace is large enough, and on the CPU the lengths and page ids have been
-     * checked. The batch or either token axis may be empty, and outputs that are not empty must still be written. */
+     * checked. On a GPU its context is current. The batch or either token axis may be empty, and outputs that are not
+     * empty must still be written. */
     regard_status (*run)(const void *state, const rg_call *call);
 } rg_engine;
 

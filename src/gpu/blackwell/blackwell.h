@@ -3,7 +3,7 @@
 #define RG_BLACKWELL_H
 
 #include "blackwell/spec.h"
-#include "gpu/prologue.h"
+#include "gpu/plan.h"
 
 /* ---- families.c: one family for each row of BLACKWELL_CHIPS ---- */
 
@@ -13,12 +13,6 @@ extern const rg_family rg_blackwell_100_family, rg_blackwell_107_family;
 rg_variant rg_blackwell_variant(const rg_facts *facts, int target);
 
 /* ---- launch.c ---- */
-
-typedef struct {
-    rg_device device;
-    rg_kernel kernel;
-    rg_prologue prologue;
-} rg_blackwell_plan;
 
 size_t rg_blackwell_workspace_size(const void *plan, const rg_call *call);
 regard_status rg_blackwell_run(const void *plan, const rg_call *call);

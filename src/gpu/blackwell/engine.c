@@ -1,11 +1,6 @@
-#include <stdlib.h>
-
 #include "cuda/nvrtc.h"
 #include "gpu/blackwell/blackwell.h"
 #include "gpu/fp8.h"
-#include "problem/error.h"
-
-static const rg_tiling tiling = {.query_rows = BLACKWELL_TILE_ROWS};
 
 /* With no NVRTC at all, making the plan says how to install one. */
 static bool nvrtc_is_older_than(int version) {
@@ -21,22 +16,16 @@ static const char *declines(const rg_facts *facts, const rg_device *device) {
     return NULL;
 }
 
+static rg_gpu_choice choose(const rg_facts *facts, const rg_device *device) {
+    return (rg_gpu_choice){{rg_blackwell_variant(facts, device->target)}, {.query_rows = BLACKWELL_TILE_ROWS}};
+}
+
 static void name_variants(const rg_facts *facts, const rg_device *device, char *names, size_t capacity) {
-    rg_variant variant = rg_blackwell_variant(facts, device->target);
-    rg_variant_append_name(&variant, names, capacity);
-    rg_prologue_name(facts, tiling, names, capacity);
+    rg_gpu_name_variants(facts, choose(facts, device), names, capacity);
 }
 
 static regard_status prepare(const rg_facts *facts, const rg_device *device, void **state) {
-    rg_blackwell_plan plan = {.device = *device};
-    rg_variant variant = rg_blackwell_variant(facts, device->target);
-    RG_TRY(rg_variant_load(&variant, facts->device_index, &plan.kernel));
-    RG_TRY(rg_prologue_load(facts, device, tiling, &plan.prologue));
-    rg_blackwell_plan *kept = malloc(sizeof plan);
-    if (!kept) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
-    *kept = plan;
-    *state = kept;
-    return REGARD_OK;
+    return rg_gpu_prepare(facts, device, choose(facts, device), state);
 }
 
 /* A row's result depends on no other sequence, so every call is batch invariant. */

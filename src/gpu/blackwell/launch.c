@@ -7,7 +7,7 @@
 size_t rg_blackwell_workspace_size(const void *plan, const rg_call *call) {
     rg_arena arena = rg_arena_over(NULL);
     rg_work work;
-    rg_work_lay_out(&((const rg_blackwell_plan *)plan)->prologue, call, &arena, &work);
+    rg_work_lay_out(&((const rg_gpu_plan *)plan)->prologue, call, &arena, &work);
     return rg_arena_bytes(&arena);
 }
 
@@ -30,7 +30,8 @@ static regard_status make_maps(BlackwellParams *p) {
     return make_map(&c->o, c->heads_q, o_bytes, 128, 32, &p->o);
 }
 
-static regard_status run_in_context(const rg_blackwell_plan *plan, const rg_call *call) {
+regard_status rg_blackwell_run(const void *state, const rg_call *call) {
+    const rg_gpu_plan *plan = state;
     rg_arena arena = rg_arena_over(call->run.workspace);
     rg_work work;
     rg_work_lay_out(&plan->prologue, call, &arena, &work);
@@ -46,19 +47,11 @@ static regard_status run_in_context(const rg_blackwell_plan *plan, const rg_call
     if (tiles) RG_TRY(make_maps(&p));
     RG_TRY(rg_prologue_run(&plan->prologue, call, &p.call, &work));
     if (!tiles) return REGARD_OK;
-    rg_launch launch = {.function = plan->kernel.function,
+    rg_launch launch = {.function = plan->kernels[0].function,
                         .stream = call->run.stream,
                         .grid = {2 * (unsigned)(tiles < most ? tiles : most), 1, 1},
-                        .threads = (unsigned)plan->kernel.block.threads,
-                        .shared_bytes = (unsigned)plan->kernel.block.shared_bytes,
+                        .threads = (unsigned)plan->kernels[0].block.threads,
+                        .shared_bytes = (unsigned)plan->kernels[0].block.shared_bytes,
                         .cluster = 2};
     return rg_cuda_launch(&launch, &p);
-}
-
-regard_status rg_blackwell_run(const void *plan, const rg_call *call) {
-    void *previous;
-    RG_TRY(rg_cuda_enter(call->problem.device_index, &previous));
-    regard_status status = run_in_context(plan, call);
-    rg_cuda_leave(previous);
-    return status;
 }

@@ -18,12 +18,12 @@ enum {
 
 /* ---- Plans ---- */
 
-void rg_decode_choose(const rg_facts *facts, rg_variant variants[RG_DECODE_KERNELS]) {
+rg_gpu_choice rg_decode_choose(const rg_facts *facts) {
     int dim = max_int(facts->dim_qk, facts->dim_v), width = dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
     int cache_dtype = rg_is_fp8(facts->kv_dtype) ? facts->kv_dtype : 0;
-    variants[RG_DECODE_MANY] = (rg_variant){&rg_decode_family, {facts->q_dtype, width, cache_dtype, 4}};
-    variants[RG_DECODE_FEW] = (rg_variant){&rg_decode_family, {facts->q_dtype, width, cache_dtype, 1}};
-    variants[RG_DECODE_COMBINE] = (rg_variant){&rg_combine_family, {facts->q_dtype}};
+    return (rg_gpu_choice){.variants = {[RG_DECODE_MANY] = {&rg_decode_family, {facts->q_dtype, width, cache_dtype, 4}},
+                                        [RG_DECODE_FEW] = {&rg_decode_family, {facts->q_dtype, width, cache_dtype, 1}},
+                                        [RG_DECODE_COMBINE] = {&rg_combine_family, {facts->q_dtype}}}};
 }
 
 /* ---- Runs ---- */
@@ -32,7 +32,7 @@ static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* Four lone warps with 64 KB on their way keep an SM's share of memory busy, and leave registers for the combine to
  * start beside them. The widest rows need two blocks for that, and the narrowest have more arithmetic to hide. */
-static int resident_blocks(const rg_decode_plan *plan, int which, int dim, int row_bytes) {
+static int resident_blocks(const rg_gpu_plan *plan, int which, int dim, int row_bytes) {
     const int reserved = 1024; /* bytes of shared memory, for each block */
     int fitting = (plan->device.shared_bytes + reserved) / (plan->kernels[which].block.shared_bytes + reserved);
     int wanted = which == RG_DECODE_MANY ? DECODE_BLOCKS(dim) : (dim == 64 || row_bytes > 256 ? 2 : 1);
@@ -71,14 +71,14 @@ static uint64_t number_partials(Division *d, const regard_problem *p) {
 /* Keys that only one item reads should leave L2 first: then partials, o and the table stay there, and no write to
  * memory breaks into the stream of reads. But what earlier kernels left dirty would then trickle out all through a long
  * run, which costs more than one burst. So such a run first reads as much as L2 holds in the usual way. */
-static void choose_policy(Division *d, const rg_decode_plan *plan, bool is_read_once, int tile_bytes) {
+static void choose_policy(Division *d, const rg_gpu_plan *plan, bool is_read_once, int tile_bytes) {
     int filling = divide_up(plan->device.l2_bytes / tile_bytes, d->shares * d->team.value);
     d->kept_tiles = is_read_once ? filling : INT_MAX;
     d->long_share = is_read_once ? 2 * filling : 0;
 }
 
 /* Takes the sequences with `fewest` to `most` queries. */
-static rg_decode_launch divide(const rg_decode_plan *plan, int which, const regard_problem *p, int fewest, int most) {
+static rg_decode_launch divide(const rg_gpu_plan *plan, int which, const regard_problem *p, int fewest, int most) {
     const int *values = plan->variants[which].values;
     int dim = values[RG_DECODE_DIM], warps = values[RG_DECODE_WORKER_WARPS];
     int row_bytes = DECODE_ROW_BYTES(dim, values[RG_DECODE_CACHE_DTYPE]), keys = DECODE_KEYS(row_bytes, dim, warps);
@@ -117,7 +117,7 @@ static rg_decode_launch divide(const rg_decode_plan *plan, int which, const rega
 }
 
 /* Either kernel is right for any sequence, so a hint may spare the launch of the other. */
-void rg_decode_divide(const rg_decode_plan *plan, const regard_problem *p, rg_decode_launch launches[2]) {
+void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]) {
     bool invariant = p->flags & REGARD_BATCH_INVARIANT, ragged = p->cu_seqlens_q || p->seqlens_q;
     int few = max_int(16 / (int)(p->heads_q / p->heads_kv), invariant ? 1 : 0);
     int64_t longest = ragged && p->max_seqlen_q && !invariant ? p->max_seqlen_q : p->seq_q;
@@ -138,7 +138,7 @@ static int row_warps_of(const CombineParams *combine, int spread) {
 }
 
 /* Few rows have many partials each, and leave room for many warps to load them. Many rows share one wave of warps. */
-void rg_decode_shape_combine(const rg_decode_plan *plan, bool invariant, CombineParams *combine) {
+void rg_decode_shape_combine(const rg_gpu_plan *plan, bool invariant, CombineParams *combine) {
     int rows = (int)combine->rows, spread = 1, processors = plan->device.multiprocessors;
     while (!invariant && spread < 32 && 4 * spread < combine->most_partials &&
            rows <= processors * SPREAD_WARPS_EACH_SM / row_warps_of(combine, 2 * spread))

@@ -3,8 +3,7 @@
 #define RG_DECODE_H
 
 #include "decode/spec.h"
-#include "gpu/gpu_call.h"
-#include "gpu/variant.h"
+#include "gpu/plan.h"
 
 enum { RG_DECODE_MOST_ROWS = 1 << 30 }; /* kernels number rows and partials in 32 bits */
 
@@ -24,15 +23,9 @@ enum { RG_DECODE_DTYPE, RG_DECODE_DIM, RG_DECODE_CACHE_DTYPE, RG_DECODE_WORKER_W
 
 /* A plan's kernels, in the order of their launches. The first two are decode kernels: one whose workers are blocks,
  * for sequences with many queries, and one whose workers are warps, for those with few. */
-enum { RG_DECODE_MANY, RG_DECODE_FEW, RG_DECODE_COMBINE, RG_DECODE_KERNELS };
+enum { RG_DECODE_MANY, RG_DECODE_FEW, RG_DECODE_COMBINE };
 
-typedef struct {
-    rg_device device;
-    rg_variant variants[RG_DECODE_KERNELS];
-    rg_kernel kernels[RG_DECODE_KERNELS];
-} rg_decode_plan;
-
-void rg_decode_choose(const rg_facts *facts, rg_variant variants[RG_DECODE_KERNELS]);
+rg_gpu_choice rg_decode_choose(const rg_facts *facts);
 
 /* One launch of a decode kernel. */
 typedef struct {
@@ -42,10 +35,10 @@ typedef struct {
     int most_partials; /* of a row */
 } rg_decode_launch;
 
-void rg_decode_divide(const rg_decode_plan *plan, const regard_problem *p, rg_decode_launch launches[2]);
+void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]);
 
 /* Sets the spread, row_warps and row_step from the fields before them. */
-void rg_decode_shape_combine(const rg_decode_plan *plan, bool invariant, CombineParams *combine);
+void rg_decode_shape_combine(const rg_gpu_plan *plan, bool invariant, CombineParams *combine);
 
 /* ---- launch.c ---- */
 

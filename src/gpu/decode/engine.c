@@ -1,8 +1,5 @@
-#include <stdlib.h>
-
 #include "gpu/decode/decode.h"
 #include "problem/dtype.h"
-#include "problem/error.h"
 
 enum {
     HALVES = RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16),
@@ -27,21 +24,11 @@ static const char *declines(const rg_facts *facts, const rg_device *device) {
 
 static void name_variants(const rg_facts *facts, const rg_device *device, char *names, size_t capacity) {
     (void)device;
-    rg_variant variants[RG_DECODE_KERNELS];
-    rg_decode_choose(facts, variants);
-    for (int i = 0; i < RG_DECODE_KERNELS; i++) rg_variant_append_name(&variants[i], names, capacity);
+    rg_gpu_name_variants(facts, rg_decode_choose(facts), names, capacity);
 }
 
 static regard_status prepare(const rg_facts *facts, const rg_device *device, void **state) {
-    rg_decode_plan plan = {.device = *device};
-    rg_decode_choose(facts, plan.variants);
-    for (int i = 0; i < RG_DECODE_KERNELS; i++)
-        RG_TRY(rg_variant_load(&plan.variants[i], facts->device_index, &plan.kernels[i]));
-    rg_decode_plan *kept = malloc(sizeof plan);
-    if (!kept) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
-    *kept = plan;
-    *state = kept;
-    return REGARD_OK;
+    return rg_gpu_prepare(facts, device, rg_decode_choose(facts), state);
 }
 
 const rg_engine rg_decode_engine = {

@@ -13,7 +13,7 @@ typedef struct {
     size_t workspace_bytes;
 } run;
 
-static void lay_out(const rg_decode_plan *plan, const rg_call *call, run *r) {
+static void lay_out(const rg_gpu_plan *plan, const rg_call *call, run *r) {
     const regard_problem *p = &call->problem;
     rg_arena arena = rg_arena_over(call->run.workspace);
     *r = (run){0};
@@ -58,7 +58,7 @@ static void count_sectors(DecodeParams *decode, const regard_problem *p) {
         sectors_of((p->batch - 1) * q->batch + (p->seq_q - 1) * q->token + (p->heads_q - 1) * q->head + 2 * p->dim_qk);
 }
 
-static regard_status launch(const rg_decode_plan *plan, const rg_call *call, const run *r) {
+static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const run *r) {
     const regard_problem *p = &call->problem;
     DecodeParams decode = {.pages = pages_of(p),
                            .k_descale = head_values(p->k_descale),
@@ -84,15 +84,11 @@ static regard_status launch(const rg_decode_plan *plan, const rg_call *call, con
 
 regard_status rg_decode_run(const void *plan, const rg_call *call) {
     run r;
-    void *previous;
     lay_out(plan, call, &r);
     if (r.rows >= RG_DECODE_MOST_ROWS || r.partial_count >= RG_DECODE_MOST_ROWS)
         return rg_fail(REGARD_UNSUPPORTED,
                        "o has %" PRIu64 " rows, with %" PRIu64
                        " partial results; a GPU call must have fewer than 2^30 of each",
                        r.rows, r.partial_count);
-    RG_TRY(rg_cuda_enter(call->problem.device_index, &previous));
-    regard_status status = launch(plan, call, &r);
-    rg_cuda_leave(previous);
-    return status;
+    return launch(plan, call, &r);
 }

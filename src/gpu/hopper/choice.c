@@ -22,7 +22,7 @@ static rg_variant forward_shaped(rg_variant variant, int block_n, int consumers,
     return variant;
 }
 
-static void choose_forward(const rg_facts *facts, rg_hopper_choice *choice) {
+static void choose_forward(const rg_facts *facts, rg_gpu_choice *choice) {
     rg_variant base = variant_of(&rg_hopper_forward_family, facts), *variants = choice->variants;
     int width = base.values[RG_H_DIM_QK], width_v = base.values[RG_H_DIM_V], scores = base.values[RG_H_SCORES];
 
@@ -53,7 +53,7 @@ static void choose_forward(const rg_facts *facts, rg_hopper_choice *choice) {
     choice->tiling = (rg_tiling){.query_rows = 64 * variants[0].values[RG_H_CONSUMERS] >> shift, .head_shift = shift};
 }
 
-static void choose_backward(const rg_facts *facts, rg_hopper_choice *choice) {
+static void choose_backward(const rg_facts *facts, rg_gpu_choice *choice) {
     rg_variant *variants = choice->variants;
     variants[0] = variant_of(&rg_hopper_backward_family, facts);
     int width = variants[0].values[RG_H_DIM_QK], width_v = variants[0].values[RG_H_DIM_V];
@@ -64,9 +64,9 @@ static void choose_backward(const rg_facts *facts, rg_hopper_choice *choice) {
     variants[1].values[RG_H_BLOCK_N] = width_v == 256 ? 64 : width_v == 192 ? 80 : 96;
 }
 
-rg_hopper_choice rg_hopper_choose(const rg_facts *facts) {
+rg_gpu_choice rg_hopper_choose(const rg_facts *facts) {
     if (rg_is_fp8_forward(facts)) return rg_hopper_choose_fp8(facts);
-    rg_hopper_choice choice = {.variants[RG_HOPPER_SUM_PARTS] = {&rg_hopper_sum_parts_family, {facts->q_dtype}}};
+    rg_gpu_choice choice = {.variants[RG_HOPPER_SUM_PARTS] = {&rg_hopper_sum_parts_family, {facts->q_dtype}}};
     (facts->pass == RG_FORWARD ? choose_forward : choose_backward)(facts, &choice);
     return choice;
 }
@@ -119,7 +119,7 @@ static load load_of(const regard_problem *p, const WorkList *list, bool of_keys,
 
 /* Into how many parts to cut each item, so that a small grid ends soonest. Their records bound how many there may be. A
  * packed list has spare room, and gets twice as many. */
-static u32 count_parts(const rg_hopper_plan *plan, const WorkList *list, load work) {
+static u32 count_parts(const rg_gpu_plan *plan, const WorkList *list, load work) {
     const double item_cost = 1.5, part_cost = 1.5, sum_cost = 4;
     double blocks = plan->device.multiprocessors, listed = (double)list->capacity * list->heads, least = INFINITY;
     double most = (listed > work.items ? 8 : 4) * blocks;
@@ -142,10 +142,10 @@ static int cost_of_blocks(const rg_variant *variant, int keys) {
     return divide_up(keys, block) * (block + 16);
 }
 
-rg_hopper_order rg_hopper_order_tiles(const rg_hopper_plan *plan, const rg_call *call, const WorkList *list) {
+rg_hopper_order rg_hopper_order_tiles(const rg_gpu_plan *plan, const rg_call *call, const WorkList *list) {
     const regard_problem *p = &call->problem;
-    const rg_variant *variants = plan->choice.variants;
-    int shift = plan->choice.tiling.head_shift, keys = band_width(p, 64 >> shift, usual_length(p, true));
+    const rg_variant *variants = plan->variants;
+    int shift = plan->prologue.tiling.head_shift, keys = band_width(p, 64 >> shift, usual_length(p, true));
     rg_hopper_order order = {.kernel = RG_HOPPER_SECOND};
 
     /* Where a row sees few keys, the run takes the size of block that fits them better. */
@@ -169,7 +169,7 @@ rg_hopper_order rg_hopper_order_tiles(const rg_hopper_plan *plan, const rg_call 
     return order;
 }
 
-rg_hopper_order rg_hopper_order_items(const rg_hopper_plan *plan, const rg_call *call, const WorkList *list) {
+rg_hopper_order rg_hopper_order_items(const rg_gpu_plan *plan, const rg_call *call, const WorkList *list) {
     const regard_problem *p = &call->problem;
     int blocks = plan->device.multiprocessors, rows = band_width(p, list->tile_size, usual_length(p, false));
     int64_t group = p->heads_q / p->heads_kv, items = (int64_t)list->capacity * list->heads;
@@ -179,7 +179,7 @@ rg_hopper_order rg_hopper_order_items(const rg_hopper_plan *plan, const rg_call 
      * few for their Q, dO and sums to stay in L2. Under a window, or a causal mask in strict order, the first need
      * weighs more. */
     bool windowed = band_width(p, list->tile_size, p->seq_q) < p->seq_q, strict = p->flags & REGARD_DETERMINISTIC;
-    if (BACKWARD_IS_WIDE(plan->choice.variants[0].values[RG_H_DIM_QK])) {
+    if (BACKWARD_IS_WIDE(plan->variants[0].values[RG_H_DIM_QK])) {
         order.section_heads = 2;
     } else if (windowed || (strict && is_triangular(p) && hides_nothing(p, p->window_left))) {
         order.section_heads = 32;
@@ -190,7 +190,7 @@ rg_hopper_order rg_hopper_order_items(const rg_hopper_plan *plan, const rg_call 
 
     /* A window makes all items alike, so blocks that start together would all load and store together. Their starts
      * are spread over 60% of an item. */
-    int64_t clocks_each_row = 11 + plan->choice.variants[0].values[RG_H_DIM_QK] / 3;
+    int64_t clocks_each_row = 11 + plan->variants[0].values[RG_H_DIM_QK] / 3;
     if (rows <= 2048 && windowed && group == 1 && items > 2 * (int64_t)blocks)
         order.stagger = (u32)(rows * clocks_each_row * 6 / 10 / blocks);
     return order;

@@ -1,10 +1,7 @@
-#include <stdlib.h>
-
 #include "gpu/decode/decode.h"
 #include "gpu/fp8.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/scores.h"
-#include "problem/error.h"
 
 static const char *declines(const rg_facts *facts, const rg_device *device) {
     (void)device;
@@ -14,23 +11,11 @@ static const char *declines(const rg_facts *facts, const rg_device *device) {
 
 static void name_variants(const rg_facts *facts, const rg_device *device, char *names, size_t capacity) {
     (void)device;
-    rg_hopper_choice choice = rg_hopper_choose(facts);
-    for (int i = 0; i < RG_HOPPER_KERNELS; i++)
-        if (choice.variants[i].family) rg_variant_append_name(&choice.variants[i], names, capacity);
-    rg_prologue_name(facts, choice.tiling, names, capacity);
+    rg_gpu_name_variants(facts, rg_hopper_choose(facts), names, capacity);
 }
 
 static regard_status prepare(const rg_facts *facts, const rg_device *device, void **state) {
-    rg_hopper_plan plan = {.device = *device, .choice = rg_hopper_choose(facts)};
-    for (int i = 0; i < RG_HOPPER_KERNELS; i++)
-        if (plan.choice.variants[i].family)
-            RG_TRY(rg_variant_load(&plan.choice.variants[i], facts->device_index, &plan.kernels[i]));
-    RG_TRY(rg_prologue_load(facts, device, plan.choice.tiling, &plan.prologue));
-    rg_hopper_plan *kept = malloc(sizeof plan);
-    if (!kept) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
-    *kept = plan;
-    *state = kept;
-    return REGARD_OK;
+    return rg_gpu_prepare(facts, device, rg_hopper_choose(facts), state);
 }
 
 enum {

@@ -40,10 +40,10 @@ static const rg_axis axes[AXES] = {
 const rg_family rg_hopper_fp8_family = {
     "hopper", "forward_fp8", "hopper/forward_fp8.cu", "regard_hopper_forward_fp8", 90, 90, axes, AXES, block_of};
 
-rg_hopper_choice rg_hopper_choose_fp8(const rg_facts *facts) {
+rg_gpu_choice rg_hopper_choose_fp8(const rg_facts *facts) {
     int row = 0, shift = __builtin_ctz((unsigned)(facts->heads_q / facts->heads_kv) | 1U << MOST_HEAD_SHIFT);
     while (shapes[row][0][0] < facts->dim_qk || shapes[row][0][1] < facts->dim_v) row++;
-    rg_hopper_choice choice = {0};
+    rg_gpu_choice choice = {0};
     for (int i = 0; i < 2; i++) {
         choice.variants[i] = (rg_variant){&rg_hopper_fp8_family, {facts->q_dtype}};
         memcpy(&choice.variants[i].values[RG_H_DIM_QK], shapes[row][i], sizeof shapes[row][i]);
@@ -56,9 +56,9 @@ rg_hopper_choice rg_hopper_choose_fp8(const rg_facts *facts) {
 /* ---- Runs ---- */
 
 /* Fills what lives in the workspace, and returns its size. */
-static size_t lay_out(const rg_hopper_plan *plan, const rg_call *call, rg_work *work, Fp8ForwardParams *p,
+static size_t lay_out(const rg_gpu_plan *plan, const rg_call *call, rg_work *work, Fp8ForwardParams *p,
                       uint32_t *blocks) {
-    const int *values = plan->choice.variants[RG_HOPPER_MAIN].values;
+    const int *values = plan->variants[RG_HOPPER_MAIN].values;
     rg_arena arena = rg_arena_over(call->run.workspace);
     rg_work_lay_out(&plan->prologue, call, &arena, work);
     rg_hopper_order order = rg_hopper_order_tiles(plan, call, &work->query_list);
@@ -68,7 +68,7 @@ static size_t lay_out(const rg_hopper_plan *plan, const rg_call *call, rg_work *
 
     *p = (Fp8ForwardParams){.work = {.list = work->query_list,
                                      .first_rows_first = order.first_rows_first,
-                                     .head_shift = plan->choice.tiling.head_shift,
+                                     .head_shift = plan->prologue.tiling.head_shift,
                                      .parts = 1}};
     p->work.list.section_heads = order.section_heads;
     p->work.list.section_keys = order.section_keys;
@@ -86,7 +86,8 @@ size_t rg_hopper_fp8_workspace_size(const void *plan, const rg_call *call) {
     return lay_out(plan, call, &work, &p, &blocks);
 }
 
-static regard_status run(const rg_hopper_plan *plan, const rg_call *call) {
+regard_status rg_hopper_fp8_run(const void *state, const rg_call *call) {
+    const rg_gpu_plan *plan = state;
     rg_work work;
     Fp8ForwardParams p;
     uint32_t blocks = 0;
@@ -97,18 +98,10 @@ static regard_status run(const rg_hopper_plan *plan, const rg_call *call) {
     if (blocks == 0) return rg_prologue_run(&plan->prologue, call, c, &work);
 
     int kernel = c->lse.data ? RG_HOPPER_SECOND : RG_HOPPER_MAIN;
-    int keys = plan->choice.variants[kernel].values[RG_H_BLOCK_N];
+    int keys = plan->variants[kernel].values[RG_H_BLOCK_N];
     RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk / 2, 64, p.work.head_shift, &p.q));
     RG_TRY(rg_hopper_map(c, c->k, c->heads_kv, c->dim_qk / 2, keys, 0, &p.k));
     RG_TRY(rg_hopper_map(c, c->v, c->heads_kv, c->dim_v / 2, keys, 0, &p.v));
     RG_TRY(rg_prologue_run(&plan->prologue, call, c, &work));
     return rg_kernel_launch(&plan->kernels[kernel], blocks, work.ticket || call->out_amax, call->run.stream, &p);
-}
-
-regard_status rg_hopper_fp8_run(const void *plan, const rg_call *call) {
-    void *previous = NULL;
-    RG_TRY(rg_cuda_enter(call->problem.device_index, &previous));
-    regard_status status = run(plan, call);
-    rg_cuda_leave(previous);
-    return status;
 }

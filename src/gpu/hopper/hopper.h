@@ -2,7 +2,7 @@
 #ifndef RG_HOPPER_H
 #define RG_HOPPER_H
 
-#include "gpu/prologue.h"
+#include "gpu/plan.h"
 #include "hopper/spec.h"
 
 /* ---- families.c: the compiled shapes ---- */
@@ -16,21 +16,9 @@ enum { RG_H_DTYPE, RG_H_DIM_QK, RG_H_DIM_V, RG_H_SCORES, RG_H_BLOCK_N, RG_H_CONS
 /* ---- choice.c: every tuning rule ---- */
 
 /* The kernels of a plan. The second is another forward with the same tiles, or query_gradients, or has no family. */
-enum { RG_HOPPER_MAIN, RG_HOPPER_SECOND, RG_HOPPER_SUM_PARTS, RG_HOPPER_KERNELS };
+enum { RG_HOPPER_MAIN, RG_HOPPER_SECOND, RG_HOPPER_SUM_PARTS };
 
-typedef struct {
-    rg_variant variants[RG_HOPPER_KERNELS];
-    rg_tiling tiling;
-} rg_hopper_choice;
-
-rg_hopper_choice rg_hopper_choose(const rg_facts *facts);
-
-typedef struct {
-    rg_device device;
-    rg_hopper_choice choice;
-    rg_kernel kernels[RG_HOPPER_KERNELS];
-    rg_prologue prologue;
-} rg_hopper_plan;
+rg_gpu_choice rg_hopper_choose(const rg_facts *facts);
 
 /* How one kernel of a run takes its work. */
 typedef struct {
@@ -40,8 +28,8 @@ typedef struct {
 } rg_hopper_order;
 
 /* For the forward and query_gradients, and for the kernels that take blocks of keys. */
-rg_hopper_order rg_hopper_order_tiles(const rg_hopper_plan *plan, const rg_call *call, const WorkList *list);
-rg_hopper_order rg_hopper_order_items(const rg_hopper_plan *plan, const rg_call *call, const WorkList *list);
+rg_hopper_order rg_hopper_order_tiles(const rg_gpu_plan *plan, const rg_call *call, const WorkList *list);
+rg_hopper_order rg_hopper_order_items(const rg_gpu_plan *plan, const rg_call *call, const WorkList *list);
 
 /* ---- launch.c ---- */
 
@@ -55,7 +43,7 @@ regard_status rg_hopper_map(const Call *c, View view, int heads, int dim, int ro
 
 extern const rg_family rg_hopper_fp8_family;
 
-rg_hopper_choice rg_hopper_choose_fp8(const rg_facts *facts);
+rg_gpu_choice rg_hopper_choose_fp8(const rg_facts *facts);
 size_t rg_hopper_fp8_workspace_size(const void *plan, const rg_call *call);
 regard_status rg_hopper_fp8_run(const void *plan, const rg_call *call);
 

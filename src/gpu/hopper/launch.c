@@ -12,7 +12,7 @@ typedef struct {
 } stage;
 
 typedef struct {
-    const rg_hopper_plan *plan;
+    const rg_gpu_plan *plan;
     const rg_call *call;
     rg_work work;
     stage tiles, items; /* the first for the forward and query_gradients */
@@ -21,7 +21,7 @@ typedef struct {
     size_t workspace_bytes;
 } run;
 
-static const int *values_of(const run *r, const stage *s) { return r->plan->choice.variants[s->order.kernel].values; }
+static const int *values_of(const run *r, const stage *s) { return r->plan->variants[s->order.kernel].values; }
 
 static uint64_t count_tickets(const stage *s) { return (uint64_t)s->list.capacity * s->list.heads * s->order.parts; }
 
@@ -34,8 +34,8 @@ static void lay_out_stage(stage *s, WorkList list, int strips, int dim, rg_arena
         s->sum.records = rg_arena_take(arena, count_tickets(s), (size_t)strips * PART_RECORD_BYTES(dim));
 }
 
-static void lay_out(const rg_hopper_plan *plan, const rg_call *call, run *r) {
-    const int *values = plan->choice.variants[RG_HOPPER_MAIN].values;
+static void lay_out(const rg_gpu_plan *plan, const rg_call *call, run *r) {
+    const int *values = plan->variants[RG_HOPPER_MAIN].values;
     bool forward = call->pass == RG_FORWARD, wide = BACKWARD_IS_WIDE(values[RG_H_DIM_QK]);
     rg_arena arena = rg_arena_over(call->run.workspace);
     *r = (run){.plan = plan, .call = call};
@@ -91,7 +91,7 @@ static void describe_tiles(const run *r, TileWork *work) {
     *work = (TileWork){.list = r->tiles.list,
                        .counter = r->counter,
                        .first_rows_first = r->tiles.order.first_rows_first,
-                       .head_shift = r->plan->choice.tiling.head_shift,
+                       .head_shift = r->plan->prologue.tiling.head_shift,
                        .parts = r->tiles.order.parts};
     rg_gpu_call(r->call, &work->call);
 }
@@ -155,10 +155,6 @@ static regard_status run_backward(const run *r) {
 
 regard_status rg_hopper_run(const void *plan, const rg_call *call) {
     run r;
-    void *previous;
     lay_out(plan, call, &r);
-    RG_TRY(rg_cuda_enter(call->problem.device_index, &previous));
-    regard_status status = call->pass == RG_FORWARD ? run_forward(&r) : run_backward(&r);
-    rg_cuda_leave(previous);
-    return status;
+    return call->pass == RG_FORWARD ? run_forward(&r) : run_backward(&r);
 }

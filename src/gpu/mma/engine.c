@@ -1,44 +1,29 @@
-#include <stdlib.h>
-
 #include "gpu/decode/decode.h"
 #include "gpu/fp8.h"
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
-#include "problem/error.h"
 
-static rg_tiling choose(const rg_facts *facts, rg_variant variants[RG_MMA_KERNELS]) {
-    rg_tiling tiling;
+static rg_gpu_choice choose(const rg_facts *facts) {
+    rg_gpu_choice choice = {0};
+    rg_variant *variants = choice.variants;
     if (facts->pass == RG_FORWARD) {
         variants[RG_MMA_MAIN] =
-            (rg_is_fp8_forward(facts) ? rg_mma_fp8_variant : rg_mma_forward_variant)(facts, &tiling);
-        return tiling;
+            (rg_is_fp8_forward(facts) ? rg_mma_fp8_variant : rg_mma_forward_variant)(facts, &choice.tiling);
+        return choice;
     }
-    variants[RG_MMA_MAIN] = rg_mma_dqdkdv_variant(facts, &tiling);
+    variants[RG_MMA_MAIN] = rg_mma_dqdkdv_variant(facts, &choice.tiling);
     variants[RG_MMA_CONVERT] = rg_mma_convert_variant(&variants[RG_MMA_MAIN]);
     if (facts->features & RG_D_BIAS) variants[RG_MMA_DBIAS] = rg_mma_dbias_variant(&variants[RG_MMA_MAIN]);
-    return tiling;
+    return choice;
 }
 
 static void name_variants(const rg_facts *facts, const rg_device *device, char *names, size_t capacity) {
     (void)device;
-    rg_variant variants[RG_MMA_KERNELS] = {0};
-    rg_tiling tiling = choose(facts, variants);
-    for (int i = 0; i < RG_MMA_KERNELS; i++)
-        if (variants[i].family) rg_variant_append_name(&variants[i], names, capacity);
-    rg_prologue_name(facts, tiling, names, capacity);
+    rg_gpu_name_variants(facts, choose(facts), names, capacity);
 }
 
 static regard_status prepare(const rg_facts *facts, const rg_device *device, void **state) {
-    rg_mma_plan plan = {.device = *device};
-    rg_tiling tiling = choose(facts, plan.variants);
-    for (int i = 0; i < RG_MMA_KERNELS; i++)
-        if (plan.variants[i].family) RG_TRY(rg_variant_load(&plan.variants[i], facts->device_index, &plan.kernels[i]));
-    RG_TRY(rg_prologue_load(facts, device, tiling, &plan.prologue));
-    rg_mma_plan *kept = malloc(sizeof plan);
-    if (!kept) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
-    *kept = plan;
-    *state = kept;
-    return REGARD_OK;
+    return rg_gpu_prepare(facts, device, choose(facts), state);
 }
 
 enum {

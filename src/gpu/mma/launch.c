@@ -6,7 +6,7 @@
 #include "problem/error.h"
 
 typedef struct {
-    const rg_mma_plan *plan;
+    const rg_gpu_plan *plan;
     const rg_call *call;
     rg_work work;
     u32 parts; /* this and the next: see DqdkdvParams */
@@ -20,13 +20,13 @@ static u32 record_tiles(const rg_work *work) {
 }
 
 /* Under a causal mask the longest item is twice the mean, so the SMs need about two each to end together. */
-static u32 count_parts(const rg_mma_plan *plan, const regard_problem *p, uint64_t key_blocks) {
+static u32 count_parts(const rg_gpu_plan *plan, const regard_problem *p, uint64_t key_blocks) {
     uint64_t wanted = (uint64_t)plan->device.multiprocessors * 19 / 10;
     if (key_blocks == 0 || key_blocks >= wanted) return 1;
     return (u32)min_int(divide_up((int)wanted, (int)key_blocks), (int)(p->heads_q / p->heads_kv));
 }
 
-static void lay_out(const rg_mma_plan *plan, const rg_call *call, run *r) {
+static void lay_out(const rg_gpu_plan *plan, const rg_call *call, run *r) {
     rg_arena arena = rg_arena_over(call->run.workspace);
     *r = (run){.plan = plan, .call = call};
     rg_work_lay_out(&plan->prologue, call, &arena, &r->work);
@@ -140,10 +140,6 @@ static regard_status run_backward(const run *r) {
 
 regard_status rg_mma_run(const void *plan, const rg_call *call) {
     run r;
-    void *previous;
     lay_out(plan, call, &r);
-    RG_TRY(rg_cuda_enter(call->problem.device_index, &previous));
-    regard_status status = call->pass == RG_FORWARD ? run_forward(&r) : run_backward(&r);
-    rg_cuda_leave(previous);
-    return status;
+    return call->pass == RG_FORWARD ? run_forward(&r) : run_backward(&r);
 }

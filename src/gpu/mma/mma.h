@@ -2,7 +2,7 @@
 #ifndef RG_MMA_H
 #define RG_MMA_H
 
-#include "gpu/prologue.h"
+#include "gpu/plan.h"
 #include "mma/spec.h"
 
 /* ---- families.c: the compiled shapes ---- */
@@ -20,14 +20,8 @@ size_t rg_mma_sum_bytes(const rg_variant *dqdkdv);
 
 /* ---- engine.c ---- */
 
-enum { RG_MMA_MAIN, RG_MMA_CONVERT, RG_MMA_DBIAS, RG_MMA_KERNELS };
-
-typedef struct {
-    rg_device device;
-    rg_variant variants[RG_MMA_KERNELS]; /* one that is not needed has no family */
-    rg_kernel kernels[RG_MMA_KERNELS];
-    rg_prologue prologue;
-} rg_mma_plan;
+/* The kernels of a plan. */
+enum { RG_MMA_MAIN, RG_MMA_CONVERT, RG_MMA_DBIAS };
 
 /* ---- launch.c ---- */
 
