@@ -176,12 +176,11 @@ rg_hopper_order rg_hopper_order_items(const rg_gpu_plan *plan, const rg_call *ca
     rg_hopper_order order = {.parts = count_parts(plan, list, load_of(p, list, true, list->tile_size, 64, group))};
 
     /* Key blocks of one head wait for each other's part of dQ, so tickets go round many heads. But long heads must be
-     * few for their Q, dO and sums to stay in L2. Under a window, or a causal mask in strict order, the first need
-     * weighs more. */
+     * few for their Q, dO and sums to stay in L2. Under a window or in strict order, the first need weighs more. */
     bool windowed = band_width(p, list->tile_size, p->seq_q) < p->seq_q, strict = p->flags & REGARD_DETERMINISTIC;
     if (BACKWARD_IS_WIDE(plan->variants[0].values[RG_H_DIM_QK])) {
         order.section_heads = 2;
-    } else if (windowed || (strict && is_triangular(p) && hides_nothing(p, p->window_left))) {
+    } else if (windowed || (strict && is_triangular(p))) {
         order.section_heads = 32;
     } else {
         order.section_heads = strict ? 8 : 4;
