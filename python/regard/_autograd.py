@@ -35,9 +35,15 @@ def _is_transformed() -> bool:
     return bool(stack and all(level.key() != _functorch.TransformType.Functionalize for level in stack))
 
 
+def _is_batched(args: BackwardArgs) -> bool:
+    """As by autograd.grad(is_grads_batched=True), which runs an operator once for each gradient."""
+    batched = _functorch.is_legacy_batchedtensor
+    return batched(args.d_o) or (args.d_lse is not None and batched(args.d_lse))
+
+
 def _backward(call: Call, args: BackwardArgs) -> Gradients:
     # With create_graph=True the operator leaves a node in the graph that refuses to be differentiated.
-    if not torch.is_grad_enabled() and _is_eager(*tensors_of(call), *args[2:]):
+    if not torch.is_grad_enabled() and _is_eager(*tensors_of(call), *args[2:]) and not _is_batched(args):
         return _kernels.backward(call, args)
     return _operators.backward(call, args, _TransformedBackward.apply if _is_transformed() else None)
 

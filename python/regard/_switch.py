@@ -135,13 +135,15 @@ def _set(enabled: bool) -> bool:
     with _lock:
         if enabled == bool(_libraries):
             return enabled
+        importlib.import_module("torch.nn.attention.varlen")  # defines its operator
+        dense, varlen = torch.ops.aten.scaled_dot_product_attention.default, torch.ops.torch_attn._varlen_attn.default
         if enabled:
-            importlib.import_module("torch.nn.attention.varlen")  # defines its operator
-            dense, varlen = torch.ops.aten.scaled_dot_product_attention, torch.ops.torch_attn._varlen_attn
-            _libraries.append(_override(dense.default, "scaled_dot_product_attention", _dense))
-            _libraries.append(_override(varlen.default, "varlen_attn", _varlen))
+            _libraries.append(_override(dense, "scaled_dot_product_attention", _dense))
+            _libraries.append(_override(varlen, "varlen_attn", _varlen))
         while _libraries and not enabled:
             _libraries.pop()._destroy()
+        for operator in (dense, varlen):
+            operator._dispatch_cache.clear()  # tracing remembers which kernel each key led to
         # torch.compile's disk cache is keyed on a graph that still names torch's function.
         tag = torch.compiler.config.cache_key_tag
         torch.compiler.config.cache_key_tag = tag + _CACHE_TAG if enabled else tag.removesuffix(_CACHE_TAG)

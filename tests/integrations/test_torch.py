@@ -187,12 +187,14 @@ def test_compiled_code_follows_the_switch():
 
     backend = aot_autograd(fw_compiler=compiler)
     inputs = normal("cpu", *CALLS["plain"][0])
+    torch.compile(lambda *x: torch_attention(*x), backend=backend, fullgraph=True)(*inputs)
     with regard.use_in_torch():
         compiled = torch.compile(lambda *x: torch_attention(*x, is_causal=True), backend=backend, fullgraph=True)
         assert_matches(compiled, formula_top_left, inputs)
+    torch.compile(lambda *x: torch_attention(*x, scale=2), backend=backend, fullgraph=True)(*inputs)
     direct = torch.compile(regard.scaled_dot_product_attention, backend=backend, fullgraph=True)
     assert_matches(direct, math_attention, inputs)
-    assert ["regard.attention" in code for code in graphs] == [True] * 4
+    assert ["regard.attention" in code for code in graphs] == [False, True, True, False, True, True]
 
 
 def formula_top_left(*inputs):
@@ -219,6 +221,17 @@ def test_calls_that_stay_with_torch(function, reason):
         results = function(x), function(x)
     assert (len(caught), calls) == (1, [])
     assert torch.equal(results[1], function(x))
+
+
+@on_devices
+def test_batched_gradients(device):
+    def jacobian(function):
+        def of(q, k, v):
+            return torch.autograd.functional.jacobian(lambda k: function(q, k, v)[0, 0, :, 0], k, vectorize=True)
+
+        return of
+
+    assert_matches(jacobian(switched), jacobian(math_attention), normal(device, *[(1, 2, 5, D)] * 3, grad=False))
 
 
 def test_the_switch_as_a_decorator():
