@@ -121,6 +121,8 @@ class Cache(NamedTuple):
                 used = starts < lengths[:, None] + k.shape[1]
                 _check_range("block_table", self.table[used], len(self.k) - 1, "it names a page that is in use")
             rows, slots = self.table.gather(1, slots // self.k.shape[1]), slots % self.k.shape[1]
+        # Indexing would count a negative one from the end, and write into another sequence.
+        torch._assert_async((torch.minimum(rows, slots) >= 0).all(), "an append's row, page or slot is negative")
         self.k[rows, slots] = k
         self.v[rows, slots] = v
 

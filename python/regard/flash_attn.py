@@ -266,9 +266,9 @@ def flash_attn_with_kvcache(
     options |= layout | {"batch_invariant": num_splits == 1}
     (q,) = _dense_dims(q)
     if k is not None and v is not None and lengths is not None:
-        # A call that is refused must leave the cache as it was.
-        empty_outputs(make_call(q, keys, values, **options))
+        # A call that is refused must leave the cache as it was. A compiled one is checked when it is traced.
         if not torch.compiler.is_compiling():
+            empty_outputs(make_call(q, keys, values, **options))
             require_engines(q, keys, values, options, backward=False)
         if rotary_cos is not None and rotary_sin is not None:
             advance = options["causal"] or options["window"] != (None, None)

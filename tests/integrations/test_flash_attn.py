@@ -191,6 +191,27 @@ def test_a_declined_call_leaves_the_cache_alone():
     assert not cache.any()
 
 
+@pytest.mark.parametrize(
+    "given", [{"block_table": [[0, -1]]}, {"cache_batch_idx": [-1]}, {"cache_seqlens": [-1]}], ids=lambda x: min(x)
+)
+@torch.no_grad()
+def test_a_negative_place_that_the_host_does_not_read_is_not_written(given):
+    """Compiled code reads no values, as on a GPU, where the failed assertion would end the process's use of it."""
+    new, cache = torch.ones(1, 1, 2, D), torch.zeros(2, 4 if "block_table" in given else 8, 2, D)
+    options = {name: ints(values, "cpu") for name, values in ({"cache_seqlens": [4]} | given).items()}
+    compiled = torch.compile(fa.flash_attn_with_kvcache, backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="row, page or slot is negative"):
+        compiled(new, cache, cache, new, new, **options)
+    assert not cache.any()
+    options = {name: x.abs() for name, x in options.items()}
+    with pytest.raises(RuntimeError, match="heads"):
+        compiled(torch.ones(1, 1, 3, D), cache, cache, new, new, **options)
+    assert not cache.any()
+    o = compiled(new, cache, cache, new, new, **options)
+    assert cache.sum() == new.sum()
+    assert torch.equal(o, fa.flash_attn_with_kvcache(new, cache, cache, new, new, **options))
+
+
 def test_unused_table_entries_may_hold_anything():
     new, cache = torch.ones(1, 1, 2, D), torch.zeros(2, 4, 2, D)
     fa.flash_attn_with_kvcache(new, cache, cache, new, new, cache_seqlens=3, block_table=ints([[1, -1]], "cpu"))
