@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,6 +102,10 @@ for _name in (
     setattr(Mask, f"__{_name}__", _as_tensor_method(f"__{_name}__"))
 
 
+def _tighter(a: int | None, b: int | None) -> int | None:
+    return b if a is None else a if b is None else min(a, b)
+
+
 @dataclasses.dataclass
 class Pattern:
     left: int | None = None
@@ -109,8 +114,7 @@ class Pattern:
     positions: Tensor | None = None  # [batch, tokens], where the band is over these and not over the indices
 
     def narrow(self, left: int | None, right: int | None) -> None:
-        self.left = min((bound for bound in (self.left, left) if bound is not None), default=None)
-        self.right = min((bound for bound in (self.right, right) if bound is not None), default=None)
+        self.left, self.right = _tighter(self.left, left), _tighter(self.right, right)
 
     def read(self, function: Any) -> bool:
         """Takes in a mask function, if it is built only from those of transformers that a band or packing can say."""
@@ -147,12 +151,24 @@ def _closed_over(function: Any, factory: Any, count: int = 1) -> list[Any]:
 def _pack(mask: Mask, sequence_ids: Tensor) -> None:
     starts = torch.nn.functional.pad(sequence_ids[:, 1:] != sequence_ids[:, :-1], (1, 0), value=True)
     mask.cu_seqlens = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-    mask.longest = int(mask.cu_seqlens.diff().max())
+    mask.longest = None if is_tracing(starts) else int(mask.cu_seqlens.diff().max())
 
 
-def _add_padding(mask: Mask, keep: Tensor, shift: int) -> None:
+def _holds(condition: Tensor, rule: str) -> bool:
+    """An exported graph cannot ask, so it goes on as if the answer were yes, and checks that when it runs."""
+    if not torch.compiler.is_exporting():
+        return bool(condition.all())
+    torch._assert_async(condition.all(), f"Regard's exported graph needs {rule}")
+    return True
+
+
+def _add_padding(mask: Mask, keep: Tensor, shift: int | Tensor) -> None:
     """`keep` is [batch, keys]. Lengths and packing skip the padding's work, so a bias is the last resort."""
     _, _, queries, keys = mask.shape
+    if is_tracing(keep):  # the graph must serve any other padding too
+        mask.keep = keep[:, None, None].contiguous()
+        return
+    shift = int(shift)
     reached = keep[:, : shift + queries] if mask.window[1] == 0 else keep
     steps = reached.to(torch.int8).diff()
     whole, on_right, on_left = torch.stack([reached.all(), (steps <= 0).all(), (steps >= 0).all()]).tolist()
@@ -171,12 +187,14 @@ def _is_compact(pattern: Pattern, mask: Mask, shift: int | Tensor, kv_offset: in
     ids, positions = pattern.sequence_ids, pattern.positions
     # A band is the same over positions as over indices if they rise by one within each sequence.
     if positions is not None and (
-        ids is None or ids.shape != positions.shape or not ((positions.diff() == 1) | (ids.diff() != 0)).all()
+        ids is None
+        or ids.shape != positions.shape
+        or not _holds((positions.diff() == 1) | (ids.diff() != 0), "positions that rise by one within a sequence")
     ):
         return False
     if ids is not None:
         whole = not padded and kv_offset == 0 and bool(shift == 0) and ids.shape == (mask.shape[0], queries)
-        return whole and queries == keys and bool((ids.diff() >= 0).all())
+        return whole and queries == keys and _holds(ids.diff() >= 0, "sequence ids that never fall")
     if pattern.right == 0:
         return isinstance(shift, Tensor) or 0 <= shift + queries <= keys
     return mask.window == (None, None) or bool(shift + queries == keys)
@@ -216,5 +234,25 @@ def describe(
         _pack(mask, pattern.sequence_ids)
     elif attention_mask is not None:
         keep: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        _add_padding(mask, keep[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1), int(shift))
+        _add_padding(mask, keep[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1), shift)
+    return mask
+
+
+_describe_outside_the_graph = torch.compiler.disable(
+    describe, reason="Regard reads this mask's window and packing outside the graph: compile without fullgraph=True"
+)
+
+
+@torch.compiler.assume_constant_result
+def _must_be_one_graph() -> bool:
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
+
+
+def describe_in_any_mode(**arguments: Any) -> Mask:
+    """torch.compile cannot see into the closure of a mask function, nor read the padding to skip its work."""
+    function = arguments.get("mask_function", masking_utils.causal_mask_function)
+    plain = function is masking_utils.causal_mask_function or function is masking_utils.bidirectional_mask_function
+    if torch.compiler.is_dynamo_compiling() and plain and (arguments["attention_mask"] is None or _must_be_one_graph()):
+        return describe(**arguments)
+    mask: Mask = _describe_outside_the_graph(**arguments)
     return mask

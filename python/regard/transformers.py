@@ -8,20 +8,20 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from regard._attention import attention
-from regard._model_mask import Mask, describe
+from regard._model_mask import Mask, describe_in_any_mode
 from regard._sdpa import autocast
 
 __all__: list[str] = []
 
-_describe = torch.compiler.disable(describe)  # it reads the padding's values
+_NEED_A_TENSOR = ("deepseek_v4",)  # model types that extend their mask only if it is a tensor
 
 
-def _make_mask(*, attention_mask: Any = None, **arguments: Any) -> Mask:
+def _make_mask(*, attention_mask: Any = None, config: Any = None, **arguments: Any) -> Mask | Tensor:
     # For a static cache, generate() makes the mask ahead of the model, which then hands it in again.
     if isinstance(attention_mask, Mask):
         return attention_mask
-    mask: Mask = _describe(attention_mask=attention_mask, **arguments)
-    return mask
+    mask = describe_in_any_mode(attention_mask=attention_mask, **arguments)
+    return mask.additive() if getattr(config, "model_type", None) in _NEED_A_TENSOR else mask
 
 
 def _mask_options(mask: Mask, may_pack: bool) -> dict[str, Any]:
@@ -58,6 +58,16 @@ def _bias(mask: Tensor | None, position_bias: Tensor | None, dtype: torch.dtype)
     return bias if bias.stride(-1) == 1 else bias.contiguous()
 
 
+def _selection(indices: Tensor, block_size: int, heads: int, keys: int) -> Tensor:
+    """The blocks of keys that each query chose, as a bool [batch, 1 or heads, queries, keys]. -1 chooses none."""
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    blocks = -(-keys // block_size)
+    chosen = indices.new_zeros((*indices.shape[:-1], blocks + 1), dtype=torch.bool)
+    chosen = chosen.scatter(-1, indices.where((indices >= 0) & (indices < blocks), blocks).long(), True)
+    chosen = chosen[..., torch.arange(keys, device=indices.device) // block_size]
+    return chosen if chosen.shape[1] == 1 else chosen.repeat_interleave(heads // chosen.shape[1], 1)
+
+
 def _same_sequence(cu_q: Tensor, cu_kv: Tensor, q: Tensor, k: Tensor, window: Any, biased: bool) -> Tensor:
     """Boundaries in the flattened batch as a bool [batch, 1, queries, keys], for calls that cannot be packed."""
     (batch, queries), keys = q.shape[:2], k.shape[1]
@@ -78,7 +88,7 @@ def _same_sequence(cu_q: Tensor, cu_kv: Tensor, q: Tensor, k: Tensor, window: An
 
 
 def _attend(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -88,11 +98,21 @@ def _attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    sinks: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
+    """`s_aux` is a sink for each head, and `sinks` one for each query: [batch, heads, queries, 1]."""
     if keywords.get("output_attentions"):
         warnings.warn('Regard never forms the attention weights: use attn_implementation="eager"', stacklevel=2)
     q, k, v = (autocast(x).transpose(1, 2) for x in (query, key, value))
+    if block_indices is not None and attention_mask is None:
+        raise NotImplementedError("the model gives block_indices but no mask, so its padding is not known")
+    # Sparse models put their choice of keys into the mask only for eager attention and sdpa.
+    if (chosen := indices if block_indices is None else block_indices) is not None:
+        chosen = _selection(chosen, 1 if block_indices is None else module.indexer.block_size, q.shape[2], k.shape[1])
+        position_bias = _bias(chosen, q.new_zeros(()) if position_bias is None else position_bias, q.dtype)
     # A padding-free collator gives the boundaries itself, and they may be in no mask.
     cu_q, cu_kv = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if isinstance(attention_mask, Mask):
@@ -121,7 +141,13 @@ def _attend(
     shape = (*q.shape[:3], v.shape[-1])
     if "cu_seqlens_q" in options:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    o = attention(q, k, v, scale=scaling, softcap=softcap, bias=bias, sinks=s_aux, dropout_p=dropout, **options)
+    options.update(scale=scaling, softcap=softcap, bias=bias, sinks=s_aux, dropout_p=dropout)
+    if sinks is None:
+        o = attention(q, k, v, **options)
+    else:
+        o, lse = attention(q, k, v, return_lse=True, **options)
+        share = (lse.mT.reshape(shape[:3])[..., None] - sinks.transpose(1, 2)).sigmoid()
+        o = (o.reshape(shape) * share).to(o.dtype)
     return o.contiguous().view(shape), None  # models merge the last two axes with view()
 
 

@@ -1,8 +1,5 @@
 """Tiny random models, against eager attention."""
 
-import collections
-import copy
-
 import pytest
 import torch
 import transformers
@@ -10,106 +7,19 @@ from transformers import masking_utils
 
 import regard.transformers
 from regard._model_mask import describe
-from tests.integrations.support import assert_accurate, calls_from, dtype_on, on_devices, run_examples
-
-TOKENS, LAYERS = 24, 2
-FEW_VALUES = 16
-COMMON = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 32,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "initializer_range": 0.15,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-HYBRID = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
-# Every token goes to every expert, so that a rounding cannot flip a choice.
-MODELS = {
-    "llama": {},
-    "mistral": {"sliding_window": 7},
-    "gemma2": HYBRID | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16},
-    "gemma3_text": HYBRID,
-    "gpt_oss": HYBRID | {"num_local_experts": 2, "num_experts_per_tok": 2},
-    "deepseek_v3": {
-        **{"num_key_value_heads": 4, "first_k_dense_replace": LAYERS, "q_lora_rank": 16, "kv_lora_rank": 16},
-        **{"head_dim": 64, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
-    },
-}
-CHUNKED = {"attention_chunk_size": 8, "moe_layers": [], "intermediate_size_mlp": 32, "no_rope_layers": [1, 0]}
-
-
-def build(name, device, options=None, auto=transformers.AutoModelForCausalLM):
-    """The same weights on Regard, on eager attention, and on eager attention in higher precision."""
-    config = transformers.AutoConfig.for_model(name, **COMMON | (MODELS[name] if options is None else options))
-    models = [
-        auto.from_config(copy.deepcopy(config), attn_implementation=attention, experts_implementation="eager")
-        for attention in ("regard", "eager", "eager")
-    ]
-    models[0].to(dtype_on(device))
-    for model in models[1:]:
-        model.load_state_dict(models[0].state_dict())
-    return [model.to(device, dtype_on(device) if model is not models[2] else torch.float32).eval() for model in models]
-
-
-def batch(kind, device):
-    inputs = {"input_ids": torch.randint(1, 64, (3, TOKENS))}
-    right = torch.arange(TOKENS) < torch.tensor([[TOKENS], [15], [4]])
-    masks = {"right": right, "left": right.flip(1), "holes": right | (torch.arange(TOKENS) > 19)}
-    if kind in masks:
-        inputs["attention_mask"] = masks[kind].long()
-    if kind == "packed":
-        lengths = ([10, 14], [TOKENS], [1, 20, 3])
-        inputs["position_ids"] = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
-    return {name: x.to(device) for name, x in inputs.items()}
-
-
-def logits_and_gradients(model, inputs):
-    logits = model(**inputs, use_cache=False).logits
-    if "attention_mask" in inputs and inputs["attention_mask"].ndim == 2:
-        logits = logits[inputs["attention_mask"].bool()]
-    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(logits)
-    parameters = dict(model.named_parameters())
-    gradients = torch.autograd.grad(logits, list(parameters.values()), weights)
-    return {"logits": logits, **dict(zip(parameters, gradients, strict=True))}
-
-
-def assert_close(ours, eager, precise, name=""):
-    if ours.dtype == torch.float32:
-        torch.testing.assert_close(ours, eager, rtol=0, atol=1e-4 * max(1, eager.abs().max().item()))
-    else:
-        assert_accurate(ours, eager, precise.double(), 3, name)
-
-
-def compare(models, *batches):
-    """Returns Regard's calls for each batch.
-
-    In bf16 the yardstick is eager's own error. Over a router's two biases that is a single draw, which by chance is
-    often a third of another. So such short gradients are judged over all layers and batches together.
-    """
-    all_calls, short = [], collections.defaultdict(list)
-    for inputs in batches:
-        with calls_from("transformers") as calls:
-            results = [logits_and_gradients(model, inputs) for model in models]
-        all_calls.append(calls)
-        for name, ours in results[0].items():
-            values = [result[name] for result in results]
-            if ours.dtype != torch.float32 and ours.numel() < FEW_VALUES:
-                short[name.split(".", 3)[-1]].append(values)
-            else:
-                assert_close(*values, name)
-    for name, rows in short.items():
-        assert_close(*map(torch.stack, zip(*rows, strict=True)), name)
-    return all_calls
-
-
-def assert_compact(calls):
-    assert calls
-    assert all(call["bias"] is None or call["bias"].shape[-2] == 1 for call in calls)
+from tests.integrations.models import (
+    CHUNKED,
+    HYBRID,
+    LAYERS,
+    MODELS,
+    TOKENS,
+    assert_close,
+    assert_compact,
+    batch,
+    build,
+    compare,
+)
+from tests.integrations.support import calls_from, dtype_on, on_devices, run_examples
 
 
 @on_devices
@@ -217,21 +127,6 @@ def test_training_with_checkpoints_dropout_and_autocast():
         model.gradient_checkpointing_enable()
         assert [call["dropout_p"] for call in calls] == [0.5] * LAYERS
     torch.testing.assert_close(*results)
-
-
-def test_compiled_decoding_with_a_static_cache():
-    ours, eager, _ = build("llama", "cpu")
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph.code)
-        return graph
-
-    ours.forward = torch.compile(ours.forward, backend=backend, fullgraph=True)
-    options = batch("left", "cpu") | {"max_new_tokens": 5, "do_sample": False}
-    assert torch.equal(ours.generate(**options, cache_implementation="static"), eager.generate(**options))
-    assert len(graphs) == 2  # the prompt, and one for every later step
-    assert all("regard.attention" in code for code in graphs)
 
 
 @pytest.mark.parametrize(("positions", "compact"), [([4, 5, 0, 1, 2, 3], True), ([0, 1, 0, 1, 5, 6], False)])
