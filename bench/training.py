@@ -23,7 +23,7 @@ LOSS_TOLERANCE = 0.01  # between implementations, relative, before any update
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.training", description=__doc__)
-    sizes = {"tokens": 16384, "window": 1024, "layers": 4, "heads": 16, "vocabulary": 32000, "rounds": 10}
+    sizes = {"tokens": 8192, "window": 1024, "layers": 4, "heads": 16, "vocabulary": 32000, "rounds": 10}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
     return parser.parse_args()

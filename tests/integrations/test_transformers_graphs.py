@@ -41,6 +41,8 @@ RECORDERS = {
     "trace": lambda model, inputs: torch.jit.trace(model, inputs, check_trace=False),
     "export": lambda model, inputs: torch.export.export(model, inputs).module(),
 }
+if not hasattr(torch.jit, "trace"):  # gone from torch 2.16
+    del RECORDERS["trace"]
 
 
 @on_devices
