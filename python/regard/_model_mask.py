@@ -148,8 +148,13 @@ def _closed_over(function: Any, factory: Any, count: int = 1) -> list[Any]:
     return [cell.cell_contents for cell in function.__closure__] if len(code.co_freevars) == count else []
 
 
+def _steps(x: Tensor) -> Tensor:
+    """Each token's value less the one before; 1 for the first. A shorter result would make an export need 3 tokens."""
+    return x.long().diff(prepend=x[:, :1].long() - 1)
+
+
 def _pack(mask: Mask, sequence_ids: Tensor) -> None:
-    starts = torch.nn.functional.pad(sequence_ids[:, 1:] != sequence_ids[:, :-1], (1, 0), value=True)
+    starts = _steps(sequence_ids) != 0
     mask.cu_seqlens = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
     mask.longest = None if is_tracing(starts) else int(mask.cu_seqlens.diff().max())
 
@@ -189,12 +194,12 @@ def _is_compact(pattern: Pattern, mask: Mask, shift: int | Tensor, kv_offset: in
     if positions is not None and (
         ids is None
         or ids.shape != positions.shape
-        or not _holds((positions.diff() == 1) | (ids.diff() != 0), "positions that rise by one within a sequence")
+        or not _holds((_steps(positions) == 1) | (_steps(ids) != 0), "positions that rise by one within a sequence")
     ):
         return False
     if ids is not None:
         whole = not padded and kv_offset == 0 and bool(shift == 0) and ids.shape == (mask.shape[0], queries)
-        return whole and queries == keys and _holds(ids.diff() >= 0, "sequence ids that never fall")
+        return whole and queries == keys and _holds(_steps(ids) >= 0, "sequence ids that never fall")
     if pattern.right == 0:
         return isinstance(shift, Tensor) or 0 <= shift + queries <= keys
     return mask.window == (None, None) or bool(shift + queries == keys)
@@ -239,7 +244,8 @@ def describe(
 
 
 _describe_outside_the_graph = torch.compiler.disable(
-    describe, reason="Regard reads this mask's window and packing outside the graph: compile without fullgraph=True"
+    describe,
+    reason="Regard reads this mask outside the graph: compile without fullgraph=True, or export without strict=True",
 )
 
 

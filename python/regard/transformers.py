@@ -13,7 +13,12 @@ from regard._sdpa import autocast
 
 __all__: list[str] = []
 
-_NEED_A_TENSOR = ("deepseek_v4",)  # model types that extend their mask only if it is a tensor
+# These model types add keys that are no tokens, and extend their mask to those only if it is a tensor.
+_ADD_KEYS = ("deepseek_v4",)
+
+
+def _adds_keys(config: Any) -> bool:
+    return getattr(config, "model_type", None) in _ADD_KEYS
 
 
 def _make_mask(*, attention_mask: Any = None, config: Any = None, **arguments: Any) -> Mask | Tensor:
@@ -21,7 +26,7 @@ def _make_mask(*, attention_mask: Any = None, config: Any = None, **arguments: A
     if isinstance(attention_mask, Mask):
         return attention_mask
     mask = describe_in_any_mode(attention_mask=attention_mask, **arguments)
-    return mask.additive() if getattr(config, "model_type", None) in _NEED_A_TENSOR else mask
+    return mask.additive() if _adds_keys(config) else mask
 
 
 def _mask_options(mask: Mask, may_pack: bool) -> dict[str, Any]:
@@ -128,6 +133,8 @@ def _attend(
     bias = _bias(options.pop("bias", None), position_bias, q.dtype)
 
     if cu_q is not None and cu_kv is not None:
+        if q.shape[1] != k.shape[1] and _adds_keys(getattr(module, "config", None)):
+            raise NotImplementedError("cu_seq_lens_k does not say to which sequence the model's compressed keys belong")
         cu_q, cu_kv = cu_q.to(q.device, torch.int32), cu_kv.to(q.device, torch.int32)
         if bias is None and options.get("seqlens_kv") is None:
             options.update(_packing(cu_q, cu_kv, keywords.get("max_length_q"), keywords.get("max_length_k")))

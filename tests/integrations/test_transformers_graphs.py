@@ -70,6 +70,16 @@ def test_a_recorded_model_serves_any_packing(device, recorder):
         assert_close(*(model(tokens, positions) for model in (recorded, eager, precise)))
 
 
+@torch.no_grad()
+def test_an_exported_model_serves_any_length():
+    ours, eager, _ = trio("mistral", "cpu", "position_ids", use_cache=False)
+    inputs = tuple(batch("packed", "cpu").values())
+    exported = torch.export.export(ours, inputs, dynamic_shapes=[{1: torch.export.Dim("tokens", max=512)}] * 2).module()
+    for length in (1, 2, 13):
+        shorter = [x[:, :length].contiguous() for x in inputs]
+        assert_close(exported(*shorter), eager(*shorter), None)
+
+
 @pytest.mark.parametrize("fullgraph", [False, True])
 @pytest.mark.parametrize("name", ["bert", "llama"])
 @torch.no_grad()

@@ -54,6 +54,15 @@ def test_sparse_models(name):
         assert len(calls) == LAYERS
 
 
+@torch.no_grad()
+def test_a_collators_boundaries_on_sparse_models():
+    inputs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": [*range(1, 25)]}])
+    ours, eager, _ = build("deepseek_v32", "cpu", SPARSE["deepseek_v32"])
+    assert_close(ours(**inputs).logits, eager(inputs["input_ids"]).logits, None)
+    with pytest.raises(NotImplementedError, match="compressed keys"):
+        build("deepseek_v4", "cpu", SPARSE["deepseek_v4"])[0](**inputs)
+
+
 @on_devices
 @pytest.mark.parametrize(("keyword", "size", "groups"), [("indices", 1, ()), ("block_indices", 4, (2,))])
 def test_chosen_keys(device, keyword, size, groups):
