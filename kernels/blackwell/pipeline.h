@@ -76,15 +76,9 @@ typedef struct {
 
 INLINE u32 first_ticket(void) { return block_index() / 2; }
 
-/* Back and forth over the pairs, which evens out tiles that come longest first. */
-INLINE u32 ticket_after(u32 ticket) {
-    u32 pairs = block_count() / 2;
-    return ticket + 2 * (pairs - ticket % pairs) - 1;
-}
-
 #define EACH_TICKET(ticket, p)                                                                                         \
     NO_UNROLL for (u32 ticket = first_ticket(), tickets = work_tickets(&(p)->list); (ticket) < tickets;                \
-                   (ticket) = ticket_after(ticket))
+                   (ticket) = fixed_turn_after(ticket, block_count() / 2))
 
 INLINE Tile tile_of_ticket(const BlackwellParams *p, u32 ticket) {
     Tile tile;

@@ -24,10 +24,6 @@ INLINE Row row_of(const DecodeParams *p, const Piece *piece, int index) {
     return row;
 }
 
-INLINE float head_value(const HeadValues *values, int sequence, int head, float absent) {
-    return values->data ? values->data[sequence * values->batch + head * values->head] : absent;
-}
-
 /* ---- Queries ---- */
 
 typedef struct {

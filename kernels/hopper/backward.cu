@@ -93,7 +93,7 @@ INLINE void run_step(Math *m, const BackwardParams *p) {
     start_key_gradient(m->dk, 1, ds, q);
     await(empty_of(slot), m->sent / DS_STAGES - 1);
     u32 matrix = shared_address(shared->ds[m->half][m->sent++ % DS_STAGES]);
-    UNROLL for (int i = 0; i < 4; i++) store_matrices(fragment_address(matrix, 64, m->warp, i), &ds[4 * i]);
+    UNROLL for (int i = 0; i < 4; i++) store_matrices(fragment_address(matrix, m->warp, i), &ds[4 * i]);
     hand_over(full_of(slot));
     WGMMA_WAIT(0);
     pin_words(probabilities, 16);
@@ -102,10 +102,7 @@ INLINE void run_step(Math *m, const BackwardParams *p) {
 }
 
 INLINE void skip_steps(Math *m, const BackwardParams *p, int count) {
-    NO_UNROLL for (; count > 0; count--, m->weighing.step = next_step(p, m->weighing.step)) {
-        ring_wait_full(&m->stages);
-        ring_release(&m->stages);
-    }
+    NO_UNROLL for (; count > 0; count--, m->weighing.step = next_step(p, m->weighing.step)) skip_block(&m->stages);
 }
 
 INLINE void take_keys(Math *m) {
@@ -113,8 +110,8 @@ INLINE void take_keys(Math *m) {
         await(full_of(&m->shared->control.held_slots[m->items % HELD_SETS][held_index(m->half, is_keys)]),
               m->items / HELD_SETS);
     if (ROOMY) {
-        fragments_load(m->k, DIM_QK, held_of(m->shared, m->items, m->half, 1), 64, m->warp);
-        fragments_load(m->v, DIM_V, held_of(m->shared, m->items, m->half, 0), 64, m->warp);
+        fragments_load(m->k, DIM_QK, held_of(m->shared, m->items, m->half, 1), m->warp);
+        fragments_load(m->v, DIM_V, held_of(m->shared, m->items, m->half, 0), m->warp);
     }
 }
 

@@ -95,8 +95,7 @@ INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain
             await(shared_address(&chain->sum_arrived[courier][panel]), c->sums_got >> courier);
             add_sum(dq, box, sum_of(p, step_tile(p, item, c->step), panel), panel);
         }
-        accumulator_store(box, 64, (int)thread_index() % 128 / 32, dq, panel_width(panel), p->call.scale,
-                          p->call.scale);
+        accumulator_store(box, (int)thread_index() % 128 / 32, dq, panel_width(panel), p->call.scale, p->call.scale);
     }
     hand_over(full_of(&chain->slots[courier][panel]));
 }

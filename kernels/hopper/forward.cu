@@ -61,7 +61,7 @@ INLINE void multiply_queries(Consumer *c, float factor) {
 /* Q's buffer is released only once a wgmma has used the registers. Releasing it straight after ldmatrix is a race: TMA
  * then overwrites rows that are not yet read. */
 INLINE void load_fragments(Consumer *c) {
-    if (Q_IN_REGISTERS) fragments_load(c->q, DIM_QK, query_matrix(c), 64, c->warp % 4);
+    if (Q_IN_REGISTERS) fragments_load(c->q, DIM_QK, query_matrix(c), c->warp % 4);
 }
 
 INLINE void take_tile(Consumer *c, const ForwardParams *p) {
@@ -178,7 +178,7 @@ INLINE void send_lse(const Consumer *c, const ForwardParams *p, const Tile *tile
 INLINE void send_o(Consumer *c, const ForwardParams *p, const Tile *tile, const float *factor) {
 #if ROOMY
     (void)p, (void)tile;
-    accumulator_store(shared_address(c->shared->o[c->group]), 64, c->warp % 4, c->o, DIM_V, factor[0], factor[1]);
+    accumulator_store(shared_address(c->shared->o[c->group]), c->warp % 4, c->o, DIM_V, factor[0], factor[1]);
 #else
     UNROLL for (int r = 0; r < 2; r++) {
         char *row = own_row(c, p, tile, &p->work.call.o, r);

@@ -129,8 +129,7 @@ INLINE void widen_strip(u32 matrix, int rows, int strip) {
 
 INLINE void publish(const Ring *ring) {
     fence_async_shared();
-    sync_warp();
-    mbarrier_arrive_warp(ring_full(ring));
+    hand_over(ring_full(ring));
 }
 
 INLINE void widen_keys(Shared *shared, u32 warp, Ring ring) {
@@ -225,7 +224,7 @@ INLINE void take_queries(Consumer *c, const Fp8ForwardParams *p) {
     c->plain.begin = warp_uniform(plain.begin);
     c->plain.end = warp_uniform(tile->extras.scales.sign == 1 ? plain.end : 0);
     ring_wait_full(&c->q_ring);
-    if (HOLDS_Q) fragments_load(c->q, DIM_QK / 2, query_matrix(c), 64, c->warp % 4);
+    if (HOLDS_Q) fragments_load(c->q, DIM_QK / 2, query_matrix(c), c->warp % 4);
     if (!WIDENS) return;
     widen_strip(query_matrix(c), 64, c->warp % 4);
     fence_async_shared();

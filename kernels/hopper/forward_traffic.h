@@ -129,7 +129,7 @@ INLINE void store_rows(const ForwardParams *p, const Shared *shared, const Tile 
 #if ROOMY
     if (elect_one()) { /* TMA drops the rows past the end */
         fence_async_shared();
-        matrix_store(shared_address(shared->o[group]), 64, DIM_V, &p->o, origin, first, evict_normal());
+        matrix_store(shared_address(shared->o[group]), DIM_V, &p->o, origin, first, evict_normal());
     }
 #endif
     UNROLL for (int row = 0; row < 64; row += 32) if (row >> shift < rows_left) *

@@ -238,7 +238,7 @@ INLINE void store_held(const BackwardParams *p, ItemMatrices *matrices, ItemCont
     await(empty_of(&control->held_slots[n % HELD_SETS][i]), n / HELD_SETS);
     if (p->parts > 1) return;
     fence_async_shared();
-    matrix_store(shared_address(matrices->held[n % HELD_SETS][i]), 64, keys ? DIM_QK : DIM_V, keys ? &p->dk : &p->dv,
+    matrix_store(shared_address(matrices->held[n % HELD_SETS][i]), keys ? DIM_QK : DIM_V, keys ? &p->dk : &p->dv,
                  keys ? item->dk : item->dv, held_first_key(item, i), evict_first());
     bulk_wait_read();
 }
@@ -283,7 +283,7 @@ INLINE void send_gradient(const BackwardParams *p, ItemMatrices *matrices, ItemC
         }
         part_store(part_record(p->records, item->ticket, 4 * HELD, 4 * i + warp, DIM_QK), lane, values, dim);
     } else {
-        accumulator_store(shared_address(matrices->held[n % HELD_SETS][i]), 64, warp, values, dim, factor, factor);
+        accumulator_store(shared_address(matrices->held[n % HELD_SETS][i]), warp, values, dim, factor, factor);
     }
     hand_over(empty_of(&control->held_slots[n % HELD_SETS][i]));
 }

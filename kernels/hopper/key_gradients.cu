@@ -121,7 +121,7 @@ INLINE void run_math(const BackwardParams *p, Shared *shared, int is_keys, int w
         m->unmasked = unmasked_rows(item->band, item->key);
         accumulator_clear(m->sum, dim);
         await(full_of(&control->held_slots[0][index]), n);
-        if (ROOMY) fragments_load(m->held, is_keys ? DIM_V : DIM_QK, m->held_matrix, 64, warp);
+        if (ROOMY) fragments_load(m->held, is_keys ? DIM_V : DIM_QK, m->held_matrix, warp);
 
         NO_UNROLL for (; left > 0; left--, m->weighing.step = next_step(p, m->weighing.step)) {
             if (is_keys)

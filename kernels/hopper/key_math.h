@@ -71,8 +71,6 @@ INLINE void load_columns(float *columns, u32 stats) {
     UNROLL for (int i = 0; i < 4; i++) load_chunk_columns(&columns[4 * i], stats, i);
 }
 
-INLINE int column_of(int score) { return score / 4 * 2 + score % 2; }
-
 /* For a step that needs a mask or has large stats: the visible scores of each row, and the factors of P's exponent. */
 typedef struct {
     u32 visible[2];
@@ -129,9 +127,7 @@ INLINE void differentiate_chunk(u32 *packed, const float *weights, const float *
                                 const Call *call, int chunk) {
     float ds[8];
     UNROLL for (int i = 0; i < 8; i++) {
-        float weight = weights[8 * chunk + i];
-        ds[i] = score_gradient(call, SCORES & SCORE_DROPOUT ? abs_float(weight) : weight, dp[8 * chunk + i],
-                               deltas[4 * chunk + column_of(i)], ~bits_of_float(weight) >> 31, 0);
+        ds[i] = sent_gradient(call, weights[8 * chunk + i], dp[8 * chunk + i], deltas[4 * chunk + column_of(i)]);
     }
     UNROLL for (int i = 0; i < 4; i++) packed[4 * chunk + i] = pack_pair(ds[2 * i], ds[2 * i + 1]);
 }

@@ -22,8 +22,8 @@ INLINE void panel_store(u32 from, int panel, const TensorMap *map, Origin origin
     tma_store(map, at, from, policy);
 }
 
-INLINE void matrix_store(u32 from, int rows, int dim, const TensorMap *map, Origin origin, int row, u64 policy) {
-    UNROLL for (int i = 0; i < PANELS(dim); i++) panel_store(from + i * rows * ROW_BYTES, i, map, origin, row, policy);
+INLINE void matrix_store(u32 from, int dim, const TensorMap *map, Origin origin, int row, u64 policy) {
+    UNROLL for (int i = 0; i < PANELS(dim); i++) panel_store(from + i * 64 * ROW_BYTES, i, map, origin, row, policy);
     bulk_commit();
 }
 
@@ -35,24 +35,24 @@ INLINE u32 fragment_offset(int rows, int warp, int i) {
     return i / 4 * rows * ROW_BYTES + ((row * ROW_BYTES + 16 * chunk) ^ (i % 4 * 32));
 }
 
-/* The same within a matrix. Swizzling last keeps one offset in a register across a loop, and not four. */
-INLINE u32 fragment_address(u32 matrix, int rows, int warp, int i) {
-    return ((matrix + fragment_offset(rows, warp, 0)) ^ (i % 4 * 32)) + i / 4 * rows * ROW_BYTES;
+/* The same within a matrix of 64 rows. Swizzling last keeps one offset in a register across a loop, and not four. */
+INLINE u32 fragment_address(u32 matrix, int warp, int i) {
+    return ((matrix + fragment_offset(64, warp, 0)) ^ (i % 4 * 32)) + i / 4 * 64 * ROW_BYTES;
 }
 
-INLINE void fragments_load(u32 *fragments, int dim, u32 matrix, int rows, int warp) {
-    UNROLL for (int i = 0; i < dim / 16; i++) load_matrices(&fragments[4 * i], matrix + fragment_offset(rows, warp, i));
+INLINE void fragments_load(u32 *fragments, int dim, u32 matrix, int warp) {
+    UNROLL for (int i = 0; i < dim / 16; i++) load_matrices(&fragments[4 * i], matrix + fragment_offset(64, warp, i));
 }
 
 /* Rounds an accumulator of `dim` columns into the matrix. A thread's two rows have a factor each. */
-INLINE void accumulator_store(u32 matrix, int rows, int warp, const float *values, int dim, float upper, float lower) {
+INLINE void accumulator_store(u32 matrix, int warp, const float *values, int dim, float upper, float lower) {
     UNROLL for (int i = 0; i < dim / 16; i++) {
         u32 fragment[4];
         UNROLL for (int j = 0; j < 4; j++) {
             float factor = j % 2 ? lower : upper;
             fragment[j] = pack_pair(values[8 * i + 2 * j] * factor, values[8 * i + 2 * j + 1] * factor);
         }
-        store_matrices(fragment_address(matrix, rows, warp, i), fragment);
+        store_matrices(fragment_address(matrix, warp, i), fragment);
     }
 }
 

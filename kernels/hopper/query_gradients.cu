@@ -55,7 +55,7 @@ INLINE void produce(const QueryGradientsParams *p, Shared *shared, int warp) {
     if (warp == 0)
         draw_tiles(&p->work, &shared->queue);
     else if (warp == 1)
-        feed_queries(&shared->queue, shared->q_slots, 1, p, 0);
+        feed_queries(&shared->queue, shared->q_slots, p);
     else if (warp == 2)
         feed_blocks(&shared->queue, keys, 1);
     else
@@ -188,8 +188,7 @@ INLINE void consume(const QueryGradientsParams *p, Shared *shared, int warp) {
             skip_block(&c->k_ring);
         }
         store_dq(c, p);
-        sync_warp();
-        mbarrier_arrive_warp(tile_release_barrier(&shared->queue, n));
+        hand_over(tile_release_barrier(&shared->queue, n));
     }
 }
 

@@ -57,4 +57,9 @@ INLINE void ring_release(Ring *ring) {
     ring_advance(ring);
 }
 
+INLINE void skip_block(Ring *ring) {
+    ring_wait_full(ring);
+    ring_release(ring);
+}
+
 #endif

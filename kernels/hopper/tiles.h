@@ -134,9 +134,8 @@ INLINE void open_counter(TicketCounter *counter) {
     }
 }
 
-/* Fixed turns go back and forth over the blocks, which evens out tiles that come longest first. */
 INLINE u32 next_ticket(TicketCounter *counter, u32 ticket, u32 tickets) {
-    if (!counter) return ticket + 2 * (block_count() - ticket % block_count()) - 1;
+    if (!counter) return fixed_turn_after(ticket, block_count());
     u32 draws = atomic_add(&counter->draws, 1);
     if (draws == tickets - 1) set_mark(counter, 0, 0);
     return block_count() + draws;
@@ -206,12 +205,12 @@ INLINE void feed_tile_queries(const Tile *tile, const Slot *slots, u32 stages, u
     }
 }
 
-INLINE void feed_queries(TileQueue *queue, const Slot *slots, u32 stages, const void *params, int head_shift) {
+INLINE void feed_queries(TileQueue *queue, const Slot *slots, const void *params) {
     u32 loads[CONSUMERS] = {0};
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(queue, n);
         if (tile->blocks == 0) return;
-        feed_tile_queries(tile, slots, stages, loads, params, head_shift);
+        feed_tile_queries(tile, slots, 1, loads, params, 0);
         mbarrier_arrive(tile_release_barrier(queue, n));
     }
 }
@@ -221,11 +220,6 @@ INLINE void feed_queries(TileQueue *queue, const Slot *slots, u32 stages, const 
 /* The warpgroups start their products in turn, so that one's arithmetic meets another's products. */
 INLINE void turn_wait(int group) { barrier_sync(1 + group, 256); }
 INLINE void turn_pass(int group) { barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256); }
-
-INLINE void skip_block(Ring *ring) {
-    ring_wait_full(ring);
-    ring_release(ring);
-}
 
 /* The blocks that a warp sees whole are those that start in this range. Its 16 rows start at token `row`. Rows past the
  * end count as seeing all: a mask could hide every key from them, and slow the softmax. */

@@ -149,8 +149,6 @@ INLINE void finish_loads(void) {
 /* ---- dV and dK ---- */
 
 /* A thread's scores of one tile of keys lie in PART / 4 columns. */
-INLINE int column_of(int score) { return score / 4 * 2 + score % 2; }
-
 INLINE void load_columns(float *columns, u32 stats, int part) {
     UNROLL for (int i = 0; i < PART / 16; i++)
         shared_load_floats(&columns[4 * i], stats + (u32)(4 * PART * part + 64 * i) + own_lane() % 4 * 16);
@@ -227,11 +225,6 @@ INLINE void add_to_dv(Warp *w, const Call *call, u32 turn, int part, int steady)
     }
     barrier_arrive(PAIR_BARRIERS + w->pair * PARTS + part, 64);
     add_gradient(w, packed, ograds(turn), part);
-}
-
-INLINE float sent_gradient(const Call *call, float sent, float dp, float delta) {
-    if (!(SCORES & SCORE_DROPOUT)) return score_gradient(call, sent, dp, delta, 1, 0);
-    return score_gradient(call, abs_float(sent), dp, delta, ~bits_of_float(sent) >> 31, 0);
 }
 
 INLINE void add_to_dk(Warp *w, const Call *call, u32 turn, int part) {

@@ -54,4 +54,8 @@ INLINE char *view_row(const View *view, int sequence, int token, int head) {
     return view->data + sequence * view->batch + token * view->token + head * view->head;
 }
 
+INLINE float head_value(const HeadValues *values, int sequence, int head, float absent) {
+    return values->data ? values->data[sequence * values->batch + head * values->head] : absent;
+}
+
 #endif

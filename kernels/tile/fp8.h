@@ -23,13 +23,9 @@ typedef struct {
     float v, out;
 } Fp8Scales;
 
-INLINE float descale_of(const HeadValues *values, int sequence, int kv_head) {
-    return values->data ? values->data[sequence * values->batch + kv_head * values->head] : 1;
-}
-
 INLINE Fp8Scales fp8_scales(const Call *call, const Fp8Call *fp8, int sequence, int kv_head) {
-    float q = descale_of(&fp8->q_descale, sequence, kv_head), k = descale_of(&fp8->k_descale, sequence, kv_head);
-    float v = descale_of(&fp8->v_descale, sequence, kv_head), out = fp8->out_scale ? *fp8->out_scale : 1;
+    float q = head_value(&fp8->q_descale, sequence, kv_head, 1), k = head_value(&fp8->k_descale, sequence, kv_head, 1);
+    float v = head_value(&fp8->v_descale, sequence, kv_head, 1), out = fp8->out_scale ? *fp8->out_scale : 1;
     float scale = call->scale * q * k;
     Fp8Scales scales = {scale == 0 ? 1 : abs_float(scale), scale < 0 ? -1.0f : scale == 0 ? 0.0f : 1.0f, v, out};
     return scales;

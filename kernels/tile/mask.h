@@ -13,6 +13,9 @@
 /* The index of a thread's j-th score in its row r, which lies in column 8 (j / 2) + 2 (lane % 4) + j % 2. */
 INLINE int score_index(int r, int j) { return j / 2 * 4 + 2 * r + j % 2; }
 
+/* The inverse: the j of the score with this index. */
+INLINE int column_of(int score) { return score / 4 * 2 + score % 2; }
+
 /* Bit j is set if this thread's j-th score of a row lies before `column`. */
 INLINE u32 scores_before(int column, int lane) {
     u32 ahead = (u32)max_int(column - 2 * (lane % 4), 0);

@@ -210,4 +210,10 @@ INLINE float score_gradient(const Call *call, float p, float dp, float delta, u6
     return p * multiply_add(kept >> i & 1 ? dp : 0, keep_scale(call), -delta);
 }
 
+/* The same from a weight whose sign says that dropout dropped it. */
+INLINE float sent_gradient(const Call *call, float sent, float dp, float delta) {
+    if (!(SCORES & SCORE_DROPOUT)) return score_gradient(call, sent, dp, delta, 1, 0);
+    return score_gradient(call, abs_float(sent), dp, delta, ~bits_of_float(sent) >> 31, 0);
+}
+
 #endif

@@ -38,6 +38,9 @@ typedef struct {
     Span q, kv;
 } Work;
 
+/* Fixed turns go back and forth over the takers, which evens out tiles that come longest first. */
+INLINE u32 fixed_turn_after(u32 ticket, u32 takers) { return ticket + 2 * (takers - ticket % takers) - 1; }
+
 INLINE u32 work_tickets(const WorkList *list) { return (list->entries ? *list->count : list->capacity) * list->heads; }
 
 INLINE Work work_of_ticket(const Call *call, const WorkList *list, u32 ticket) {
