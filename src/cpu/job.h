@@ -5,6 +5,7 @@
 #include "cpu/path.h"
 #include "math/sequence.h"
 #include "problem/call.h"
+#include "problem/integers.h"
 
 typedef struct {
     const rg_cpu_path *path;
@@ -46,11 +47,6 @@ rg_sequence rg_sequence_at(const rg_job *job, int index);
 
 /* Roughly how many scores one query head of the sequence has. */
 double rg_sequence_scores(const rg_sequence *sequence);
-
-static inline int64_t rg_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t rg_max(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t rg_divide_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
-static inline int64_t rg_round_up(int64_t count, int64_t step) { return rg_divide_up(count, step) * step; }
 
 static inline Range rg_overlap(Range a, Range b) { return (Range){max_int(a.begin, b.begin), min_int(a.end, b.end)}; }
 

@@ -1,6 +1,6 @@
 #include "cpu/merge.h"
 
-#include "cpu/path.h"
+#include "cpu/block.h"
 #include "cpu/pool.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
@@ -18,9 +18,8 @@ typedef struct {
 } place;
 
 static char *element_at(const regard_tensor *tensor, place at, int64_t column) {
-    int64_t index = at.sequence * tensor->batch_stride + at.token * tensor->token_stride +
-                    at.head * tensor->head_stride + column * tensor->dim_stride;
-    return (char *)tensor->data + index * rg_dtype_bytes(tensor->dtype);
+    return rg_address(tensor, at.sequence, at.token, at.head) +
+           column * tensor->dim_stride * rg_dtype_bytes(tensor->dtype);
 }
 
 /* Of one row. A part that saw no key may hold anything, and is not read. */

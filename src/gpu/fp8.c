@@ -1,5 +1,6 @@
 #include "gpu/fp8.h"
 
+#include "gpu/gpu_call.h"
 #include "problem/dtype.h"
 
 const rg_choice rg_fp8_dtype_choices[] = {{DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"}, {0, NULL}};
@@ -13,15 +14,11 @@ const char *rg_fp8_declines(const rg_facts *facts, const rg_device *device) {
     return facts->kv_dtype != facts->q_dtype ? "an FP8 q needs k and v of the same type" : NULL;
 }
 
-static HeadValues values_of(const regard_head_values *values) {
-    return (HeadValues){values->data, values->batch_stride, values->head_stride};
-}
-
 Fp8Call rg_fp8_call(const rg_call *call) {
     const regard_problem *p = &call->problem;
-    return (Fp8Call){.q_descale = values_of(&p->q_descale),
-                     .k_descale = values_of(&p->k_descale),
-                     .v_descale = values_of(&p->v_descale),
+    return (Fp8Call){.q_descale = rg_gpu_head_values(p->q_descale),
+                     .k_descale = rg_gpu_head_values(p->k_descale),
+                     .v_descale = rg_gpu_head_values(p->v_descale),
                      .out_scale = call->out_scale,
                      .out_amax = (u32 *)call->out_amax,
                      .out_dtype = call->o.dtype};

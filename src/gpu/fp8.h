@@ -6,10 +6,7 @@
 #include "problem/engine.h"
 #include "tile/fp8.h"
 
-enum {
-    RG_FP8_DTYPES = RG_DTYPE_BIT(REGARD_E4M3) | RG_DTYPE_BIT(REGARD_E5M2),
-    RG_FP8_FEATURES = RG_SINKS | RG_PADDED | RG_PACKED
-};
+enum { RG_FP8_FEATURES = RG_SINKS | RG_PADDED | RG_PACKED };
 
 extern const rg_choice rg_fp8_dtype_choices[], rg_fp8_qk_choices[], rg_fp8_v_choices[];
 

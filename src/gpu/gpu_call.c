@@ -12,6 +12,10 @@ View rg_gpu_view(const regard_tensor *tensor) {
                   tensor->dim_stride * bytes};
 }
 
+HeadValues rg_gpu_head_values(regard_head_values values) {
+    return (HeadValues){values.data, values.batch_stride, values.head_stride};
+}
+
 void rg_gpu_call(const rg_call *call, Call *out) {
     const regard_problem *p = &call->problem;
     *out = (Call){
@@ -25,7 +29,7 @@ void rg_gpu_call(const rg_call *call, Call *out) {
         .keys = {p->cu_seqlens_kv, p->seqlens_kv, (int)p->seq_kv},
         .window = {(int)p->window_left, (int)p->window_right, (p->flags & REGARD_TOP_LEFT) != 0},
         .scale = (float)p->scale,
-        .alibi_slopes = {p->alibi_slopes.data, p->alibi_slopes.batch_stride, p->alibi_slopes.head_stride},
+        .alibi_slopes = rg_gpu_head_values(p->alibi_slopes),
         .sinks = p->sinks,
         .q = rg_gpu_view(&p->q),
         .k = rg_gpu_view(&p->k),

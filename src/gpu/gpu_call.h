@@ -2,12 +2,19 @@
 #ifndef RG_GPU_CALL_H
 #define RG_GPU_CALL_H
 
+#include <stdbool.h>
+
 #include "math/tensor_map.h"
 #include "problem/call.h"
 #include "tile/call.h"
 
 View rg_gpu_view(const regard_tensor *tensor);
+HeadValues rg_gpu_head_values(regard_head_values values);
 void rg_gpu_call(const rg_call *call, Call *out);
+
+static inline bool rg_bounds_left_only(const regard_problem *p) {
+    return p->window_right == BAND_UNBOUNDED && p->window_left < BAND_UNBOUNDED;
+}
 
 /* The map of tile/ragged.h over a 16-bit tensor, for swizzled boxes of 64 columns by `rows` rows, in which each token
  * has 2^head_shift heads. */

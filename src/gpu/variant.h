@@ -14,6 +14,8 @@ typedef struct {
     const char *token;
 } rg_choice;
 
+#define RG_CHOICES(...) ((const rg_choice[]){__VA_ARGS__, {0, NULL}})
+
 typedef struct {
     const char *macro;
     const rg_choice *choices;

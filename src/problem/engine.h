@@ -16,6 +16,11 @@ typedef struct {
 
 #define RG_DTYPE_BIT(dtype) (1u << (dtype))
 
+enum {
+    RG_HALF_DTYPES = RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16),
+    RG_FP8_DTYPES = RG_DTYPE_BIT(REGARD_E4M3) | RG_DTYPE_BIT(REGARD_E5M2)
+};
+
 /* Routing declines, in words, whatever lies outside these. */
 typedef struct {
     uint32_t q_dtypes; /* RG_DTYPE_BITs; none if the engine lacks this pass */

@@ -52,8 +52,7 @@ static regard_status read_forward(rg_call *call, rg_views *views) {
     const regard_problem *p = &call->problem;
     uint32_t o_dtypes = RG_DTYPE_BIT(p->q.dtype);
     if (rg_is_fp8(p->q.dtype))
-        o_dtypes = RG_DTYPE_BIT(REGARD_BF16) | RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_E4M3) |
-                   RG_DTYPE_BIT(REGARD_E5M2);
+        o_dtypes = RG_HALF_DTYPES | RG_FP8_DTYPES;
     else if (call->out_scale || call->out_amax)
         return rg_fail(REGARD_INVALID, "%s is given with a q of %s; it needs an FP8 q",
                        call->out_scale ? "out_scale" : "out_amax", rg_dtype_name(p->q.dtype));

@@ -38,7 +38,7 @@ regard_status rg_read_merge(const regard_merge_args *given, regard_merge_args *a
 
     bool is_f64 = args->o_a.dtype == REGARD_F64;
     uint32_t lse_dtypes = RG_DTYPE_BIT(is_f64 ? REGARD_F64 : REGARD_F32);
-    uint32_t o_dtypes = is_f64 ? lse_dtypes : lse_dtypes | RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16);
+    uint32_t o_dtypes = is_f64 ? lse_dtypes : lse_dtypes | RG_HALF_DTYPES;
     const operand os[] = {{"o_a", &args->o_a}, {"o_b", &args->o_b}, {"o", &args->o}};
     const operand lses[] = {{"lse_a", &args->lse_a}, {"lse_b", &args->lse_b}, {"lse", &args->lse}};
     rg_shape shape = {{args->batch, args->seq_q, args->heads_q, args->dim_v}};

@@ -126,15 +126,14 @@ static regard_status read_numbers(regard_problem *p) {
 
 static regard_status read_inputs(regard_problem *p, rg_views *views) {
     const uint32_t wide = RG_DTYPE_BIT(REGARD_F32) | RG_DTYPE_BIT(REGARD_F64);
-    const uint32_t half = RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16);
-    const uint32_t fp8 = RG_DTYPE_BIT(REGARD_E4M3) | RG_DTYPE_BIT(REGARD_E5M2);
     int64_t dim = p->dim_qk > p->dim_v ? p->dim_qk : p->dim_v;
     RG_TRY(rg_check_elements(dim == p->dim_qk ? "q" : "o", rg_query_shape(p, dim)));
     RG_TRY(rg_check_elements(dim == p->dim_qk ? "k" : "v", rg_key_shape(p, dim)));
 
-    RG_TRY(rg_add_tensor(views, "q", &p->q, rg_query_shape(p, p->dim_qk), wide | half | fp8, RG_HAS_HEAD_DIM));
+    RG_TRY(rg_add_tensor(views, "q", &p->q, rg_query_shape(p, p->dim_qk), wide | RG_HALF_DTYPES | RG_FP8_DTYPES,
+                         RG_HAS_HEAD_DIM));
     uint32_t like_q = RG_DTYPE_BIT(p->q.dtype);
-    RG_TRY(rg_add_tensor(views, "k", &p->k, rg_key_shape(p, p->dim_qk), like_q & wide ? like_q : like_q | fp8,
+    RG_TRY(rg_add_tensor(views, "k", &p->k, rg_key_shape(p, p->dim_qk), like_q & wide ? like_q : like_q | RG_FP8_DTYPES,
                          RG_HAS_HEAD_DIM));
     RG_TRY(rg_add_tensor(views, "v", &p->v, rg_key_shape(p, p->dim_v), RG_DTYPE_BIT(p->k.dtype), RG_HAS_HEAD_DIM));
 
@@ -145,7 +144,8 @@ static regard_status read_inputs(regard_problem *p, rg_views *views) {
         return rg_fail(REGARD_UNSUPPORTED, "bias.dtype is %s; no engine takes an FP8 bias, so give it as f32",
                        rg_dtype_name(p->bias.dtype));
     return rg_add_tensor(views, "bias", &p->bias, rg_bias_shape(p),
-                         (like_q & ~fp8) | RG_DTYPE_BIT(REGARD_F32) | RG_DTYPE_BIT(REGARD_BOOL), RG_OPTIONAL);
+                         (like_q & ~(uint32_t)RG_FP8_DTYPES) | RG_DTYPE_BIT(REGARD_F32) | RG_DTYPE_BIT(REGARD_BOOL),
+                         RG_OPTIONAL);
 }
 
 static regard_status read_descale(const regard_problem *p, rg_views *views, const char *name,

@@ -46,9 +46,8 @@ static regard_status run(const void *state, const rg_call *call) {
     return REGARD_OK;
 }
 
-#define PLAIN_DTYPES                                                                                                   \
-    (RG_DTYPE_BIT(REGARD_F64) | RG_DTYPE_BIT(REGARD_F32) | RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16))
-#define ALL_DTYPES (PLAIN_DTYPES | RG_DTYPE_BIT(REGARD_E4M3) | RG_DTYPE_BIT(REGARD_E5M2))
+#define PLAIN_DTYPES (RG_DTYPE_BIT(REGARD_F64) | RG_DTYPE_BIT(REGARD_F32) | RG_HALF_DTYPES)
+#define ALL_DTYPES (PLAIN_DTYPES | RG_FP8_DTYPES)
 #define BOTH_PASSES (RG_SOFTCAP | RG_BIAS | RG_ALIBI | RG_SINKS | RG_DROPOUT | RG_PADDED | RG_PACKED)
 
 const rg_engine rg_reference_engine = {

@@ -21,8 +21,8 @@ static bool describe_block(const int *values, int most_stages, rg_block *block) 
     }                                                                                                                  \
     static const rg_axis axes_##first[AXES] = {{"FP8_DTYPE", rg_fp8_dtype_choices},                                    \
                                                {"OUT_DTYPE", out_dtypes},                                              \
-                                               {"PRODUCT_K", (const rg_choice[]){{k, "k" #k}, {0, NULL}}},             \
-                                               {"K_DIM", (const rg_choice[]){{k_dim, ""}, {0, NULL}}},                 \
+                                               {"PRODUCT_K", RG_CHOICES({k, "k" #k})},                                 \
+                                               {"K_DIM", RG_CHOICES({k_dim, ""})},                                     \
                                                {"KV_STAGES", stage_counts}};                                           \
     const rg_family rg_blackwell_##first##_family = {                                                                  \
         "blackwell",  "forward", "blackwell/forward.cu", "regard_blackwell_forward", first, last,                      \

@@ -37,7 +37,7 @@ regard_status rg_blackwell_run(const void *state, const rg_call *call) {
     rg_work_lay_out(&plan->prologue, call, &arena, &work);
     BlackwellParams p = {.fp8 = rg_fp8_call(call), .list = work.query_list};
     rg_gpu_call(call, &p.call);
-    p.first_rows_first = p.call.window.right == BAND_UNBOUNDED && p.call.window.left < BAND_UNBOUNDED;
+    p.first_rows_first = rg_bounds_left_only(&call->problem);
 
     /* The K and V of a section of heads stay in L2 while it is worked on; they get a third of it. */
     p.list.section_heads = (u32)p.call.group;

@@ -6,6 +6,7 @@
 
 #include "gpu/decode/decode.h"
 #include "problem/dtype.h"
+#include "problem/integers.h"
 
 enum {
     MOST_TEAM = 8,
@@ -27,8 +28,6 @@ rg_gpu_choice rg_decode_choose(const rg_facts *facts) {
 }
 
 /* ---- Runs ---- */
-
-static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* Four lone warps with 64 KB on their way keep an SM's share of memory busy, and leave registers for the combine to
  * start beside them. The widest rows need two blocks for that, and the narrowest have more arithmetic to hide. */
@@ -64,8 +63,8 @@ static uint64_t number_partials(Division *d, const regard_problem *p) {
         return 2ull * half;
     }
     d->piece_step = 1;
-    int64_t tokens = least(d->slot_tokens ? p->batch * d->slot_tokens : p->seq_q, INT32_MAX);
-    return d->fixed_pieces == 1 ? 0 : (uint64_t)(least(tokens * heads, INT32_MAX) * d->fixed_pieces);
+    int64_t tokens = rg_min(d->slot_tokens ? p->batch * d->slot_tokens : p->seq_q, INT32_MAX);
+    return d->fixed_pieces == 1 ? 0 : (uint64_t)(rg_min(tokens * heads, INT32_MAX) * d->fixed_pieces);
 }
 
 /* Keys that only one item reads should leave L2 first: then partials, o and the table stay there, and no write to
@@ -89,8 +88,8 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, int which, const regard_
     shape_items(&d, p, 16 * warps, few ? min_int(MOST_TEAM, workers) : 1);
 
     /* The most that the declared shapes allow. */
-    int queries = (int)least(p->seq_q, most), tokens = min_int(queries, d.tile_tokens);
-    int reach = (int)least(p->window_left + p->window_right + tokens, p->seq_kv);
+    int queries = (int)rg_min(p->seq_q, most), tokens = min_int(queries, d.tile_tokens);
+    int reach = (int)rg_min(p->window_left + p->window_right + tokens, p->seq_kv);
     int tiles = divide_up(max_int(reach, 1), keys);
 
     /* Writing a partial and reading it back should cost less than the keys that it stands for. */
@@ -105,12 +104,12 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, int which, const regard_
     }
 
     int most_shares = workers / d.team.value;
-    int64_t items = least(p->batch * divide_up(queries, d.tile_tokens), most_shares) * least(d.bundles, most_shares);
+    int64_t items = rg_min(p->batch * divide_up(queries, d.tile_tokens), most_shares) * rg_min(d.bundles, most_shares);
     int item_shares = d.fixed_pieces ? d.fixed_pieces : divide_up(tiles + d.item_cost, d.least_tiles);
-    d.shares = (int)least(items * item_shares, most_shares);
+    d.shares = (int)rg_min(items * item_shares, most_shares);
     int most_partials = d.fixed_pieces ? d.fixed_pieces : min_int(d.shares, divide_up(tiles, d.least_tiles) + 1);
     d.per_share = (u32)((INT32_MAX + (u32)d.shares) / (u32)d.shares);
-    int64_t usual_queries = p->max_seqlen_q ? least(p->max_seqlen_q, queries) : queries;
+    int64_t usual_queries = p->max_seqlen_q ? rg_min(p->max_seqlen_q, queries) : queries;
     choose_policy(&d, plan, d.parts.value == 1 && usual_queries <= d.tile_tokens, 2 * keys * row_bytes);
     uint64_t partials = number_partials(&d, p);
     return (rg_decode_launch){(uint32_t)divide_up(d.shares * d.team.value, block_workers), d, partials, most_partials};

@@ -2,8 +2,7 @@
 #include "problem/dtype.h"
 
 enum {
-    HALVES = RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16),
-    CACHE_DTYPES = HALVES | RG_DTYPE_BIT(REGARD_E4M3) | RG_DTYPE_BIT(REGARD_E5M2),
+    CACHE_DTYPES = RG_HALF_DTYPES | RG_FP8_DTYPES,
     FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_BATCH_INVARIANT
 };
 
@@ -11,7 +10,7 @@ enum {
 static bool takes(const rg_facts *facts) {
     if (facts->pass != RG_FORWARD) return false;
     if (facts->features & RG_PAGED || facts->kv_dtype != facts->q_dtype) return true;
-    bool can = RG_DTYPE_BIT(facts->q_dtype) & HALVES && !(facts->features & ~(uint32_t)FEATURES) &&
+    bool can = RG_DTYPE_BIT(facts->q_dtype) & RG_HALF_DTYPES && !(facts->features & ~(uint32_t)FEATURES) &&
                facts->layout_class == RG_ALIGNED;
     return can && (facts->features & RG_BATCH_INVARIANT || facts->size_class == RG_DECODE);
 }
@@ -32,7 +31,7 @@ static regard_status prepare(const rg_facts *facts, const rg_device *device, voi
 }
 
 const rg_engine rg_decode_engine = {
-    .capabilities = {[RG_FORWARD] = {HALVES, CACHE_DTYPES, FEATURES, RG_ALIGNED, 8, 256}},
+    .capabilities = {[RG_FORWARD] = {RG_HALF_DTYPES, CACHE_DTYPES, FEATURES, RG_ALIGNED, 8, 256}},
     .takes = takes,
     .declines = declines,
     .name_variants = name_variants,

@@ -44,10 +44,6 @@ static Pages pages_of(const regard_problem *p) {
     return (Pages){p->page_table, p->page_table_stride, (int)p->page_count, divisor_of((int)p->page_size)};
 }
 
-static HeadValues head_values(regard_head_values values) {
-    return (HeadValues){values.data, values.batch_stride, values.head_stride};
-}
-
 static u32 sectors_of(int64_t bytes) { return bytes / 32 < UINT32_MAX ? (u32)(bytes / 32) : UINT32_MAX; }
 
 static void count_sectors(DecodeParams *decode, const regard_problem *p) {
@@ -61,8 +57,8 @@ static void count_sectors(DecodeParams *decode, const regard_problem *p) {
 static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const run *r) {
     const regard_problem *p = &call->problem;
     DecodeParams decode = {.pages = pages_of(p),
-                           .k_descale = head_values(p->k_descale),
-                           .v_descale = head_values(p->v_descale),
+                           .k_descale = rg_gpu_head_values(p->k_descale),
+                           .v_descale = rg_gpu_head_values(p->v_descale),
                            .partials = r->partials};
     rg_gpu_call(call, &decode.call);
     if (p->batch) count_sectors(&decode, p);

@@ -4,6 +4,7 @@
 #include "gpu/fp8.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/scores.h"
+#include "problem/integers.h"
 
 /* ---- Plans ---- */
 
@@ -73,8 +74,6 @@ rg_gpu_choice rg_hopper_choose(const rg_facts *facts) {
 
 /* ---- Runs ---- */
 
-static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
 /* A sequence's tokens, as far as the host can tell. */
 static int64_t usual_length(const regard_problem *p, bool of_keys) {
     int64_t tokens = of_keys ? p->seq_kv : p->seq_q;
@@ -83,7 +82,7 @@ static int64_t usual_length(const regard_problem *p, bool of_keys) {
 
 /* The keys that a tile of `rows` queries sees, or the queries that see a tile of keys, away from the ends. */
 static int band_width(const regard_problem *p, int rows, int64_t tokens) {
-    return (int)smaller(p->window_left + p->window_right + rows, tokens);
+    return (int)rg_min(p->window_left + p->window_right + rows, tokens);
 }
 
 /* Models pass their window at any length. */

@@ -19,7 +19,6 @@ static regard_status prepare(const rg_facts *facts, const rg_device *device, voi
 }
 
 enum {
-    HALVES = RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16),
     FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED,
     BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_SINKS
 };
@@ -39,8 +38,8 @@ const rg_engine rg_hopper_engine = {
     .device_type = REGARD_CUDA,
     .min_target = 90,
     .max_target = 90,
-    .capabilities = {[RG_FORWARD] = {HALVES, HALVES, FEATURES, RG_ALIGNED, 8, 256},
-                     [RG_BACKWARD] = {HALVES, HALVES, BACKWARD_FEATURES, RG_ALIGNED, 8, 256}},
+    .capabilities = {[RG_FORWARD] = {RG_HALF_DTYPES, RG_HALF_DTYPES, FEATURES, RG_ALIGNED, 8, 256},
+                     [RG_BACKWARD] = {RG_HALF_DTYPES, RG_HALF_DTYPES, BACKWARD_FEATURES, RG_ALIGNED, 8, 256}},
     .declines = declines,
     .shared = &rg_decode_engine,
     .fp8 = &fp8_part,

@@ -1,16 +1,14 @@
 #include "gpu/hopper/hopper.h"
 #include "gpu/scores.h"
 
-#define CHOICES(...) ((const rg_choice[]){__VA_ARGS__, {0, NULL}})
-
 static const rg_axis axes[] = {
     {"DTYPE", rg_dtype_choices},
-    {"DIM_QK", CHOICES({64, "d64"}, {80, "d80"}, {96, "d96"}, {128, "d128"}, {192, "d192"}, {256, "d256"})},
-    {"DIM_V", CHOICES({64, "v64"}, {80, "v80"}, {96, "v96"}, {128, "v128"}, {192, "v192"}, {256, "v256"})},
+    {"DIM_QK", RG_CHOICES({64, "d64"}, {80, "d80"}, {96, "d96"}, {128, "d128"}, {192, "d192"}, {256, "d256"})},
+    {"DIM_V", RG_CHOICES({64, "v64"}, {80, "v80"}, {96, "v96"}, {128, "v128"}, {192, "v192"}, {256, "v256"})},
     {"SCORES", rg_score_choices},
-    {"BLOCK_N", CHOICES({64, "n64"}, {80, "n80"}, {96, "n96"}, {112, "n112"}, {128, "n128"})},
-    {"CONSUMERS", CHOICES({2, "m128"}, {3, "m192"})},
-    {"SKEW", CHOICES({0, ""}, {1, "skew"})},
+    {"BLOCK_N", RG_CHOICES({64, "n64"}, {80, "n80"}, {96, "n96"}, {112, "n112"}, {128, "n128"})},
+    {"CONSUMERS", RG_CHOICES({2, "m128"}, {3, "m192"})},
+    {"SKEW", RG_CHOICES({0, ""}, {1, "skew"})},
 };
 
 /* Sets of the values of SCORES. */

@@ -31,10 +31,10 @@ static const rg_axis axes[AXES] = {
     {"FP8_DTYPE", rg_fp8_dtype_choices},
     {"DIM_QK", rg_fp8_qk_choices},
     {"DIM_V", rg_fp8_v_choices},
-    {"SCORES", (const rg_choice[]){{0, ""}, {0, NULL}}},
-    {"BLOCK_N", (const rg_choice[]){{64, "n64"}, {96, "n96"}, {128, "n128"}, {0, NULL}}},
-    {"CONSUMERS", (const rg_choice[]){{2, "m128"}, {3, "m192"}, {0, NULL}}},
-    {"QK_FORM", (const rg_choice[]){{QK_SHARED, ""}, {QK_HELD, "held"}, {QK_WIDE, "lse"}, {0, NULL}}},
+    {"SCORES", RG_CHOICES({0, ""})},
+    {"BLOCK_N", RG_CHOICES({64, "n64"}, {96, "n96"}, {128, "n128"})},
+    {"CONSUMERS", RG_CHOICES({2, "m128"}, {3, "m192"})},
+    {"QK_FORM", RG_CHOICES({QK_SHARED, ""}, {QK_HELD, "held"}, {QK_WIDE, "lse"})},
 };
 
 const rg_family rg_hopper_fp8_family = {

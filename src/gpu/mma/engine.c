@@ -27,7 +27,6 @@ static regard_status prepare(const rg_facts *facts, const rg_device *device, voi
 }
 
 enum {
-    HALVES = RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16),
     FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED,
     FORWARD_FEATURES = FEATURES | RG_BATCH_INVARIANT,
     BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS
@@ -47,8 +46,8 @@ const rg_engine rg_mma_engine = {
     .name = "mma",
     .device_type = REGARD_CUDA,
     .min_target = 80,
-    .capabilities = {[RG_FORWARD] = {HALVES, HALVES, FORWARD_FEATURES, RG_STRIDED, 8, 256},
-                     [RG_BACKWARD] = {HALVES, HALVES, BACKWARD_FEATURES, RG_STRIDED, 8, 256}},
+    .capabilities = {[RG_FORWARD] = {RG_HALF_DTYPES, RG_HALF_DTYPES, FORWARD_FEATURES, RG_STRIDED, 8, 256},
+                     [RG_BACKWARD] = {RG_HALF_DTYPES, RG_HALF_DTYPES, BACKWARD_FEATURES, RG_STRIDED, 8, 256}},
     .shared = &rg_decode_engine,
     .fp8 = &fp8_part,
     .name_variants = name_variants,

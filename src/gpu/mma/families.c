@@ -4,8 +4,6 @@
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
 
-#define CHOICES(...) ((const rg_choice[]){__VA_ARGS__, {0, NULL}})
-
 static const rg_choice qk_widths[] = {{32, "d32"},   {64, "d64"},   {96, "d96"}, {128, "d128"},
                                       {192, "d192"}, {256, "d256"}, {0, NULL}};
 static const rg_choice v_widths[] = {{32, "v32"},   {64, "v64"},   {96, "v96"}, {128, "v128"},
@@ -70,8 +68,8 @@ static bool forward_block(const int *v, rg_block *block) {
 }
 
 static const rg_axis forward_axes[VALUES] = {
-    {"DTYPE", rg_dtype_choices},       {"DIM_QK", qk_widths}, {"DIM_V", v_widths},          {"WARP_ROWS", warp_rows},
-    {"BLOCK_N", CHOICES({64, "n64"})}, {"STAGES", stages},    {"SCORES", rg_score_choices}, {"STRIDED", strided},
+    {"DTYPE", rg_dtype_choices},          {"DIM_QK", qk_widths}, {"DIM_V", v_widths},          {"WARP_ROWS", warp_rows},
+    {"BLOCK_N", RG_CHOICES({64, "n64"})}, {"STAGES", stages},    {"SCORES", rg_score_choices}, {"STRIDED", strided},
 };
 
 const rg_family rg_mma_forward_family = {"mma", "forward",    "mma/forward.cu", "regard_mma_forward", 80,

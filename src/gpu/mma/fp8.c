@@ -20,7 +20,7 @@ static const rg_axis axes[VALUES] = {
     {"FP8_DTYPE", rg_fp8_dtype_choices},
     {"DIM_QK", rg_fp8_qk_choices},
     {"DIM_V", rg_fp8_v_choices},
-    {"BLOCK_N", (const rg_choice[]){{64, "n64"}, {0, NULL}}},
+    {"BLOCK_N", RG_CHOICES({64, "n64"})},
 };
 
 const rg_family rg_mma_fp8_family = {"mma",  "forward_fp8", "mma/forward_fp8.cu", "regard_mma_forward_fp8", 89, 0, axes,

@@ -57,13 +57,9 @@ static regard_status launch(const run *r, int kernel, uint32_t blocks, const voi
                             r->call->run.stream, params);
 }
 
-static bool bounds_left_only(const regard_problem *p) {
-    return p->window_right == BAND_UNBOUNDED && p->window_left < BAND_UNBOUNDED;
-}
-
 static regard_status run_forward(const run *r) {
     const regard_problem *problem = &r->call->problem;
-    MmaForwardParams p = {.list = r->work.query_list, .first_rows_first = bounds_left_only(problem)};
+    MmaForwardParams p = {.list = r->work.query_list, .first_rows_first = rg_bounds_left_only(problem)};
     const Call *c = &p.call;
     rg_gpu_call(r->call, &p.call);
     if (!c->q.data && !r->call->out_amax) return REGARD_OK;
@@ -84,7 +80,7 @@ static regard_status run_forward(const run *r) {
 static void order_key_blocks(const run *r, DqdkdvParams *p) {
     const regard_problem *problem = &r->call->problem;
     bool alike = problem->window_left + problem->window_right < problem->seq_q / 2;
-    p->last_keys_first = !p->deterministic && bounds_left_only(problem);
+    p->last_keys_first = !p->deterministic && rg_bounds_left_only(problem);
     p->list.section_heads = p->deterministic ? 16 : alike ? 1 : 4;
     if (!alike) p->list.section_keys = (u32)(r->plan->device.l2_bytes / 8 / (8 * p->call.dim_qk) / p->call.group);
 }
