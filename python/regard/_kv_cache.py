@@ -19,9 +19,13 @@ def _check_tensor(name: str, x: Any, shape: tuple[int | str, ...], like: Tensor,
         raise ValueError(f"{name} is {x.dtype}, but it must be {dtype}")
 
 
+def _host_reads(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
 def _check_range(name: str, values: int | Tensor | None, most: int, rule: str) -> None:
     """Values on a GPU are not read. There a read outside the cache is clamped, and a write fails an assertion."""
-    if isinstance(values, Tensor) and (not values.is_cpu or torch.compiler.is_compiling()):
+    if isinstance(values, Tensor) and not _host_reads(values):
         return
     for value in values.tolist() if isinstance(values, Tensor) else [values or 0]:
         if not 0 <= value <= most:
@@ -116,13 +120,13 @@ class Cache(NamedTuple):
         if self.table is None:
             rows = self._rows(len(k))
         else:
-            if self.table.is_cpu and not torch.compiler.is_compiling():  # attention would refuse only after the write
+            if _host_reads(self.table):  # attention would refuse only after the write
                 starts = torch.arange(self.table.shape[1], device="cpu") * self.k.shape[1]
                 used = starts < lengths[:, None] + k.shape[1]
                 _check_range("block_table", self.table[used], len(self.k) - 1, "it names a page that is in use")
             rows, slots = self.table.gather(1, slots // self.k.shape[1]), slots % self.k.shape[1]
-        # Indexing would count a negative one from the end, and write into another sequence.
-        torch._assert_async((torch.minimum(rows, slots) >= 0).all(), "an append's row, page or slot is negative")
+        if not _host_reads(slots):  # indexing would count a negative one from the end, and write into another sequence
+            torch._assert_async((torch.minimum(rows, slots) >= 0).all(), "an append's row, page or slot is negative")
         self.k[rows, slots] = k
         self.v[rows, slots] = v
 

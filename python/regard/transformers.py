@@ -50,12 +50,16 @@ def _layer_options(module: torch.nn.Module, mask: Tensor | None, keywords: dict[
     return {"window": (reach, 0 if causal else reach), "bias": None if mask is None else mask[:, None, None].bool()}
 
 
-def _bias(mask: Tensor | None, position_bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    bias = mask
-    if position_bias is not None and mask is not None:
-        bias = position_bias + mask if mask.is_floating_point() else position_bias.where(mask.bool(), -torch.inf)
-    elif position_bias is not None:
-        bias = position_bias
+def _join(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """Each is a float that is added to the scores, or else keeps the keys where it is true."""
+    if a is None or b is None:
+        return b if a is None else a
+    if a.is_floating_point():
+        return a + b if b.is_floating_point() else a.where(b.bool(), -torch.inf)
+    return b.where(a.bool(), -torch.inf) if b.is_floating_point() else a.bool() & b.bool()
+
+
+def _readable(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     if bias is None:
         return None
     if bias.dtype not in (dtype, torch.bool):
@@ -117,7 +121,7 @@ def _attend(
     # Sparse models put their choice of keys into the mask only for eager attention and sdpa.
     if (chosen := indices if block_indices is None else block_indices) is not None:
         chosen = _selection(chosen, 1 if block_indices is None else module.indexer.block_size, q.shape[2], k.shape[1])
-        position_bias = _bias(chosen, q.new_zeros(()) if position_bias is None else position_bias, q.dtype)
+        position_bias = _join(position_bias, chosen)
     # A padding-free collator gives the boundaries itself, and they may be in no mask.
     cu_q, cu_kv = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if isinstance(attention_mask, Mask):
@@ -130,7 +134,7 @@ def _attend(
         options = _mask_options(attention_mask, may_pack=position_bias is None and not loses_padding)
     else:
         options = _layer_options(module, attention_mask, keywords)
-    bias = _bias(options.pop("bias", None), position_bias, q.dtype)
+    bias = _join(position_bias, options.pop("bias", None))
 
     if cu_q is not None and cu_kv is not None:
         if q.shape[1] != k.shape[1] and _adds_keys(getattr(module, "config", None)):
@@ -139,16 +143,12 @@ def _attend(
         if bias is None and options.get("seqlens_kv") is None:
             options.update(_packing(cu_q, cu_kv, keywords.get("max_length_q"), keywords.get("max_length_k")))
         else:
-            same = _same_sequence(cu_q, cu_kv, q, k, options.get("window"), bias is not None)
-            if bias is not None and bias.is_floating_point():
-                bias = _bias(same, bias, q.dtype)
-            else:
-                bias = _bias(same if bias is None else same & bias, None, q.dtype)
+            bias = _join(bias, _same_sequence(cu_q, cu_kv, q, k, options.get("window"), bias is not None))
 
     shape = (*q.shape[:3], v.shape[-1])
     if "cu_seqlens_q" in options:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    options.update(scale=scaling, softcap=softcap, bias=bias, sinks=s_aux, dropout_p=dropout)
+    options.update(scale=scaling, softcap=softcap, bias=_readable(bias, q.dtype), sinks=s_aux, dropout_p=dropout)
     if sinks is None:
         o = attention(q, k, v, **options)
     else:
