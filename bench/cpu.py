@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import regard
+from bench.arguments import positive
 
 Call = Callable[[], Sequence[Tensor]]
 
@@ -200,12 +201,6 @@ def measure_scaling(row: Row, settings: Settings) -> str:
     return "\n".join(
         [*lines, f"{'growth':>10}{rows['long'].pairs / row.pairs:10.1f}{time_ratio:12.1f}{memory_ratio:10.1f}"]
     )
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
-    return int(text)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import torch
 
 from tests.blackwell.engines import BACKENDS, FAR, NAMED, in_fp8, random_case
 from tests.engines.suites import PACKED, SCALE
-from tests.engines.support import reason_to_skip
+from tests.engines.support import over_backends
 from tests.engines.test_hazards import BAD_LENGTHS
 from tests.harness.case import Case, Packed, Padded
 from tests.harness.problem import Problem, check
@@ -24,15 +24,8 @@ SINGLE_EDGES = ("edge-square", "edge-rows", "edge-keys")  # edge-packed and edge
 
 def over(names, values, backends=("sim-blackwell-100", "sim-blackwell-107", "gpu-blackwell")):
     """As over_backends, with one more parameter at most."""
-    parameters = []
-    for backend in map(BACKENDS.get, backends):
-        marks, rows = [getattr(pytest.mark, backend.marker)], [(value,) for value in values(backend)]
-        if backend.marker == "gpu":
-            marks.append(pytest.mark.timeout(120, method="thread", func_only=True))
-        if reason := reason_to_skip(backend):
-            marks, rows = [*marks, pytest.mark.skip(reason=reason)], rows[:1]
-        parameters += [pytest.param(backend, *row, marks=marks, id=f"{backend}-{row[0]}") for row in rows]
-    return pytest.mark.parametrize(["backend", names], parameters)
+    timeout = pytest.mark.timeout(120, method="thread", func_only=True)
+    return over_backends(names, lambda backend: [(x,) for x in values(backend)], tuple(backends), BACKENDS, timeout)
 
 
 def seeds(backend):

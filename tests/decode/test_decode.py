@@ -150,11 +150,9 @@ def test_a_bad_page_id_spoils_no_other_sequence(backend):
 @over_backends(prefixes=ONE_ENGINE)
 def test_stale_workspace(backend):
     problem = judged(MIX, backend)
-    first = problem.results("forward")
     place = problem.workspaces["forward"]
     problem.buffers[place.buffer].view(place).random_(0, 3)
-    problem.run("forward")
-    assert all(torch.equal(result, first[name]) for name, result in problem.results("forward").items())
+    problem.run_again("forward")
 
 
 # ---- Batch invariance ----

@@ -16,11 +16,11 @@ from tests.harness.case import View
 from tests.harness.layout import ITEM_BYTES, place, point_at_tensors
 from tests.harness.memory import Buffer
 from tests.harness.random_cases import draw_view
+from tests.integrations.support import on_devices
 from tests.sim import simulator
 
 BACKENDS = ("cpu-plain", "gpu-mma", "sim-mma-80")
 DTYPES = ("f32", "f16", "bf16")
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def formula(o_a, lse_a, o_b, lse_b):
@@ -154,7 +154,7 @@ def python_formula(o_a, lse_a, o_b, lse_b):
     return o.to(o_a.dtype), lse[..., 0].mT.to(lse_a.dtype)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_devices
 def test_merging_two_halves_of_the_keys_gives_the_whole_and_its_gradients(device):
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.float16, 5e-3)
     torch.manual_seed(0)
@@ -183,7 +183,7 @@ def test_a_part_that_saw_no_key_gets_no_gradient():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("device", DEVICES)
+@on_devices
 def test_accumulating_in_place(device, compiled):
     def accumulate(o, lse, *part):
         return regard.merge(o, lse, *part, out=(o, lse))

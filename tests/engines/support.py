@@ -18,16 +18,16 @@ def reason_to_skip(backend):
     return None
 
 
-def over_backends(names="", values=lambda backend: [()], prefixes=""):
+def over_backends(names="", values=lambda backend: [()], prefixes="", backends=BACKENDS, timeout=SHORT_TIMEOUT):
     """Parametrises a test by `backend`, and by `names` with the tuples that `values` gives for each backend.
     A backend that this machine cannot run gets one skipped test."""
     parameters = []
-    for backend in BACKENDS.values():
+    for backend in backends.values():
         if not backend.name.startswith(prefixes):
             continue
         marks = [getattr(pytest.mark, backend.marker)] if backend.marker else []
         if backend.device == "cuda" and not UNDER_CHECKER:
-            marks.append(SHORT_TIMEOUT)
+            marks.append(timeout)
         rows = values(backend)
         if reason := reason_to_skip(backend):
             marks, rows = [*marks, pytest.mark.skip(reason=reason)], itertools.islice(rows, 1)

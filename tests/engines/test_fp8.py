@@ -198,7 +198,7 @@ def test_declines_by_name(backend, reason):
 def test_backward_is_refused(backend):
     problem = Problem(Case(), backend)
     for name in "qkv":
-        getattr(problem.struct, name).dtype = Problem(BASE, backend).struct.q.dtype
+        getattr(problem.struct, name).dtype = binding.DTYPES[BASE.dtype]
     with pytest.raises(binding.RegardError, match="no engine has a backward for FP8") as error:
         problem.prepare("backward")
     assert error.value.status == binding.UNSUPPORTED

@@ -1,11 +1,11 @@
 """Inputs that take more than one ordinary call: stale state, NaN, bad lengths, streams, graphs and fork."""
 
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from tests.cpu.children import passes_after_fork
 from tests.engines.cases import CASES
 from tests.engines.suites import DENSE, PACKED, PADDED, VARIATIONS
 from tests.engines.support import over_backends
@@ -180,12 +180,7 @@ def test_call_after_fork(backend):
         problem.launch("forward")
         assert (o == expected).all()
 
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(20)
-    status = process.exitcode
-    process.kill()
-    assert status == 0
+    assert passes_after_fork(child, 20)
 
 
 def prepared(case, backend):

@@ -3,19 +3,15 @@
 import inspect
 import re
 
-import torch
-
 import regard
 from tests.harness.binding import ROOT
+from tests.integrations.support import run_examples
 
 PAGE = (ROOT / "docs/python.md").read_text()
 
 
-def test_the_examples_run(device, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), names)
-    assert names["o"].device.type == device
+def test_the_examples_run(device):
+    assert run_examples("python.md", device)["o"].device.type == device
 
 
 def test_the_table_has_every_option():

@@ -1,6 +1,5 @@
 """Every option reaches the library as the caller meant it, and every result comes back in its place."""
 
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 
 import regard
 from regard._autograd import attention_backward
+from tests.cpu.children import passes_after_fork
 from tests.engines.cases import CASES, FAR_CASES
 from tests.engines.suites import DENSE, PACKED, VARIATIONS
 from tests.harness.case import Case, Packed, View
@@ -136,7 +136,6 @@ def test_threads_call_at_once(device):
         judge(problem, result)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_call_after_fork():
     """The parent has used torch's threads, which a child does not inherit."""
     q, k, v = normal("cpu", 2, 300, 4, 64)
@@ -148,11 +147,6 @@ def test_call_after_fork():
         def child():
             assert (regard.attention(q, k, v).numpy() == expected).all()
 
-        process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-        process.start()
-        process.join(30)
-        status = process.exitcode
-        process.kill()
+        assert passes_after_fork(child, 30)
     finally:
         torch.set_num_threads(threads)
-    assert status == 0
