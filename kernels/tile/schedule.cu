@@ -1,7 +1,7 @@
 /* Runs first in a call with lengths: lists each sequence's tiles, and fills the rows of the outputs that belong to no
  * sequence. The host never reads a length, so a captured graph replays with new ones. */
 #include "ptx/ptx.h"
-#include "tile/spec.h"
+#include "tile/schedule.h"
 
 /* ---- The lists: a counting sort by length ---- */
 

@@ -2,6 +2,7 @@
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/mma/mma.h"
+#include "gpu/schedule.h"
 
 const rg_family *const rg_families[] = {
     &rg_hopper_forward_family,

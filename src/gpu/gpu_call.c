@@ -3,6 +3,7 @@
 #include "cuda/cuda.h"
 #include "gpu/scores.h"
 #include "problem/dtype.h"
+#include "problem/error.h"
 #include "tile/ragged.h"
 
 View rg_gpu_view(const regard_tensor *tensor) {
@@ -46,6 +47,13 @@ void rg_gpu_call(const rg_call *call, Call *out) {
         .d_sinks = call->d_sinks,
     };
     rg_describe_scores(p, out);
+}
+
+regard_status rg_check_tile_count(uint64_t count, const Call *c) {
+    if (count < INT32_MAX / 2) return REGARD_OK;
+    return rg_fail(REGARD_UNSUPPORTED,
+                   "batch is %d with %d heads, which makes %llu tiles; a GPU call must have fewer than 2^30", c->batch,
+                   c->heads_q, (unsigned long long)count);
 }
 
 /* A box is `width` bytes wide. */

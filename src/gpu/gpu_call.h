@@ -12,6 +12,9 @@ View rg_gpu_view(const regard_tensor *tensor);
 HeadValues rg_gpu_head_values(regard_head_values values);
 void rg_gpu_call(const rg_call *call, Call *out);
 
+/* Refuses more tiles than a grid or a ticket can number. */
+regard_status rg_check_tile_count(uint64_t count, const Call *c);
+
 static inline bool rg_bounds_left_only(const regard_problem *p) {
     return p->window_right == BAND_UNBOUNDED && p->window_left < BAND_UNBOUNDED;
 }

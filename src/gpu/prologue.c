@@ -1,15 +1,9 @@
 #include "gpu/prologue.h"
 
-#include "problem/dtype.h"
+#include "gpu/schedule.h"
 #include "problem/error.h"
 
 /* ---- Families ---- */
-
-static bool schedule_block(const int *values, rg_block *block) {
-    (void)values;
-    *block = (rg_block){SCHEDULE_THREADS, SCHEDULE_SHARED};
-    return true;
-}
 
 static bool ograd_block(const int *values, rg_block *block) {
     *block = (rg_block){OGRAD_THREADS(values[1]), 0};
@@ -26,8 +20,6 @@ static const rg_choice tile_rows[] = {{32, "m32"}, {64, "m64"}, {128, "m128"}, {
 static const rg_choice strided[] = {{0, ""}, {1, "strided"}, {0, NULL}};
 static const rg_axis ograd_axes[] = {{"DTYPE", rg_dtype_choices}, {"TILE_ROWS", tile_rows}, {"STRIDED", strided}};
 
-const rg_family rg_schedule_family = {"gpu", "schedule", "tile/schedule.cu", "regard_schedule", 80, 0,
-                                      NULL,  0,          schedule_block};
 const rg_family rg_ograd_family = {"gpu", "ograd_dot_o", "tile/ograd_dot_o.cu", "regard_ograd_dot_o", 80,
                                    0,     ograd_axes,    RG_COUNT(ograd_axes),  ograd_block};
 const rg_family rg_sum_sinks_family = {"gpu", "sum_sinks", "tile/sum_sinks.cu", "regard_sum_sinks", 80, 0,
@@ -108,58 +100,6 @@ void rg_work_lay_out(const rg_prologue *prologue, const rg_call *call, rg_arena 
 
 /* ---- Runs ---- */
 
-static void add_padding(ScheduleParams *params, const regard_tensor *tensor, View view, bool on_keys, int heads,
-                        int dim, u32 value) {
-    if (!view.data) return;
-    int bytes = (int)rg_dtype_bytes(tensor->dtype);
-    Padding padding = {view, on_keys, heads, dim, bytes, value};
-    if (view.dim == bytes &&
-        ((u64)(uintptr_t)view.data | (u64)(view.batch | view.token | view.head | (i64)dim * bytes)) % 16 == 0) {
-        padding.pieces = dim * bytes / 16;
-        padding.view.dim = padding.piece_bytes = 16;
-    }
-    params->padding[params->paddings++] = padding;
-}
-
-static uint64_t padding_blocks(const Lengths *lengths, int batch) {
-    uint64_t sequences = lengths->offsets ? 1 : lengths->used ? (uint64_t)batch : 0;
-    return sequences * (uint64_t)divide_up(lengths->tokens, SCHEDULE_TOKENS);
-}
-
-static regard_status check_count(uint64_t count, const Call *c) {
-    if (count < INT32_MAX / 2) return REGARD_OK;
-    return rg_fail(REGARD_UNSUPPORTED,
-                   "batch is %d with %d heads, which makes %llu tiles; a GPU call must have fewer than 2^30", c->batch,
-                   c->heads_q, (unsigned long long)count);
-}
-
-static regard_status run_schedule(const rg_prologue *prologue, const rg_call *call, const Call *c,
-                                  const rg_work *work) {
-    const u32 minus_infinity = 0xff800000u;
-    ScheduleParams params = {.batch = c->batch,
-                             .queries = c->queries,
-                             .keys = c->keys,
-                             .query_list = work->query_list,
-                             .key_list = work->key_list,
-                             .first_query_tiles = work->first_query_tiles,
-                             .ticket = work->ticket,
-                             .out_amax = (u32 *)call->out_amax};
-    uint64_t query_blocks = padding_blocks(&c->queries, c->batch), key_blocks = 0;
-    if (call->pass == RG_FORWARD) {
-        add_padding(&params, &call->o, c->o, false, c->heads_q, c->dim_v, 0);
-        add_padding(&params, &call->lse, c->lse, false, c->heads_q, 1, minus_infinity);
-    } else {
-        add_padding(&params, &call->dq, c->dq, false, c->heads_q, c->dim_qk, 0);
-        add_padding(&params, &call->dk, c->dk, true, c->heads_kv, c->dim_qk, 0);
-        add_padding(&params, &call->dv, c->dv, true, c->heads_kv, c->dim_v, 0);
-        key_blocks = padding_blocks(&c->keys, c->batch);
-    }
-    RG_TRY(check_count(query_blocks + key_blocks, c));
-    params.query_blocks = (u32)query_blocks;
-    return rg_kernel_launch(&prologue->schedule, (uint32_t)(1 + query_blocks + key_blocks), false, call->run.stream,
-                            &params);
-}
-
 static OgradParams ograd_params(const Call *c, const rg_work *work) {
     OgradParams params = {*c,
                           work->query_list,
@@ -176,10 +116,10 @@ static OgradParams ograd_params(const Call *c, const rg_work *work) {
 
 regard_status rg_prologue_run(const rg_prologue *prologue, const rg_call *call, const Call *gpu_call,
                               const rg_work *work) {
-    RG_TRY(check_count((uint64_t)work->query_list.capacity * work->query_list.heads, gpu_call));
-    RG_TRY(check_count((uint64_t)work->key_list.capacity * work->key_list.heads, gpu_call));
+    RG_TRY(rg_check_tile_count((uint64_t)work->query_list.capacity * work->query_list.heads, gpu_call));
+    RG_TRY(rg_check_tile_count((uint64_t)work->key_list.capacity * work->key_list.heads, gpu_call));
     bool schedules = call->pass == RG_FORWARD ? work->ticket || call->out_amax : has_lengths(&call->problem);
-    if (schedules) RG_TRY(run_schedule(prologue, call, gpu_call, work));
+    if (schedules) RG_TRY(rg_schedule_run(&prologue->schedule, call, gpu_call, work));
     if (call->pass == RG_FORWARD) return REGARD_OK;
 
     OgradParams params = ograd_params(gpu_call, work);

@@ -6,7 +6,7 @@
 #include "gpu/variant.h"
 #include "tile/spec.h"
 
-extern const rg_family rg_schedule_family, rg_ograd_family, rg_sum_sinks_family;
+extern const rg_family rg_ograd_family, rg_sum_sinks_family;
 
 /* What an engine's main kernel asks of the prologue. */
 typedef struct {
