@@ -1,6 +1,7 @@
 #include "gpu/prologue.h"
 
 #include "gpu/schedule.h"
+#include "problem/dtype.h"
 #include "problem/error.h"
 
 /* ---- Families ---- */
