@@ -20,9 +20,22 @@ extern const int rg_cuda_targets[];
 /* Appends lines on the driver, the devices, NVRTC and the cache to the string in `text`. */
 void rg_cuda_describe_system(char *text, size_t capacity);
 
-/* Makes the device's primary context current on this thread. Give `previous` to rg_cuda_leave, which undoes that. */
+/* Keeps the thread's context if it is one of this device's, and otherwise makes the device's primary context current.
+ * Give `previous` to rg_cuda_leave, which undoes that. */
 regard_status rg_cuda_enter(int index, void **previous);
 void rg_cuda_leave(void *previous);
+
+/* ---- The mailbox: pinned host memory, zero at first, that the host and one device's kernels both reach ---- */
+
+enum { RG_MAILBOX_BYTES = 256 };
+
+/* Its address for kernels. The first call makes it, and works while a stream is being captured; later ones call no
+ * driver function. After a reset of the device, the next rg_cuda_enter or rg_cuda_load zeroes and maps it again. */
+regard_status rg_cuda_mailbox(int device_index, void **address);
+
+/* Its address for the host, which stays valid for the life of the process; NULL until it is made. The two addresses
+ * are the same, unless the driver cannot map memory in place, as under WSL. */
+void *rg_cuda_mailbox_if_made(int device_index);
 
 /* ---- Compiling and loading ---- */
 

@@ -1,4 +1,4 @@
-/* Opens the driver, describes its devices, and makes their contexts current. */
+/* Opens the driver and describes its devices. */
 #include "cuda/driver.h"
 
 #include <pthread.h>
@@ -14,8 +14,6 @@ rg_driver_table rg_driver;
 
 static pthread_mutex_t open_mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_open;
-static _Atomic(void *) contexts[RG_MAX_DEVICES];
-static char already_current; /* its address tells rg_cuda_leave that there is nothing to undo */
 
 regard_status rg_driver_fail(int error, const char *function) {
     const char *text = NULL;
@@ -53,7 +51,7 @@ regard_status rg_driver_open(void) {
     return status;
 }
 
-static regard_status find_device(int index, int *handle) {
+regard_status rg_driver_find_device(int index, int *handle) {
     RG_TRY(rg_driver_open());
     if (index < 0 || index >= rg_driver.device_count)
         return rg_fail(REGARD_DEVICE_ERROR, "device_index is %d, but must be at least 0 and below %d, the GPU count",
@@ -63,7 +61,7 @@ static regard_status find_device(int index, int *handle) {
 
 regard_status rg_cuda_describe_device(int index, rg_device *device) {
     int handle = 0;
-    RG_TRY(find_device(index, &handle));
+    RG_TRY(rg_driver_find_device(index, &handle));
     int major = 0;
     int minor = 0;
     const struct {
@@ -85,7 +83,7 @@ regard_status regard_get_device_info(int32_t index, regard_device_info *info) {
     RG_TRY(rg_check_sized("info", info, RG_SIZE_THROUGH(regard_device_info, name), sizeof *info));
     int handle = 0;
     rg_device device = {0};
-    RG_TRY(find_device(index, &handle));
+    RG_TRY(rg_driver_find_device(index, &handle));
     RG_TRY(rg_cuda_describe_device(index, &device));
     regard_device_info found = {.target = device.target, .multiprocessors = device.multiprocessors};
     RG_TRY(RG_DRIVER(cuDeviceGetName, found.name, (int)sizeof found.name - 1, handle));
@@ -93,25 +91,10 @@ regard_status regard_get_device_info(int32_t index, regard_device_info *info) {
     return REGARD_OK;
 }
 
-/* Threads that race here get the same context. It is never released, since loaded kernels live in it. */
-static regard_status retain_context(int index, void **context) {
-    int handle = 0;
-    RG_TRY(find_device(index, &handle));
-    RG_TRY(RG_DRIVER(cuDevicePrimaryCtxRetain, context, handle));
-    atomic_store_explicit(&contexts[index], *context, memory_order_release);
-    return REGARD_OK;
+int rg_capture_relax(void) {
+    int mode = RG_CU_STREAM_CAPTURE_MODE_RELAXED;
+    (void)rg_driver.cuThreadExchangeStreamCaptureMode(&mode); /* it fails only for a mode that does not exist */
+    return mode;
 }
 
-regard_status rg_cuda_enter(int index, void **previous) {
-    void *context = NULL;
-    if ((unsigned)index < RG_MAX_DEVICES) context = atomic_load_explicit(&contexts[index], memory_order_acquire);
-    if (!context) RG_TRY(retain_context(index, &context));
-    RG_TRY(RG_DRIVER(cuCtxGetCurrent, previous));
-    if (*previous != context) return RG_DRIVER(cuCtxSetCurrent, context);
-    *previous = &already_current;
-    return REGARD_OK;
-}
-
-void rg_cuda_leave(void *previous) {
-    if (previous != &already_current) (void)rg_driver.cuCtxSetCurrent(previous);
-}
+void rg_capture_restore(int mode) { (void)rg_driver.cuThreadExchangeStreamCaptureMode(&mode); }

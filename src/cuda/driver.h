@@ -19,6 +19,13 @@ extern rg_driver_table rg_driver;
 
 regard_status rg_driver_open(void);
 
+/* Opens the driver too. */
+regard_status rg_driver_find_device(int index, int *handle);
+
+/* Between these two a thread may allocate, which would otherwise end a stream capture that is under way. */
+int rg_capture_relax(void);
+void rg_capture_restore(int mode);
+
 /* Sets the message for a driver function that returned `error`. */
 regard_status rg_driver_fail(int error, const char *function);
 

@@ -11,6 +11,7 @@
 
 enum {
     RG_CU_ERROR_NO_DEVICE = 100,
+    RG_CU_ERROR_HOST_MEMORY_ALREADY_REGISTERED = 712,
 
     RG_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
     RG_CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38,
@@ -22,6 +23,9 @@ enum {
 
     RG_CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
     RG_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
+
+    RG_CU_MEMHOSTREGISTER_PORTABLE = 1,
+    RG_CU_MEMHOSTREGISTER_DEVICEMAP = 2,
 
     RG_CU_STREAM_CAPTURE_MODE_GLOBAL = 0,
     RG_CU_STREAM_CAPTURE_MODE_RELAXED = 2,
@@ -67,6 +71,10 @@ typedef struct {
     X(cuDevicePrimaryCtxRetain, (void **context, int device))                                                          \
     X(cuCtxGetCurrent, (void **context))                                                                               \
     X(cuCtxSetCurrent, (void *context))                                                                                \
+    X(cuCtxGetDevice, (int *device))                                                                                   \
+    X(cuCtxGetId, (void *context, unsigned long long *id))                                                             \
+    X(cuMemHostRegister_v2, (void *memory, size_t bytes, unsigned flags))                                              \
+    X(cuMemHostGetDevicePointer_v2, (uint64_t * address, void *memory, unsigned flags))                                \
     X(cuThreadExchangeStreamCaptureMode, (int *mode))                                                                  \
     X(cuModuleLoadData, (void **module, const void *image))                                                            \
     X(cuModuleGetFunction, (void **function, void *module, const char *name))                                          \

@@ -110,16 +110,14 @@ static regard_status load_in_context(const rg_program *program, const void *cubi
 }
 
 static regard_status load_on_device(const rg_program *program, const void *cubin, int index, void **function) {
-    /* Loading allocates, which in any stricter mode would end a stream capture that is under way. */
-    int mode = RG_CU_STREAM_CAPTURE_MODE_RELAXED;
-    RG_TRY(RG_DRIVER(cuThreadExchangeStreamCaptureMode, &mode));
+    int mode = rg_capture_relax();
     void *previous = NULL;
     regard_status status = rg_cuda_enter(index, &previous);
     if (status == REGARD_OK) {
         status = load_in_context(program, cubin, function);
         rg_cuda_leave(previous);
     }
-    (void)rg_driver.cuThreadExchangeStreamCaptureMode(&mode);
+    rg_capture_restore(mode);
     return status;
 }
 

@@ -43,6 +43,26 @@ int cuDeviceGetName(char *name, int capacity, int device) { return snprintf(name
 int cuDevicePrimaryCtxRetain(void **context, int device) { return give_handle(context, context_names[device]); }
 int cuCtxGetCurrent(void **context) { return give_handle(context, current); }
 
+int cuCtxGetDevice(int *device) {
+    return check_context() ? INVALID_CONTEXT : give(device, current != context_names[0]);
+}
+
+int cuCtxGetId(void *context, unsigned long long *id) {
+    *id = (uintptr_t)context;
+    return 0;
+}
+
+int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) {
+    if (capture_mode != RG_CU_STREAM_CAPTURE_MODE_RELAXED) return CAPTURE_UNSUPPORTED;
+    printf("register %zu bytes, flags %u\n", bytes, flags);
+    return memory ? check_context() : 1;
+}
+
+int cuMemHostGetDevicePointer_v2(uint64_t *address, void *memory, unsigned flags) {
+    *address = (uintptr_t)memory;
+    return flags ? 1 : check_context();
+}
+
 int cuGetErrorString(int error, const char **text) {
     *text = "mock error";
     return error == 0;

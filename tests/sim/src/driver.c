@@ -81,6 +81,16 @@ int cuCtxSetCurrent(void *context) {
     return 0;
 }
 
+int cuCtxGetDevice(int *device) {
+    *device = 0;
+    return current_context ? 0 : ERROR_INVALID_CONTEXT;
+}
+
+int cuCtxGetId(void *context, unsigned long long *id) {
+    *id = (uintptr_t)context;
+    return 0;
+}
+
 int cuThreadExchangeStreamCaptureMode(int *mode) {
     int previous = capture_mode;
     capture_mode = *mode;
@@ -119,6 +129,20 @@ int cuMemFree_v2(uint64_t address) {
     if (!error && !buffer_remove(pointer_of(address))) error = refuse(ERROR_INVALID_VALUE, "that is no allocation");
     if (!error) free(pointer_of(address));
     return unlock(error);
+}
+
+int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) {
+    int error = lock_in_context();
+    if (!error && flags & RG_CU_MEMHOSTREGISTER_DEVICEMAP && !buffer_add(memory, bytes, "pinned memory", true, true))
+        error = refuse(ERROR_OUT_OF_MEMORY, "no memory to register %zu bytes", bytes);
+    return unlock(error);
+}
+
+int cuMemHostGetDevicePointer_v2(uint64_t *address, void *memory, unsigned flags) {
+    (void)flags;
+    *address = (uintptr_t)memory;
+    int error = lock_in_context();
+    return unlock(error ? error : check_host_access("a mapping", memory, 1, true));
 }
 
 static int copy(void *to, const void *from, size_t bytes, bool to_device) {
