@@ -56,12 +56,7 @@ static void attend_many(const rg_job *job, const rg_block *block, Range keys, co
 
 /* ---- A few queries: lanes run along the head dim ---- */
 
-enum { FEW_QUERIES = 16, STREAMS = 8 };
-
-/* By the sequence's rows, since how they are cut into blocks depends on the thread count. */
-static bool has_few_queries(const rg_job *job, const rg_sequence *sequence) {
-    return (int64_t)sequence->q.length * job->group <= FEW_QUERIES;
-}
+enum { STREAMS = 8 };
 
 static bool is_readable(const regard_tensor *tensor, rg_row_shape shape) {
     return tensor->dim_stride == 1 && shape.dim == shape.width;
@@ -69,7 +64,7 @@ static bool is_readable(const regard_tensor *tensor, rg_row_shape shape) {
 
 int rg_block_heads(const rg_job *job, const rg_sequence *sequence, int limit) {
     const regard_tensor *k = &job->problem->k, *v = &job->problem->v;
-    if (!has_few_queries(job, sequence) || !is_readable(k, job->qk) || !is_readable(v, job->v)) return 1;
+    if (!rg_has_few_queries(job, sequence) || !is_readable(k, job->qk) || !is_readable(v, job->v)) return 1;
     if (k->head_stride >= (int64_t)RG_KEY_TILE * job->qk.dim) return 1; /* each head is a long run already */
     int heads = min_int(limit, RG_FEW_ROWS / max_int(sequence->q.length * job->group, 1));
     while (job->heads_kv % heads) heads--;
@@ -157,7 +152,7 @@ void rg_attend(const rg_job *job, const rg_block *block, Range keys, const rg_at
         out.sum[row] = 0;
     }
     keys.end = max_int(keys.end, keys.begin);
-    if (has_few_queries(job, &block->sequence)) {
+    if (rg_has_few_queries(job, &block->sequence)) {
         attend_few(job, block, keys, scratch, out);
     } else {
         attend_many(job, block, keys, scratch, out);

@@ -7,6 +7,7 @@
  *   - diagonal: a unit's scores are cut into square cells, and round r runs those whose key index minus query index is
  *     r. They share no query and no key, so they need no lock, and no score is computed twice. */
 #include "cpu/gradients.h"
+#include "cpu/normalisers.h"
 #include "cpu/padding.h"
 #include "cpu/passes.h"
 #include "cpu/touch.h"
@@ -42,15 +43,16 @@ static bool is_always_whole(const rg_job *job) {
 
 static backward lay_out(const rg_job *job, rg_cpu_arena *arena) {
     backward pass = {.job = job, .key_sum_rows = all_rows(job, &job->keys, job->heads_kv)};
-    int64_t query_sum_rows = all_rows(job, &job->queries, job->problem->heads_q);
+    int64_t query_rows = all_rows(job, &job->queries, job->problem->heads_q), query_sum_rows = query_rows;
     if (is_always_whole(job)) {
         pass.key_sum_rows = rg_min(pass.key_sum_rows, (int64_t)job->slots * job->keys.tokens);
         query_sum_rows = 0;
     }
     pass.scratch = rg_cpu_take(arena, job->slots, sizeof *pass.scratch);
     pass.first_item = rg_cpu_take(arena, job->batch + 1, sizeof(int64_t));
+    rg_normaliser *normalisers = rg_cpu_take(arena, query_rows, sizeof *normalisers);
     for (int slot = 0; slot < job->workers; slot++) {
-        rg_gradient_scratch scratch;
+        rg_gradient_scratch scratch = {.normalisers = normalisers};
         rg_take_gradient_scratch(job, arena, &scratch);
         if (pass.scratch) pass.scratch[slot] = scratch;
     }
@@ -75,7 +77,7 @@ static unit unit_at(const rg_job *job, int sequence, int64_t kv_head) {
 
 /* Where a unit's tokens start, when those of all units lie one after another. */
 static int64_t place(const rg_job *job, const unit *part, const Lengths *lengths, Span span) {
-    int64_t before = lengths->offsets ? span.start : (int64_t)part->sequence.index * lengths->tokens;
+    int64_t before = rg_tokens_before(lengths, part->sequence.index, span);
     return before * job->heads_kv + (int64_t)part->kv_head * span.length;
 }
 
@@ -313,6 +315,7 @@ void rg_cpu_backward(const rg_job *job) {
     backward pass = lay_out(job, &arena);
     schedule(&pass);
     rg_touch_outputs(job);
+    rg_find_normalisers(job, pass.scratch, pass.first_item);
     if (pass.cell) {
         run_diagonals(&pass);
     } else {

@@ -45,6 +45,12 @@ void rg_make_wide_block(const rg_job *job, const rg_sequence *sequence, int kv_h
 /* The scale of the scores, with the descales of q and k. */
 float rg_score_scale(const rg_job *job, const rg_sequence *sequence, int kv_head);
 
+/* Whether the forward's products run along the head dim. It goes by the sequence's rows, since how they are cut into
+ * blocks depends on the thread count. */
+static inline bool rg_has_few_queries(const rg_job *job, const rg_sequence *sequence) {
+    return (int64_t)sequence->q.length * job->group <= 16;
+}
+
 /* The tokens of the rows. `count` may reach past the block's end. */
 static inline Range rg_tokens_of(const rg_block *block, int row, int count) {
     if (block->kv_heads > 1) return (Range){0, block->sequence.q.length};

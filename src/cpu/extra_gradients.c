@@ -108,8 +108,10 @@ static void sink_item(void *context, int worker, int64_t head) {
             rg_block block;
             rg_make_block(job, &sequence, (int)head, 1, token, RG_BACKWARD_BLOCK, &block);
             rg_load_statistics(job, &block, scratch);
-            for (int row = 0; row < block.rows; row++)
-                sum -= (sink > scratch->lse[row] ? 1 : exp(sink - scratch->lse[row])) * scratch->delta[row];
+            for (int row = 0; row < block.rows; row++) {
+                double weight = sink > scratch->top[row] ? 1 : exp(sink - scratch->top[row]);
+                sum -= weight * scratch->share[row] * scratch->delta[row];
+            }
         }
     }
     job->call->d_sinks[head] = (float)sum;

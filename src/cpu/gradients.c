@@ -16,7 +16,8 @@ void rg_take_gradient_scratch(const rg_job *job, rg_cpu_arena *arena, rg_gradien
     scratch->q = rg_cpu_take_rows(arena, rows, job->qk.width);
     scratch->d_o = rg_cpu_take_rows(arena, rows, job->v.width);
     scratch->dq = rg_cpu_take_rows(arena, rows, job->qk.width);
-    scratch->lse = rg_cpu_take_rows(arena, rows, 1);
+    scratch->top = rg_cpu_take_rows(arena, rows, 1);
+    scratch->share = rg_cpu_take_rows(arena, rows, 1);
     scratch->delta = rg_cpu_take_rows(arena, rows, 1);
     scratch->weights = rg_cpu_take_rows(arena, keys, RG_SCORE_PITCH);
     scratch->d_scores = rg_cpu_take_rows(arena, keys, RG_SCORE_PITCH);
@@ -39,19 +40,57 @@ void rg_load_statistics(const rg_job *job, const rg_block *block, const rg_gradi
                                        job->v.width);
                 if (call->d_lse.dtype) delta -= *(const float *)rg_query_address(block, &call->d_lse, row);
             }
-            scratch->lse[row] = isinf(lse) ? INFINITY : lse;
+            rg_normaliser normaliser = {isinf(lse) ? INFINITY : lse, 1};
+            if (rg_is_large(lse)) normaliser = *rg_normaliser_of(job, block, row, scratch);
+            scratch->top[row] = normaliser.top;
+            scratch->share[row] = normaliser.share;
             scratch->delta[row] = delta;
         }
     }
 }
 
-void rg_load_block(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
-    rg_load_statistics(job, block, scratch);
-    rg_rows_to_columns(job, scratch->d_o_rows, block->rows, job->v, scratch->d_o);
+void rg_load_queries(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
     rg_addresses room;
     rg_rows q = rg_query_rows(block, &job->problem->q, job->qk.dim, 0, block->rows, &room);
     job->path->load_rows(&q, scratch->q_rows, job->qk.pitch);
     rg_rows_to_columns(job, scratch->q_rows, block->rows, job->qk, scratch->q);
+}
+
+void rg_load_block(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
+    rg_load_statistics(job, block, scratch);
+    rg_rows_to_columns(job, scratch->d_o_rows, block->rows, job->v, scratch->d_o);
+    rg_load_queries(job, block, scratch);
+}
+
+/* The forward sums the dot products of a few queries in another order, and a large score's last bits are not small. */
+static void rescore_few(const rg_job *job, const rg_block *block, int row, float *keys, const rg_scores *scores,
+                        const rg_gradient_scratch *scratch) {
+    enum { STRIP = RG_PREFETCH_ROWS };
+    float strip[STRIP][RG_FEW_PITCH];
+    char *address[STRIP];
+    for (int first = 0; first < scores->keys; first += STRIP) {
+        int count = min_int(STRIP, scores->keys - first);
+        for (int i = 0; i < STRIP; i++) address[i] = (char *)(keys + (first + min_int(i, count - 1)) * job->qk.pitch);
+        job->path->score_few(&(rg_few_product){.scores = (float *)strip,
+                                               .rows = scratch->q_rows + row * job->qk.pitch,
+                                               .pitch = job->qk.pitch,
+                                               .keys = {address, count, job->qk.width, REGARD_F32, 1},
+                                               .ahead = address,
+                                               .heads = 1,
+                                               .queries = scores->queries,
+                                               .scales = &block->scale});
+        for (int i = 0; i < count; i++)
+            memcpy(scores->values + (first + i) * scores->pitch, strip[i], (size_t)scores->queries * sizeof(float));
+    }
+}
+
+const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, Range tile, const rg_scores *scores,
+                            const rg_gradient_scratch *scratch) {
+    float *keys = scratch->tile.k + (scores->first_key - tile.begin) * job->qk.pitch;
+    rg_multiply_keys(job, scores, keys, scratch->q + (ptrdiff_t)row * job->qk.width, job->qk, block->scale);
+    if (rg_has_few_queries(job, &block->sequence) && rg_any_large(scratch->top + row, scores->queries))
+        rescore_few(job, block, row, keys, scores, scratch);
+    return rg_adjust_scores(job, block, row, scores, &scratch->tile);
 }
 
 Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, Range tile,
@@ -61,15 +100,14 @@ Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, 
     ptrdiff_t skipped = keys.begin - tile.begin, at = skipped * RG_SCORE_PITCH + row;
     rg_scores scores = rg_panel_scores(job, block, row, keys, scratch->weights + at, RG_SCORE_PITCH);
     rg_scores d_scores = rg_panel_scores(job, block, row, keys, scratch->d_scores + at, RG_SCORE_PITCH);
-    rg_multiply_keys(job, &scores, scratch->tile.k + skipped * job->qk.pitch,
-                     scratch->q + (ptrdiff_t)row * job->qk.width, job->qk, block->scale);
     rg_multiply_keys(job, &d_scores, scratch->tile.v + skipped * job->v.pitch,
                      scratch->d_o + (ptrdiff_t)row * job->v.width, job->v, 1);
     rg_score_gradients gradients = {
         .d_scores = d_scores.values,
-        .lse = scratch->lse + row,
+        .top = scratch->top + row,
+        .share = scratch->share + row,
         .delta = scratch->delta + row,
-        .dropout = rg_adjust_scores(job, block, row, &scores, &scratch->tile),
+        .dropout = rg_score_panel(job, block, row, tile, &scores, scratch),
         .cap_slopes = job->problem->softcap != 0 && !of_bias ? scratch->tile.cap_slopes : NULL,
     };
     job->path->differentiate(&scores, &gradients);

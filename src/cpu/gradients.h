@@ -14,14 +14,36 @@ static inline int rg_backward_rows(const rg_job *job) {
     return job->qk.width + job->v.width <= 128 ? 2 * RG_BACKWARD_BLOCK : RG_BACKWARD_BLOCK;
 }
 
+/* A probability is exp(score - top) * share. For most rows these are lse and 1. */
+typedef struct {
+    float top, share;
+} rg_normaliser;
+
+/* Up to this size, the rounding of lse moves a probability by at most 2e-6 of itself. */
+static inline bool rg_is_large(float lse) { return fabsf(lse) > 64 && fabsf(lse) < INFINITY; }
+
+static inline bool rg_any_large(const float *values, int count) {
+    bool found = false;
+    for (int i = 0; i < count; i++) found |= rg_is_large(values[i]);
+    return found;
+}
+
 typedef struct {
     rg_tile_scratch tile;
     float *q_rows, *d_o_rows;
-    float *q, *d_o, *dq;       /* columns; dq lacks the scale */
-    float *lse, *delta;        /* delta is o . dO - dLSE */
-    float *weights, *d_scores; /* [key][RG_SCORE_PITCH] */
-    double *d_bias;            /* [key][RG_BACKWARD_BLOCK] */
+    float *q, *d_o, *dq;        /* columns; dq lacks the scale */
+    float *top, *share;         /* each row's normaliser */
+    float *delta;               /* o . dO - dLSE */
+    float *weights, *d_scores;  /* [key][RG_SCORE_PITCH] */
+    double *d_bias;             /* [key][RG_BACKWARD_BLOCK] */
+    rg_normaliser *normalisers; /* the workers share it: [token][head], set only where lse is large */
 } rg_gradient_scratch;
+
+static inline rg_normaliser *rg_normaliser_of(const rg_job *job, const rg_block *block, int row,
+                                              const rg_gradient_scratch *scratch) {
+    int64_t token = rg_tokens_before(&job->queries, block->sequence.index, block->sequence.q) + block->token[row];
+    return scratch->normalisers + token * job->problem->heads_q + block->head[row];
+}
 
 /* The sums for one KV head of one sequence. Each key has a row of dK, without the scale, and then one of dV. */
 typedef struct {
@@ -37,11 +59,19 @@ static inline float *rg_sums_of_key(const rg_job *job, rg_key_sums sums, int key
 
 void rg_take_gradient_scratch(const rg_job *job, rg_cpu_arena *arena, rg_gradient_scratch *scratch);
 
-/* Fills d_o_rows, lse and delta. A row that sees no key gets an lse of +inf, which makes its probabilities 0. */
+/* Fills d_o_rows, top, share and delta. A row that sees no key gets a top of +inf, which makes its probabilities 0. */
 void rg_load_statistics(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch);
 
-/* The same, and q_rows, q and d_o. */
+/* Fills q_rows and q. */
+void rg_load_queries(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch);
+
+/* Both of these, and d_o. */
 void rg_load_block(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch);
+
+/* Computes a panel's scores, of keys in a loaded tile. If its rows' tops are large, the scores have the forward's bits.
+ * Returns the dropout factors, or NULL. */
+const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, Range tile, const rg_scores *scores,
+                            const rg_gradient_scratch *scratch);
 
 /* Fills the panel's part of weights and d_scores, for a loaded tile. Returns the keys that it sees, of which there may
  * be none. With `of_bias`, the gradients stop short of the softcap. */

@@ -59,6 +59,11 @@ static inline int64_t rg_all_tokens(const rg_job *job, const Lengths *lengths) {
     return lengths->offsets ? lengths->tokens : (int64_t)job->batch * lengths->tokens;
 }
 
+/* How many of those come before a sequence's. */
+static inline int64_t rg_tokens_before(const Lengths *lengths, int sequence, Span span) {
+    return lengths->offsets ? span.start : (int64_t)sequence * lengths->tokens;
+}
+
 ptrdiff_t rg_pitch(int64_t width);
 
 /* ---- Workspace ---- */

@@ -63,7 +63,8 @@ typedef struct {
 /* What turns scores into probabilities and their gradients. */
 typedef struct {
     float *d_scores;          /* in: the gradients of the weights; laid out as the scores are */
-    const float *lse, *delta; /* by lane */
+    const float *top, *share; /* by lane: a probability is exp(score - top) * share */
+    const float *delta;       /* by lane */
     const float *dropout;     /* optional: the factor of each probability */
     const float *cap_slopes;  /* optional: the softcap's derivative */
 } rg_score_gradients;

@@ -2,16 +2,36 @@
  *
  *     ds = p * (m * dot(dO, v) - delta),  where delta = dot(dO, o) - dLSE.
  *
- * o and lse are taken as given, so they may belong to more keys than this call has. */
+ * o and lse are taken as given, so they may belong to more keys than this call has. But a large lse has lost to
+ * rounding some or all of the log of its row's sum. If this call's keys account for it, p is their softmax, as in the
+ * forward. */
+#include <float.h>
+
 #include "problem/dtype.h"
 #include "problem/operand.h"
 #include "reference/reference.h"
 
 typedef struct {
-    double lse, delta;
+    double top, sum; /* p = exp(s - top) / sum */
+    double delta;
 } row_terms;
 
-/* Also fills ref->q and ref->d_o. */
+/* Up to this size, the rounding of an fp32 lse moves p by at most 2e-6 of itself. */
+static const double LARGE_LSE = 64;
+
+/* Replaces a top that is lse, unless the row's own keys and sink fall short of it by more than it was rounded. */
+static void recover_softmax(const rg_ref *ref, const rg_ref_row *row, row_terms *terms) {
+    double sink = ref->problem->sinks ? ref->problem->sinks[row->head] : -INFINITY, top = sink, lse = terms->top;
+    for (int64_t key = row->first_key; key < row->end_key; key++)
+        top = fmax(top, rg_ref_find_score(ref, row, key).value);
+    double sum = exp(sink - top);
+    for (int64_t key = row->first_key; key < row->end_key; key++)
+        sum += exp(rg_ref_find_score(ref, row, key).value - top);
+    double unit = ldexp(ref->call->lse.dtype == REGARD_F64 ? DBL_EPSILON : FLT_EPSILON, ilogb(lse));
+    if ((top - lse) + log(sum) >= -0.75 * unit) *terms = (row_terms){top, sum, terms->delta};
+}
+
+/* The row's keys must be loaded. Also fills ref->q and ref->d_o. */
 static row_terms load_row(const rg_ref *ref, const rg_ref_row *row) {
     const rg_call *call = ref->call;
     int64_t dim = ref->problem->dim_v;
@@ -21,11 +41,15 @@ static row_terms load_row(const rg_ref *ref, const rg_ref_row *row) {
     rg_ref_load(&call->d_o, rg_ref_row_offset(&call->d_o, row), dim, 1, ref->d_o);
     rg_ref_load(&call->lse, rg_ref_row_offset(&call->lse, row), 1, 1, &lse);
     if (call->d_lse.dtype) rg_ref_load(&call->d_lse, rg_ref_row_offset(&call->d_lse, row), 1, 1, &d_lse);
-    return (row_terms){lse, rg_ref_dot(ref->d_o, ref->o, dim) - d_lse};
+    row_terms terms = {lse, 1, rg_ref_dot(ref->d_o, ref->o, dim) - d_lse};
+    if (isfinite(lse) && fabs(lse) > LARGE_LSE) recover_softmax(ref, row, &terms);
+    return terms;
 }
 
-/* An lse that was rounded to fp32 can lie far below a huge score, but no probability is above 1. */
-static double probability(double score, double lse) { return score > lse ? 1 : exp(score - lse); }
+/* A score may lie above an lse that was rounded or merged, but no probability is above 1. */
+static double probability(double score, row_terms terms) {
+    return (score > terms.top ? 1 : exp(score - terms.top)) / terms.sum;
+}
 
 typedef struct {
     double weight;         /* of v in o */
@@ -34,11 +58,11 @@ typedef struct {
 
 /* False if the key has no part in the row. */
 static bool differentiate(const rg_ref *ref, const rg_ref_row *row, row_terms terms, int64_t key, score_terms *result) {
-    if (isinf(terms.lse)) return false;
+    if (isinf(terms.top)) return false;
     rg_ref_score score = rg_ref_find_score(ref, row, key);
     if (score.value == -INFINITY) return false;
     int64_t dim = ref->problem->dim_v;
-    double p = probability(score.value, terms.lse), factor = rg_ref_dropout_factor(ref, row, key);
+    double p = probability(score.value, terms), factor = rg_ref_dropout_factor(ref, row, key);
     double d_score = p * (factor * rg_ref_dot(ref->d_o, ref->v + key * dim, dim) - terms.delta);
     *result = (score_terms){p * factor, d_score, d_score * score.derivative};
     return true;
@@ -57,8 +81,7 @@ static void backward_row(const rg_ref *ref, const rg_ref_row *row) {
         rg_ref_add(ref->dv + key * p->dim_v, score.weight, ref->d_o, p->dim_v);
     }
     rg_ref_store(&ref->call->dq, rg_ref_row_offset(&ref->call->dq, row), p->dim_qk, 1, ref->dq);
-    if (p->sinks && !isinf(terms.lse))
-        ref->d_sinks[row->head] -= probability(p->sinks[row->head], terms.lse) * terms.delta;
+    if (p->sinks && !isinf(terms.top)) ref->d_sinks[row->head] -= probability(p->sinks[row->head], terms) * terms.delta;
 }
 
 static void backward_kv_head(const rg_ref *ref, const rg_ref_sequence *sequence, int64_t kv_head) {
@@ -86,8 +109,8 @@ static void backward_kv_head(const rg_ref *ref, const rg_ref_sequence *sequence,
 /* Adds the row's ds to ref->scores, by key, or all to the first if the keys are summed. */
 static void add_bias_row(const rg_ref *ref, const rg_ref_row *row) {
     const regard_problem *p = ref->problem;
-    row_terms terms = load_row(ref, row);
     rg_ref_load_keys(ref, row->sequence, row->head / (p->heads_q / p->heads_kv), row->first_key, row->end_key);
+    row_terms terms = load_row(ref, row);
     for (int64_t key = row->first_key; key < row->end_key; key++) {
         score_terms score;
         if (differentiate(ref, row, terms, key, &score))

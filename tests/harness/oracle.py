@@ -122,7 +122,7 @@ def scores(case, block, x, precision):
 
 
 def attend(case, block, x, precision):
-    """o, lse, and the weights before dropout."""
+    """o, lse, and the weights before dropout: the keys', then the sink's."""
     s = scores(case, block, x, precision)
     keys = s.shape[3]
     if others := [x[name] for name in ("sinks", "other_lse") if name in x]:
@@ -138,7 +138,7 @@ def attend(case, block, x, precision):
     o = (grouped(p, case.kv_heads) @ x["v"]).view(*p.shape[:3], -1)
     if case.merged:
         o = o + weights[..., -1:] * x["other_o"]
-    return o, lse, weights[..., :keys].detach()
+    return o, lse, weights.detach()
 
 
 def differentiate(loss, leaves):
@@ -200,7 +200,7 @@ class Evaluation:
     def add(self, block):
         x = self.block_inputs(block)
         leaves = {name: x[source].requires_grad_() for name, source in self.sources.items() if source in x}
-        o, lse, p = attend(self.case, block, x, self.precision)
+        o, lse, weights = attend(self.case, block, x, self.precision)
         self.sums["o"].index_copy_(0, block.row_slots, by_token(o.detach()))
         self.sums["lse"].index_copy_(0, block.row_slots, by_token(lse.detach()))
         if not self.backward:
@@ -217,14 +217,15 @@ class Evaluation:
         for name, gradient in gradients.items():
             self.accumulate(self.sums, block, name, gradient)
         if not self.precision.rounds:
-            self.add_terms(block, x, p, lse, products.detach().norm(dim=3, keepdim=True), gradients)
+            self.add_terms(block, x, weights, products.detach().norm(dim=3, keepdim=True), gradients)
 
     @torch.no_grad()
-    def add_terms(self, block, x, p, lse, dot_size, gradients):
+    def add_terms(self, block, x, weights, dot_size, gradients):
         """dSink's sum of magnitudes. For the others, the sum of squares of what cancels when a row has one key: the
         softmax subtracts p * dot(dO, o) from each score's gradient. That dot may itself cancel, so `dot_size` is the
         norm of its products."""
-        subtracted = p * dot_size
+        keys = len(block.keys)
+        subtracted = weights[..., :keys] * dot_size
         squares = grouped(subtracted.square() * self.case.real_scale**2, self.case.kv_heads)
         terms = {
             "dq": (squares @ x["k"].square()).view(x["q"].shape),
@@ -234,7 +235,7 @@ class Evaluation:
             shape = gradients["d_bias"].shape
             terms["d_bias"] = subtracted.sum_to_size(*subtracted.shape[:3], shape[3]).square().sum_to_size(shape)
         if "d_sinks" in gradients:
-            terms["d_sinks"] = torch.maximum(gradients["d_sinks"].abs(), (x["sinks"] - lse).exp() * dot_size)
+            terms["d_sinks"] = torch.maximum(gradients["d_sinks"].abs(), weights[..., keys : keys + 1] * dot_size)
         for name, values in terms.items():
             self.accumulate(self.terms, block, name, values)
 

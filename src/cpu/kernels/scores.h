@@ -101,15 +101,15 @@ static void softmax(const rg_scores *scores, const float *dropout, float *max, f
     }
 }
 
-/* A huge score that another kernel rounded differently can lie far above lse, hence the limit of 1 on a probability. */
+/* A score may lie above an lse that was rounded or merged, hence the limit of 1 on a probability. */
 static void differentiate(const rg_scores *scores, const rg_score_gradients *gradients) {
     const rg_scores s = *scores;
     const rg_score_gradients g = *gradients;
     for (int lane = 0; lane < s.queries; lane += LANES) {
-        vec lse = vec_load(g.lse + lane), delta = vec_load(g.delta + lane);
+        vec top = vec_load(g.top + lane), share = vec_load(g.share + lane), delta = vec_load(g.delta + lane);
         for (int key = 0; key < s.keys; key++) {
             float *d_score = g.d_scores + key * s.pitch + lane;
-            vec p = vec_exp(vec_min((vec){0}, vec_load(score_at(s, key, lane)) - lse));
+            vec p = vec_exp(vec_min((vec){0}, vec_load(score_at(s, key, lane)) - top)) * share;
             vec weight = p, d_p = vec_load(d_score);
             if (g.dropout) {
                 vec factor = vec_load(g.dropout + side_index(key, lane));
