@@ -1,4 +1,4 @@
-"""Finds, in a compiled kernel, the two faults that cost much speed and give no error."""
+"""Finds, in a compiled kernel, the faults that the compiler does not report as errors."""
 
 import re
 import subprocess
@@ -7,6 +7,9 @@ from collections import defaultdict
 from tests.runtime.programs import nvdisasm_file
 
 LINE = re.compile(r"^(\.L\w+):|^\s+/\*[0-9a-f]{4,}\*/\s+(@\S+ +)?([A-Z][\w.]*)(.*)", re.MULTILINE)
+
+CARRY_BYTES = 4 * (192 + 16)  # the largest accumulator of a thread, and a few words: see kernels/tile/carry.h
+COLD_SPILL_BYTES = 128  # outside the main loops
 
 
 class Code:
@@ -19,7 +22,9 @@ class Code:
                 labels[label] = len(instructions)
             else:
                 instructions.append((guard, opcode, operands.strip()))
+        assert instructions, "the listing has no instructions"
         self.names = [opcode.split(".")[0] for _, opcode, _ in instructions]
+        self.operands = [operands for _, _, operands in instructions]
         self.after, self.before = defaultdict(set), defaultdict(set)
         for at, (guard, opcode, operands) in enumerate(instructions):
             if self.names[at] in ("BRA", "BRX", "CALL"):
@@ -60,23 +65,42 @@ def reachable(start, edges, region):
     return found
 
 
-def spills_in_main_loops(listing):
-    code = Code(listing)
-    assert code.names, "the listing has no instructions"
-    loops = code.main_loops(set(range(len(code.names))))
-    return sum(code.names[at] in ("STL", "LDL") for loop in loops for at in loop)
+def local_accesses_in_main_loops(code):
+    """Every spill counts. An access to a carry counts unless a branch lets each product go round without one.
+
+    A spill has a fixed place in the frame, at which R1 points. A carry is indexed at run time.
+    """
+    count = 0
+    for loop in code.main_loops(set(range(len(code.names)))):
+        accesses = {at for at in loop if code.names[at] in ("STL", "LDL")}
+        spills = {at for at in accesses if re.search(r"\[R1(\+-?0x\w+)?\]", code.operands[at])}
+        products = {at for at in loop if code.names[at].endswith("MMA")}
+        rest = loop - (accesses - spills)
+        are_skipped = rest == loop or all(at in reachable(at, code.after, rest) for at in products)
+        count += len(spills if are_skipped else accesses)
+    return count
+
+
+def local_memory(log):
+    """The bytes of the stack frame, of spill stores and of spill loads."""
+    reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
+    assert reports, f"the log has no report from ptxas:\n{log}"
+    return [sum(map(int, column)) for column in zip(*reports, strict=True)]
 
 
 def uses_local_memory(log):
-    sizes = re.findall(r"(\d+) bytes (?:stack frame|spill)", log)
-    assert sizes, f"the log has no report from ptxas:\n{log}"
-    return any(map(int, sizes))
+    return any(local_memory(log))
 
 
 def find_faults(path, log):
     faults = [line for line in log.splitlines() if "Potential Performance Loss" in line]
-    if uses_local_memory(log):
+    frame, stores, loads = local_memory(log)
+    if frame or stores or loads:
         listing = subprocess.run([nvdisasm_file(), "-c", path], capture_output=True, text=True, check=True).stdout
-        if count := spills_in_main_loops(listing):
+        if count := local_accesses_in_main_loops(Code(listing)):
             faults.append(f"{count} loads and stores of local memory in a main loop; see nvdisasm -c {path}")
+        elif stores > COLD_SPILL_BYTES:
+            faults.append(f"{stores} bytes of spill stores and {loads} of spill loads")
+    if frame > CARRY_BYTES + stores:
+        faults.append(f"a stack frame of {frame} bytes, which is more than a carry")
     return faults

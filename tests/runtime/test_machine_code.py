@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.runtime.machine_code import find_faults, spills_in_main_loops, uses_local_memory
+from tests.runtime.machine_code import Code, find_faults, local_accesses_in_main_loops, uses_local_memory
 from tests.runtime.programs import COMMAND, TARGETS, entries, nvrtc_file, probe, run, skip_if_nvrtc_lacks
 
 MAX_PAIRS = 200
@@ -125,14 +125,16 @@ extern "C" __global__ void __launch_bounds__(1024, 2) kernel(float *data, const 
             asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%%0,%%1,%%2,%%3}, {%%4,%%4}, {%%4}, "
                          "{%%0,%%1,%%2,%%3};" : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3]) : "r"(x++));
     }
-    float table[512]; /* indexed at run time, so it lives in local memory */
-    for (int i = 0; i < steps; i++) table[operands[i] %% 512] = data[i];
-    float total = table[operands[0] %% 512];
+    float table[64]; /* indexed at run time, so it lives in local memory */
+    for (int i = 0; i < steps; i++) table[operands[i] %% 64] = data[i];
+    float total = table[operands[0] %% 64];
 #pragma unroll
     for (auto &s : sums) total += s[0] + s[1] + s[2] + s[3];
     data[threadIdx.x] = total;
 }
 """
+
+LOADED = "[4]; for (int i = 0; i < 128; i++) sums[i / 4][i % 4] = ((volatile float *)data)[i];"
 
 WGMMA_KERNEL = """
 extern "C" __global__ void __launch_bounds__(128) kernel(float4 *data, unsigned long long descriptor, int steps) {
@@ -167,18 +169,53 @@ def test_spills_count_only_inside_the_main_loop(tmp_path, target):
     assert "in a main loop" in fault
 
 
+CARRY_KERNEL = """
+extern "C" __global__ void kernel(float *data, const unsigned *operands, int steps, int run) {
+    volatile float carry[%d];
+    float s[4] = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; step++) {
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%%0,%%1,%%2,%%3}, {%%4,%%4}, {%%4}, "
+                     "{%%0,%%1,%%2,%%3};" : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3]) : "r"(operands[step]));
+        if (%s)
+            for (int i = 0; i < 32; i++) carry[run + i] += s[i %% 4];
+    }
+    data[threadIdx.x] = s[0] + s[1] + s[2] + s[3] + carry[steps];
+}
+"""
+
+
+def test_a_carry_must_be_small_and_off_the_main_loops_path(tmp_path):
+    assert judge(tmp_path, CARRY_KERNEL % (128, "step == run"))[0] == []
+    [fault], _ = judge(tmp_path, CARRY_KERNEL % (128, "true"))
+    assert "in a main loop" in fault
+    [fault], _ = judge(tmp_path, CARRY_KERNEL % (512, "step == run"))
+    assert "more than a carry" in fault
+
+
+def test_much_spilling_is_found_outside_a_main_loop_too(tmp_path):
+    [fault], _ = judge(tmp_path, (MMA_KERNEL % 32).replace("step < steps", "step < 1").replace("[4] = {};", LOADED))
+    assert "bytes of spill stores" in fault
+
+
 def test_serialised_wgmma_is_found(tmp_path):
     assert judge(tmp_path, WGMMA_KERNEL % "")[0] == []
     [fault], _ = judge(tmp_path, WGMMA_KERNEL % "s.x *= 3;")
     assert "serialized" in fault
 
 
+def code_of(steps):
+    return Code("\n".join(step if step[0] == "." else f"  /*0000*/ {step}" for step in steps))
+
+
 def test_outer_loops_and_slow_paths_are_not_main_loops():
     def spills(inner, slow_path):
         steps = f"""NOP|.L_item:|HGMMA.64|STL [R1], R0|.L_tile:|HGMMA.64|@P0 BRA `(.L_slow)|.L_back:|HGMMA.64|{inner}
             |@P1 BRA `(.L_tile)|LDL R0, [R1]|@P2 BRA `(.L_item)|EXIT|.L_slow:|{slow_path}|BRA `(.L_back)""".split("|")
-        return spills_in_main_loops("\n".join(step if step[0] == "." else f"  /*0000*/ {step}" for step in steps))
+        return local_accesses_in_main_loops(code_of(steps))
 
     assert spills("NOP", "NOP") == 0
     assert spills("LDL.64 R2, [R1]", "NOP") == 1
     assert spills("NOP", "@P3 STL [R1], R2") == 1
+    assert spills("NOP", "STL [R7+0x4], R2") == 0
+    assert spills("@P3 STL [R7+0x4], R2", "NOP") == 1
