@@ -27,11 +27,12 @@ typedef struct {
     const char *k, *v; /* this lane's first chunk in page 0 */
     const int *table;
     int sequence, first_key, end;
+    int *mark; /* the worker's word of shared memory, which becomes `sequence` at a bad page */
 } Source;
 
 enum { ROW_LANES = CHUNKS < 8 ? CHUNKS : 8 }; /* that copy one key together */
 
-INLINE Source source_of(const DecodeParams *p, int sequence, int head, int first_key, int end, int lane) {
+INLINE Source source_of(const DecodeParams *p, int sequence, int head, int first_key, int end, int *mark, int lane) {
     const int *table = p->pages.table ? p->pages.table + sequence * p->pages.table_stride : 0;
     i64 chunk = (i64)(lane % ROW_LANES) * 16;
     Source source = {view_row(&p->call.k, 0, 0, head) + chunk,
@@ -39,7 +40,8 @@ INLINE Source source_of(const DecodeParams *p, int sequence, int head, int first
                      table,
                      sequence,
                      first_key,
-                     end};
+                     end,
+                     mark};
     return source;
 }
 
@@ -54,7 +56,8 @@ INLINE int look_up_page(const Pages *pages, const Source *source, int warp_key, 
 INLINE void copy_tile(const DecodeParams *p, const Source *source, u32 tile, int warp_row, int warp_key, int page,
                       u64 policy, int lane) {
     int own_key = warp_key + lane % WARP_KEYS, chunk = lane % ROW_LANES, column = chunk * CHUNK_COLUMNS;
-    u32 own_page = (u32)clamp_int(page, 0, p->pages.count - 1);
+    u32 last_page = (u32)p->pages.count - 1, own_page = (u32)page < last_page ? (u32)page : last_page;
+    if ((u32)page > last_page && own_key < source->end) *source->mark = source->sequence;
     u32 own_slot = (u32)(source->first_key + rest(own_key, p->pages.size));
     UNROLL for (int first = 0; first < WARP_KEYS; first += 32 / ROW_LANES) {
         int row = first + lane / ROW_LANES, valid = warp_key + row < source->end;

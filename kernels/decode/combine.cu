@@ -63,8 +63,9 @@ INLINE Row find_row(const CombineParams *p, u32 index) {
     u32 place = index / (u32)call->heads_q;
     int head = (int)(index % (u32)call->heads_q), token = (int)(place % (u32)call->queries.tokens);
     int sequence = (int)(place / (u32)call->queries.tokens);
-    Row row = {index, index < p->rows && !is_padding(&call->queries, call->batch, sequence, token), MINUS_INFINITY,
-               offset_of(&call->o, sequence, token, head), offset_of(&call->lse, sequence, token, head)};
+    Row row = {index, index < p->rows && sequence_of_token(&call->queries, call->batch, sequence, token) >= 0,
+               MINUS_INFINITY, offset_of(&call->o, sequence, token, head),
+               offset_of(&call->lse, sequence, token, head)};
     if (row.is_real && call->sinks) row.sink = call->sinks[head];
     return row;
 }
@@ -82,6 +83,7 @@ KERNEL(regard_combine, COMBINE_THREADS, 8, CombineParams) {
     wait_for_previous_kernel();
     RowPartials listed = {0, 0, 0, 0};
     if (own.is_real) listed = params.partials.rows[own.index];
+    if (params.partials.spoils && *params.partials.spoils == SPOILS_CALL) listed.count = 1;
     NO_UNROLL for (u32 left = warp_ballot(own.index < params.rows && listed.count != 1); left;) {
         int owner = 31 - leading_zeros(left);
         left ^= 1u << owner;

@@ -1,6 +1,6 @@
 /* The forward over a KV cache. spec.h explains items, workers and pieces. */
 #include "decode/cache.h"
-#include "decode/shares.h"
+#include "decode/faults.h"
 #include "tile/softmax.h"
 
 #define HEADROOM 6.0f
@@ -32,7 +32,7 @@ typedef struct {
 } Queries;
 
 /* Only ALiBi and masked tiles need a thread's two slopes and two tokens, so those wait here and not in registers. */
-INLINE u32 row_notes(void) { return shared_address(shared_memory()) + WORKERS * RING_BYTES + 16 * thread_index(); }
+INLINE u32 row_notes(void) { return shared_address(shared_memory()) + NOTES_OFFSET + thread_index() / 4 * 16; }
 
 /* Turns row r of q from bf16 into f16, with its largest element near 2^14. That is exact down to 2^-31 of the largest.
  * Returns the power of two that undoes the scaling. */
@@ -146,9 +146,8 @@ INLINE void store_row(const float *o, const Rows *rows, int r, const DecodeParam
         if (lane % 4 == 0) p->partials.weights[row.partial] = weight;
     }
     if (lane % 4 == 0 && piece->is_first && p->partials.rows) {
-        i64 index = (call->queries.offsets ? 0 : (i64)sequence * call->queries.tokens) + token;
         RowPartials made = {row.partial, row.partial + p->division.piece_step, piece->count, 0};
-        p->partials.rows[index * call->heads_q + row.head] = made;
+        p->partials.rows[index_of_row(call, sequence, token, row.head)] = made;
     }
 }
 
@@ -189,7 +188,8 @@ INLINE void attend(const DecodeParams *p, const Piece *piece, int warp, int *kep
     int lane = (int)(thread_index() % 32), own = warp % WORKER_WARPS, head_kv = quotient(piece->item, d->parts);
     int own_rows = min_int(d->tile_tokens, sequence->q.length - piece->token) * d->tile_heads.value - 16 * own;
     u32 ring = shared_address(shared_memory()) + (u32)(warp / WORKER_WARPS * RING_BYTES);
-    Feed feed = {source_of(p, sequence->index, head_kv, sequence->first_key, piece->keys.end, lane),
+    int *mark = mark_of(warp / WORKER_WARPS);
+    Feed feed = {source_of(p, sequence->index, head_kv, sequence->first_key, piece->keys.end, mark, lane),
                  ring,
                  ring,
                  own * WARP_KEYS,
@@ -213,9 +213,13 @@ INLINE void attend(const DecodeParams *p, const Piece *piece, int warp, int *kep
     while (key < piece->keys.end)
         ;
 
+    /* The worker has met since its last copy began, so every warp sees the mark. */
+    int is_marked = warp_any(*mark == sequence->index);
+    if (is_marked) rows.sum[0] = rows.sum[1] = float_of_bits(SPOILT_BITS);
     float v_scale = CACHE_DTYPE ? head_value(&p->v_descale, sequence->index, head_kv, 1) * WIDEN_FACTOR : 1;
     UNROLL for (int r = 0; r < 2; r++) if (own_rows > 8 * r)
         store_row(o, &rows, r, p, piece, row_of(p, piece, 16 * own + lane / 4 + 8 * r), v_scale, lane);
+    if (__builtin_expect(is_marked, 0) && own == 0) answer_for_pages(p, piece);
 }
 
 KERNEL(regard_decode, THREADS, DECODE_BLOCKS(DIM), DecodeParams) {
@@ -225,8 +229,14 @@ KERNEL(regard_decode, THREADS, DECODE_BLOCKS(DIM), DecodeParams) {
     if (sector < params.table_sectors) prefetch_sector(params.pages.table + 8 * (u64)sector);
     if (sector < params.q_sectors) prefetch_sector(params.call.q.data + 32 * (u64)sector);
     int warp = warp_uniform((int)(thread_index() / 32)), worker = (int)block_index() * WORKERS + warp / WORKER_WARPS;
-    u64 *sums = (u64 *)shared_memory() + (WORKERS * RING_BYTES + 16 * THREADS) / 8;
-    Share share = find_share(&params, sums, worker);
+    Share share = find_share(&params, worker);
+    int spoils = spoils_of_call();
+    global_store_word_if(params.partials.spoils && sector == 0, params.partials.spoils, (u32)spoils);
+    if (__builtin_expect(spoils, 0)) {
+        if (params.answers_for_lengths) answer_for_lengths(&params, spoils);
+        if (spoils == SPOILS_CALL) return;
+    }
+    *mark_of(warp / WORKER_WARPS) = -1;
     int kept_tiles = share.size < params.division.long_share ? 0 : params.division.kept_tiles;
     Piece piece;
     NO_UNROLL while (next_piece(&params, &share, &piece)) attend(&params, &piece, warp, &kept_tiles);

@@ -7,10 +7,11 @@
 
 #include "decode/shape.h"
 #include "decode/warp.h"
+#include "tile/report.h"
 
 typedef struct {
     int index;
-    Span q; /* empty if the sequence is another launch's */
+    Span q; /* empty if the sequence is spoilt, or another launch's */
     int first_key;
     Band band;
 } Sequence;
@@ -23,19 +24,21 @@ typedef struct {
     u32 partial;         /* the number of the first row's */
 } Piece;
 
-INLINE Sequence sequence_at(const DecodeParams *p, int index) {
-    Span q = sequence_span(&p->call.queries, index), kv = sequence_span(&p->call.keys, index);
-    if (q.length < p->division.least_queries || q.length > p->division.most_queries) q.length = 0;
-    Sequence sequence = {index, q, kv.start, band_make(p->call.window, q.length, kv.length)};
+INLINE Sequence sequence_at(const DecodeParams *p, int index, int *spoils) {
+    Extent q = sequence_extent(&p->call.queries, index), kv = sequence_extent(&p->call.keys, index);
+    int is_bad = q.spoils | kv.spoils, rows = q.span.length, keys = is_bad ? 0 : kv.span.length;
+    *spoils |= is_bad;
+    if (is_bad || rows < p->division.least_queries || rows > p->division.most_queries) rows = 0;
+    Sequence sequence = {index, {q.span.start, rows}, kv.span.start, band_make(p->call.window, rows, keys)};
     return sequence;
 }
 
 /* An item that sees no key still has one, which writes its rows. */
 INLINE int tiles_of(Range keys) { return divide_up(max_int(keys.end - keys.begin, 1), KEYS); }
 
-INLINE u64 places_of_sequence(const DecodeParams *p, int index) {
+INLINE u64 places_of_sequence(const DecodeParams *p, int index, int *spoils) {
     const Division *d = &p->division;
-    Sequence sequence = sequence_at(p, index);
+    Sequence sequence = sequence_at(p, index, spoils);
     u64 places = 0;
     NO_UNROLL for (int token = 0; token < sequence.q.length; token += d->tile_tokens) places +=
         (u32)(tiles_of(band_keys(sequence.band, token, token + d->tile_tokens)) + d->item_cost);
@@ -59,19 +62,32 @@ INLINE u64 share_size(const Division *d, u64 total) {
     return size < (u32)d->least_tiles ? (u32)d->least_tiles : size;
 }
 
-/* The whole block calls this. `sums` is in shared memory, and has room for each thread. */
-INLINE Share find_share(const DecodeParams *p, u64 *sums, int worker) {
-    enum { EACH = THREADS / 32 };
+/* Each thread leaves the places of its sequences in shared memory, and above them what their lengths spoil. */
+enum { SPOILS_SHIFT = 62, LANE_SUMS = THREADS / 32 };
+
+INLINE u64 *thread_sums(void) { return (u64 *)shared_memory() + SUMS_OFFSET / 8; }
+INLINE u64 places_of_thread(int thread) { return thread_sums()[thread] & ((1ull << SPOILS_SHIFT) - 1); }
+
+/* For a whole warp, once its block has begun find_share. */
+INLINE int spoils_of_call(void) {
+    u64 all = 0;
+    UNROLL for (int i = 0; i < LANE_SUMS; i++) all |= thread_sums()[LANE_SUMS * (thread_index() % 32) + i];
+    return spoils_of_warp((int)(all >> SPOILS_SHIFT));
+}
+
+/* The whole block calls this. */
+INLINE Share find_share(const DecodeParams *p, int worker) {
     const Division *d = &p->division;
     int thread = (int)thread_index(), lane = (int)(thread_index() % 32), run = divide_up(p->call.batch, THREADS);
+    int spoils = SPOILS_NOTHING;
     u64 own = 0;
     NO_UNROLL for (int b = thread * run; b < min_int((thread + 1) * run, p->call.batch); b++) own +=
-        places_of_sequence(p, b);
-    sums[thread] = own;
+        places_of_sequence(p, b, &spoils);
+    thread_sums()[thread] = own | (u64)spoils << SPOILS_SHIFT;
     sync_block();
 
     own = 0;
-    UNROLL for (int i = 0; i < EACH; i++) own += sums[EACH * lane + i];
+    UNROLL for (int i = 0; i < LANE_SUMS; i++) own += places_of_thread(LANE_SUMS * lane + i);
     u64 end = own;
     UNROLL for (int distance = 1; distance < 32; distance *= 2) {
         u64 before = warp_read_wide(end, max_int(lane - distance, 0));
@@ -90,9 +106,9 @@ INLINE Share find_share(const DecodeParams *p, u64 *sums, int worker) {
     u64 begin = size * (u32)share.index;
     if (begin >= total) return share;
 
-    int passed = 32 - leading_zeros(warp_ballot(end <= begin)), next = EACH * passed;
+    int passed = 32 - leading_zeros(warp_ballot(end <= begin)), next = LANE_SUMS * passed;
     share.at = (i64)(warp_read_wide(end - own, passed) - begin);
-    NO_UNROLL for (; share.at + (i64)sums[next] <= 0; next++) share.at += (i64)sums[next];
+    NO_UNROLL for (; share.at + (i64)places_of_thread(next) <= 0; next++) share.at += (i64)places_of_thread(next);
     share.next_sequence = warp_uniform(next * run);
     return share;
 }
@@ -161,7 +177,8 @@ INLINE int next_piece(const DecodeParams *p, Share *share, Piece *piece) {
     NO_UNROLL while (share->at < share->size) {
         if (share->token >= share->sequence.q.length) {
             if (share->next_sequence >= p->call.batch) return 0;
-            share->sequence = sequence_at(p, share->next_sequence++);
+            int spoils = SPOILS_NOTHING;
+            share->sequence = sequence_at(p, share->next_sequence++, &spoils);
             share->token = 0;
         }
         if (share->sequence.q.length > 0 && take_piece(p, share, piece)) return 1;

@@ -7,6 +7,7 @@
 #define DECODE_SPEC_H
 
 #include "math/dtypes.h"
+#include "math/fault.h"
 #include "tile/call.h"
 
 /* ---- decode: Q_DTYPE, DIM (both head dims), CACHE_DTYPE (0 for q's), WORKER_WARPS ---- */
@@ -23,10 +24,11 @@
 #define DECODE_RING_BYTES(row_bytes, dim, worker_warps)                                                                \
     (DECODE_STAGES * DECODE_KEYS(row_bytes, dim, worker_warps) * 2 * (row_bytes))
 
-/* The rings, then for each thread four words about its rows, then for each a sum. */
+/* The rings, then for each four threads four words about their rows, for each thread a sum, and for each worker a
+ * word about bad pages. */
 #define DECODE_SHARED(row_bytes, dim, worker_warps)                                                                    \
-    (DECODE_WORKERS(row_bytes, worker_warps) * DECODE_RING_BYTES(row_bytes, dim, worker_warps) +                       \
-     (16 + 8) * DECODE_THREADS(row_bytes, worker_warps))
+    (DECODE_WORKERS(row_bytes, worker_warps) * (DECODE_RING_BYTES(row_bytes, dim, worker_warps) + 4) +                 \
+     (4 + 8) * DECODE_THREADS(row_bytes, worker_warps))
 
 /* The blocks that an SM's registers must hold. */
 #define DECODE_BLOCKS(dim) ((dim) > 64 ? 2 : 3)
@@ -103,6 +105,7 @@ typedef struct {
     float *o; /* [count, width] */
     Weight *weights;
     RowPartials *rows; /* by sequence, token and head; NULL if no combine follows */
+    int *spoils;       /* what the lengths spoil; NULL unless a combine follows and there are offsets */
     u32 count;
     int width; /* the decode kernels' DIM */
 } Partials;
@@ -114,6 +117,8 @@ typedef struct {
     Division division;
     Partials partials;
     u32 table_sectors, q_sectors; /* of 32 bytes; each thread asks for one while it waits for the lengths */
+    Mailbox *mailbox;
+    int answers_for_lengths; /* of a call's two launches, the first fills spoilt rows and reports bad lengths */
 } DecodeParams;
 
 /* ---- combine: DTYPE. Blends partial results, and fills the rows of o and lse that belong to no sequence. ---- */

@@ -1,9 +1,18 @@
-/* Runs first in a call with lengths: lists each sequence's tiles, and fills the rows of the outputs that belong to no
- * sequence. The host never reads a length, so a captured graph replays with new ones. */
-#include "ptx/ptx.h"
+/* Runs first in a call with lengths: checks them, lists each good sequence's tiles, and fills all other rows of the
+ * outputs. The host never reads a length, so a captured graph replays with new ones. */
+#include "tile/report.h"
 #include "tile/schedule.h"
 
 /* ---- The lists: a counting sort by length ---- */
+
+INLINE u32 *query_buckets(void) { return (u32 *)shared_memory(); }
+INLINE u32 *key_buckets(void) { return query_buckets() + SCHEDULE_BUCKETS; }
+
+typedef struct {
+    Span q, kv;
+    int spoils;
+    u32 query_tiles, key_tiles;
+} Sequence;
 
 /* Longer sequences get lower buckets. */
 INLINE int bucket_of(Span q, Span kv) {
@@ -35,57 +44,73 @@ INLINE void accumulate(u32 *buckets, const WorkList *list, int lane) {
     if (lane == 31 && list->entries) *list->count = end;
 }
 
+INLINE Sequence sequence_at(const ScheduleParams *p, int index) {
+    Extent q = sequence_extent(&p->queries, index), kv = sequence_extent(&p->keys, index);
+    Sequence sequence = {q.span, kv.span, q.spoils | kv.spoils, 0, 0};
+    if (sequence.spoils || q.span.length + kv.span.length == 0) return sequence;
+    sequence.query_tiles = tiles_of(&p->query_list, q.span);
+    sequence.key_tiles = tiles_of(&p->key_list, kv.span);
+    return sequence;
+}
+
+/* Returns the tiles that the sequence's bucket had before. */
+INLINE u32 add_to_bucket(u32 *buckets, const Sequence *sequence, u32 tiles) {
+    return tiles ? atomic_add(&buckets[bucket_of(sequence->q, sequence->kv)], tiles) : 0;
+}
+
+/* Returns what the call's lengths spoil. Every block finds that out for itself, and block 0 counts tiles meanwhile. */
+INLINE int survey(const ScheduleParams *p) {
+    u32 *warp_spoils = key_buckets() + SCHEDULE_BUCKETS;
+    int thread = (int)thread_index(), lane = thread % 32, spoils = SPOILS_NOTHING;
+    if (thread < 2 * SCHEDULE_BUCKETS) query_buckets()[thread] = 0;
+    sync_block();
+    NO_UNROLL for (int b = thread; b < p->batch; b += p->threads) {
+        Sequence sequence = sequence_at(p, b);
+        spoils |= sequence.spoils;
+        if (block_index() > 0) continue;
+        add_to_bucket(query_buckets(), &sequence, sequence.query_tiles);
+        add_to_bucket(key_buckets(), &sequence, sequence.key_tiles);
+    }
+    spoils = spoils_of_warp(spoils);
+    if (lane == 0) warp_spoils[thread / 32] = (u32)spoils;
+    sync_block();
+    return spoils_of_warp(32 * lane < p->threads ? (int)warp_spoils[lane] : SPOILS_NOTHING);
+}
+
 INLINE void write_entries(const WorkList *list, WorkEntry entry) {
     for (int i = 0; i < entry.tiles; i++) list->entries[entry.first + i] = entry;
 }
 
 INLINE void build_lists(const ScheduleParams *p) {
-    u32 *query_buckets = (u32 *)shared_memory(), *key_buckets = query_buckets + SCHEDULE_BUCKETS;
     int thread = (int)thread_index();
-    for (int i = thread; i < SCHEDULE_SHARED / 4; i += SCHEDULE_THREADS) query_buckets[i] = 0;
-    sync_block();
-
-    /* Offsets that fall can let sequences overlap. A call whose lists would then overflow gets no work. */
-    u32 *totals = key_buckets + SCHEDULE_BUCKETS, *overflows = totals + 2;
-    for (int b = thread; b < p->batch; b += SCHEDULE_THREADS) {
-        Span q = sequence_span(&p->queries, b), kv = sequence_span(&p->keys, b);
-        u32 query_tiles = tiles_of(&p->query_list, q), key_tiles = tiles_of(&p->key_list, kv);
-        atomic_add(&query_buckets[bucket_of(q, kv)], query_tiles);
-        atomic_add(&key_buckets[bucket_of(q, kv)], key_tiles);
-        if (atomic_add(&totals[0], query_tiles) + query_tiles > p->query_list.capacity ||
-            atomic_add(&totals[1], key_tiles) + key_tiles > p->key_list.capacity)
-            atomic_add(overflows, 1);
-    }
-    sync_block();
-    if (*overflows) {
-        for (int b = thread; b < p->batch; b += SCHEDULE_THREADS) p->first_query_tiles[b] = ~0u;
-        if (thread == 0) *p->query_list.count = 0;
-        if (thread == 0 && p->key_list.entries) *p->key_list.count = 0;
-        return;
-    }
     if (thread < 32)
-        accumulate(query_buckets, &p->query_list, thread);
+        accumulate(query_buckets(), &p->query_list, thread);
     else if (thread < 64)
-        accumulate(key_buckets, &p->key_list, thread - 32);
+        accumulate(key_buckets(), &p->key_list, thread - 32);
     sync_block();
 
-    for (int b = thread; b < p->batch; b += SCHEDULE_THREADS) {
-        Span q = sequence_span(&p->queries, b), kv = sequence_span(&p->keys, b);
-        u32 query_tiles = tiles_of(&p->query_list, q), key_tiles = tiles_of(&p->key_list, kv);
-        u32 first = atomic_add(&query_buckets[bucket_of(q, kv)], query_tiles);
-        WorkEntry entry = {b, first, first, (int)query_tiles, q, kv};
-        p->first_query_tiles[b] = first;
+    NO_UNROLL for (int b = thread; b < p->batch; b += p->threads) {
+        Sequence sequence = sequence_at(p, b);
+        u32 first = add_to_bucket(query_buckets(), &sequence, sequence.query_tiles);
+        WorkEntry entry = {b, first, first, (int)sequence.query_tiles, sequence.q, sequence.kv};
+        p->first_query_tiles[b] = sequence.spoils ? SPOILT_BITS : first;
         write_entries(&p->query_list, entry);
-        entry.first = atomic_add(&key_buckets[bucket_of(q, kv)], key_tiles);
-        entry.tiles = (int)key_tiles;
+        entry.first = add_to_bucket(key_buckets(), &sequence, sequence.key_tiles);
+        entry.tiles = (int)sequence.key_tiles;
         write_entries(&p->key_list, entry);
     }
 }
 
-/* ---- Padding ---- */
+INLINE void empty_lists(const ScheduleParams *p) {
+    NO_UNROLL for (int b = (int)thread_index(); b < p->batch; b += p->threads) p->first_query_tiles[b] = SPOILT_BITS;
+    if (thread_index() == 0) *p->query_list.count = 0;
+    if (thread_index() == 0 && p->key_list.entries) *p->key_list.count = 0;
+}
 
-INLINE void fill_token(const Padding *padding, int sequence, int token, int lane) {
-    u32 four[4] = {padding->value, padding->value, padding->value, padding->value};
+/* ---- Padding, and spoilt rows ---- */
+
+INLINE void fill_token(const Padding *padding, int sequence, int token, u32 value, int lane) {
+    u32 four[4] = {value, value, value, value};
     u32 head = (u32)lane / (u32)padding->pieces, piece = (u32)lane % (u32)padding->pieces;
     u32 heads_on = 32 / (u32)padding->pieces, pieces_on = 32 % (u32)padding->pieces;
     while (head < (u32)padding->heads) {
@@ -93,11 +118,11 @@ INLINE void fill_token(const Padding *padding, int sequence, int token, int lane
         if (padding->piece_bytes == 16)
             global_store_words(to, four);
         else if (padding->piece_bytes == 4)
-            *(u32 *)to = padding->value;
+            *(u32 *)to = value;
         else if (padding->piece_bytes == 2)
-            *(u16 *)to = (u16)padding->value;
+            *(u16 *)to = (u16)value;
         else
-            *(u8 *)to = (u8)padding->value;
+            *(u8 *)to = (u8)value;
         head += heads_on;
         piece += pieces_on;
         if (piece >= (u32)padding->pieces) {
@@ -107,30 +132,41 @@ INLINE void fill_token(const Padding *padding, int sequence, int token, int lane
     }
 }
 
-/* Each lane tests a token, and then the whole warp fills those that are padding. */
-INLINE void fill_padding(const ScheduleParams *p, u32 block) {
-    enum { WARP_TOKENS = SCHEDULE_TOKENS / (SCHEDULE_THREADS / 32) };
-    int on_keys = block >= p->query_blocks, lane = (int)thread_index() % 32;
-    const Lengths *lengths = on_keys ? &p->keys : &p->queries;
-    if (on_keys) block -= p->query_blocks;
-    u32 blocks_each = (u32)divide_up(lengths->tokens, SCHEDULE_TOKENS);
-    int sequence = (int)(block / blocks_each);
-    int first = (int)(block % blocks_each * SCHEDULE_TOKENS + thread_index() / 32 * WARP_TOKENS);
-
-    int tested = lane < WARP_TOKENS && first + lane < lengths->tokens;
-    u32 found = warp_ballot(tested && is_padding(lengths, p->batch, sequence, first + lane));
-    for (int token = first; found; token++, found >>= 1)
-        for (int i = 0; i < p->paddings; i++)
-            if ((found & 1) && p->padding[i].on_keys == on_keys) fill_token(&p->padding[i], sequence, token, lane);
+/* Each lane tests a token, and then the whole warp fills those that are not in use. */
+INLINE void fill_side(const ScheduleParams *p, int on_keys, int spoils) {
+    const Lengths *lengths = on_keys ? &p->keys : &p->queries, *other_side = on_keys ? &p->queries : &p->keys;
+    if (!spoils && !lengths->offsets && !lengths->used) return;
+    int lane = (int)thread_index() % 32;
+    u32 warps = (u32)p->threads / 32, chunks = on_keys ? p->key_chunks : p->query_chunks;
+    u32 chunks_each = (u32)divide_up(lengths->tokens, SCHEDULE_CHUNK);
+    NO_UNROLL for (u32 chunk = (block_index() - 1) * warps + thread_index() / 32; chunk < chunks;
+                   chunk += (block_count() - 1) * warps) {
+        int sequence = (int)(chunk / chunks_each), token = (int)(chunk % chunks_each * SCHEDULE_CHUNK);
+        int kind = TOKEN_IN_USE;
+        if (lane < SCHEDULE_CHUNK && token + lane < lengths->tokens)
+            kind = token_kind(lengths, other_side, p->batch, spoils, sequence, token + lane);
+        u32 spoilt = warp_ballot(kind == TOKEN_SPOILT);
+        for (u32 found = warp_ballot(kind != TOKEN_IN_USE); found; token++, found >>= 1, spoilt >>= 1)
+            for (int i = 0; i < p->paddings; i++)
+                if ((found & 1) && p->padding[i].on_keys == on_keys)
+                    fill_token(&p->padding[i], sequence, token, spoilt & 1 ? SPOILT_BITS : p->padding[i].value, lane);
+    }
 }
 
 KERNEL(regard_schedule, SCHEDULE_THREADS, 1, ScheduleParams) {
     let_next_kernel_start();
+    int spoils = params.query_list.entries ? survey(&params) : SPOILS_NOTHING;
     if (block_index() > 0) {
-        fill_padding(&params, block_index() - 1);
+        NO_UNROLL for (int on_keys = 0; on_keys < 2; on_keys++) fill_side(&params, on_keys, spoils);
         return;
     }
     if (thread_index() == 0 && params.ticket) *params.ticket = 0;
-    if (thread_index() == 0 && params.out_amax) *params.out_amax = 0;
-    if (params.query_list.entries) build_lists(&params);
+    if (thread_index() == 0 && params.out_amax) *params.out_amax = spoils ? SPOILT_BITS : 0;
+    if (spoils == SPOILS_CALL)
+        empty_lists(&params);
+    else if (params.query_list.entries)
+        build_lists(&params);
+    /* With no sequence, the one offset is in no extent. */
+    if (thread_index() == 0 && (spoils || params.batch == 0))
+        report_fault(params.mailbox, first_length_fault(&params.queries, &params.keys, params.batch));
 }

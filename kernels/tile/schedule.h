@@ -1,16 +1,17 @@
-/* Constants and parameters of the kernel that lists the tiles, and fills the outputs' padding. The host includes this
- * too. */
+/* Constants and parameters of the kernel that checks the lengths, lists the tiles, and fills the rows of the outputs
+ * that no tile has. The host includes this too. */
 #ifndef TILE_SCHEDULE_H
 #define TILE_SCHEDULE_H
 
+#include "math/fault.h"
 #include "tile/work.h"
 
-#define SCHEDULE_THREADS 256
-#define SCHEDULE_BUCKETS 128 /* of length: four for each power of two */
-#define SCHEDULE_SHARED ((2 * SCHEDULE_BUCKETS + 3) * 4)
-#define SCHEDULE_TOKENS 64 /* whose padding one block fills */
+#define SCHEDULE_THREADS 1024 /* at most */
+#define SCHEDULE_BUCKETS 128  /* of length: four for each power of two */
+#define SCHEDULE_SHARED ((2 * SCHEDULE_BUCKETS + SCHEDULE_THREADS / 32) * 4)
+#define SCHEDULE_CHUNK 8 /* tokens that a warp fills at a time */
 
-/* An output whose rows outside every sequence get one value. */
+/* An output whose rows outside every sequence get one value, and whose spoilt rows get NaN. */
 typedef struct {
     View view;
     int on_keys; /* its tokens are the keys, not the queries */
@@ -19,15 +20,18 @@ typedef struct {
     u32 value;
 } Padding;
 
-/* Block 0 lists. The others fill: first `query_blocks` for the queries, then those for the keys. */
+/* Block 0 lists, and the others fill. The lists hold no spoilt sequence, so their spans are valid, and those of a
+ * packed side are disjoint and ascend with the sequence. */
 typedef struct {
     int batch;
+    int threads; /* of a block; at least 2 * SCHEDULE_BUCKETS */
     Lengths queries, keys;
     WorkList query_list, key_list; /* key_list.entries is NULL in a forward */
-    u32 *first_query_tiles;        /* [batch] */
+    u32 *first_query_tiles;        /* [batch]; SPOILT_BITS for a spoilt sequence */
     u32 *ticket;                   /* set to 0 */
-    u32 *out_amax;                 /* the same; either may be NULL */
-    u32 query_blocks;
+    u32 *out_amax;                 /* the same, or to NaN if anything is spoilt; either may be NULL */
+    Mailbox *mailbox;
+    u32 query_chunks, key_chunks; /* of all sequences; 0 for a side without outputs */
     int paddings;
     Padding padding[3];
 } ScheduleParams;

@@ -2,6 +2,7 @@
 
 #include "api/route.h"
 #include "cuda/cuda.h"
+#include "gpu/faults.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
 #include "problem/validate.h"
@@ -169,6 +170,7 @@ static regard_status run(rg_pass pass, const regard_plan *plan, const regard_pro
     RG_TRY(size_workspace(plan, &call, &workspace_bytes));
     RG_TRY(rg_check_run(&call, &views, workspace_bytes));
     if (call.problem.device_type != REGARD_CUDA) return plan->part->run(plan->state, &call);
+    RG_TRY(rg_gpu_take_fault(call.problem.device_index));
     void *previous = NULL;
     RG_TRY(rg_cuda_enter(call.problem.device_index, &previous));
     regard_status status = plan->part->run(plan->state, &call);

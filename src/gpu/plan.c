@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "gpu/faults.h"
 #include "problem/error.h"
 
 void rg_gpu_name_variants(const rg_facts *facts, rg_gpu_choice choice, char *names, size_t capacity) {
@@ -17,6 +18,8 @@ regard_status rg_gpu_prepare(const rg_facts *facts, const rg_device *device, rg_
         if (plan.variants[i].family) RG_TRY(rg_variant_load(&plan.variants[i], facts->device_index, &plan.kernels[i]));
     }
     if (choice.tiling.query_rows) RG_TRY(rg_prologue_load(facts, device, choice.tiling, &plan.prologue));
+    Mailbox *mailbox;
+    if (facts->features & (RG_PADDED | RG_PACKED)) RG_TRY(rg_gpu_mailbox(facts->device_index, &mailbox));
     rg_gpu_plan *kept = malloc(sizeof plan);
     if (!kept) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
     *kept = plan;

@@ -1,8 +1,12 @@
 #include "gpu/schedule.h"
 
+#include "gpu/faults.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
+#include "problem/integers.h"
 #include "tile/schedule.h"
+
+enum { FEW_THREADS = 2 * SCHEDULE_BUCKETS, MOST_FILL_THREADS = 1 << 17 };
 
 static bool schedule_block(const int *values, rg_block *block) {
     (void)values;
@@ -26,14 +30,23 @@ static void add_padding(ScheduleParams *params, const regard_tensor *tensor, Vie
     params->padding[params->paddings++] = padding;
 }
 
-static uint64_t padding_blocks(const Lengths *lengths, int batch) {
-    uint64_t sequences = lengths->offsets ? 1 : lengths->used ? (uint64_t)batch : 0;
-    return sequences * (uint64_t)divide_up(lengths->tokens, SCHEDULE_TOKENS);
+static uint64_t count_chunks(const Lengths *lengths, int batch) {
+    return (uint64_t)(lengths->offsets ? 1 : batch) * (uint64_t)divide_up(lengths->tokens, SCHEDULE_CHUNK);
+}
+
+/* Every block reads all the lengths, so there are few. A side without lengths is filled only after a fault. */
+static uint32_t count_fill_blocks(const ScheduleParams *params) {
+    if (!params->query_list.entries) return 0;
+    int64_t query_chunks = params->queries.offsets || params->queries.used ? params->query_chunks : 0;
+    int64_t key_chunks = params->keys.offsets || params->keys.used ? params->key_chunks : 0;
+    int64_t blocks = rg_divide_up(rg_max(rg_max(query_chunks, key_chunks), 1), params->threads / 32);
+    return (uint32_t)rg_min(blocks, MOST_FILL_THREADS / params->threads);
 }
 
 regard_status rg_schedule_run(const rg_kernel *kernel, const rg_call *call, const Call *c, const rg_work *work) {
     const u32 minus_infinity = 0xff800000u;
     ScheduleParams params = {.batch = c->batch,
+                             .threads = c->batch <= FEW_THREADS ? FEW_THREADS : SCHEDULE_THREADS,
                              .queries = c->queries,
                              .keys = c->keys,
                              .query_list = work->query_list,
@@ -41,7 +54,7 @@ regard_status rg_schedule_run(const rg_kernel *kernel, const rg_call *call, cons
                              .first_query_tiles = work->first_query_tiles,
                              .ticket = work->ticket,
                              .out_amax = (u32 *)call->out_amax};
-    uint64_t query_blocks = padding_blocks(&c->queries, c->batch), key_blocks = 0;
+    uint64_t query_chunks = count_chunks(&c->queries, c->batch), key_chunks = 0;
     if (call->pass == RG_FORWARD) {
         add_padding(&params, &call->o, c->o, false, c->heads_q, c->dim_v, 0);
         add_padding(&params, &call->lse, c->lse, false, c->heads_q, 1, minus_infinity);
@@ -49,9 +62,15 @@ regard_status rg_schedule_run(const rg_kernel *kernel, const rg_call *call, cons
         add_padding(&params, &call->dq, c->dq, false, c->heads_q, c->dim_qk, 0);
         add_padding(&params, &call->dk, c->dk, true, c->heads_kv, c->dim_qk, 0);
         add_padding(&params, &call->dv, c->dv, true, c->heads_kv, c->dim_v, 0);
-        key_blocks = padding_blocks(&c->keys, c->batch);
+        key_chunks = count_chunks(&c->keys, c->batch);
     }
-    RG_TRY(rg_check_tile_count(query_blocks + key_blocks, c));
-    params.query_blocks = (u32)query_blocks;
-    return rg_kernel_launch(kernel, (uint32_t)(1 + query_blocks + key_blocks), false, call->run.stream, &params);
+    if (params.query_list.entries) {
+        RG_TRY(rg_check_tile_count(query_chunks + key_chunks, c));
+        RG_TRY(rg_gpu_mailbox(call->problem.device_index, &params.mailbox));
+        params.query_chunks = (u32)query_chunks;
+        params.key_chunks = (u32)key_chunks;
+    }
+    rg_kernel sized = *kernel;
+    sized.block.threads = params.threads;
+    return rg_kernel_launch(&sized, 1 + count_fill_blocks(&params), false, call->run.stream, &params);
 }

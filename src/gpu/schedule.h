@@ -1,4 +1,4 @@
-/* The first kernel of a call with lengths: it lists the tiles, and fills the outputs' padding. */
+/* The first kernel of a call with lengths: it checks them, lists the tiles, and fills the outputs' padding. */
 #ifndef RG_GPU_SCHEDULE_H
 #define RG_GPU_SCHEDULE_H
 

@@ -2,6 +2,7 @@
 #ifndef RG_VALIDATE_H
 #define RG_VALIDATE_H
 
+#include "math/fault.h"
 #include "problem/call.h"
 #include "problem/operand.h"
 
@@ -14,6 +15,10 @@ regard_status rg_read_call(rg_pass pass, const regard_problem *problem, const vo
 
 /* What only a run can check: NULL tensors, the resources, overlaps and, on the CPU, lengths and page ids. */
 regard_status rg_check_run(const rg_call *call, rg_views *views, size_t workspace_bytes);
+
+/* Fails with the words for a bad offset, length or page id, unless there is none. */
+regard_status rg_refuse_fault(Fault fault);
+const char *rg_fault_argument(int argument);
 
 /* For a problem from rg_read_problem. */
 void rg_output_layout(const regard_problem *problem, regard_layout *layout);

@@ -58,26 +58,26 @@ static regard_status check_views(const rg_views *views) {
     return REGARD_OK;
 }
 
-/* `side` is "q" or "kv". */
-static regard_status check_lengths(const char *side, const int32_t *offsets, const int32_t *used, int64_t batch,
-                                   int64_t tokens) {
-    for (int64_t b = 0; offsets && b <= batch; b++) {
-        int32_t least = b ? offsets[b - 1] : 0;
-        if (offsets[b] < least || offsets[b] > tokens)
-            return rg_fail(REGARD_INVALID,
-                           "cu_seqlens_%s[%" PRId64 "] is %d; it must be from %d to %" PRId64
-                           ", since offsets never fall and lie within the tensor",
-                           side, b, offsets[b], least, tokens);
-    }
-    for (int64_t b = 0; used && b < batch; b++) {
-        int64_t room = offsets ? offsets[b + 1] - offsets[b] : tokens;
-        if (used[b] < 0 || used[b] > room)
-            return rg_fail(REGARD_INVALID,
-                           "seqlens_%s[%" PRId64 "] is %d; it must be from 0 to %" PRId64
-                           ", the tokens that the sequence has room for",
-                           side, b, used[b], room);
-    }
-    return REGARD_OK;
+const char *rg_fault_argument(int argument) {
+    static const char *const names[FAULT_ARGUMENTS] = {[FAULT_CU_SEQLENS_Q] = "cu_seqlens_q",
+                                                       [FAULT_SEQLENS_Q] = "seqlens_q",
+                                                       [FAULT_CU_SEQLENS_KV] = "cu_seqlens_kv",
+                                                       [FAULT_SEQLENS_KV] = "seqlens_kv",
+                                                       [FAULT_PAGE_TABLE] = "page_table"};
+    return names[argument];
+}
+
+regard_status rg_refuse_fault(Fault fault) {
+    if (fault.argument == FAULT_NONE) return REGARD_OK;
+    const char *name = rg_fault_argument(fault.argument);
+    FaultPlace at = fault.place;
+    if (fault.argument == FAULT_PAGE_TABLE)
+        return rg_fail(REGARD_INVALID, "%s[%d, %d] is %d; it must be at least 0 and less than page_count, which is %d",
+                       name, at.index, at.slot, fault.value, at.most + 1);
+    bool is_length = fault.argument == FAULT_SEQLENS_Q || fault.argument == FAULT_SEQLENS_KV;
+    return rg_fail(
+        REGARD_INVALID, "%s[%d] is %d; it must be from %d to %d, %s", name, at.index, fault.value, at.least, at.most,
+        is_length ? "the tokens that the sequence has room for" : "since offsets never fall and lie within the tensor");
 }
 
 /* Entries past a sequence's length may hold anything. */
@@ -86,10 +86,7 @@ static regard_status check_pages(const regard_problem *p) {
         for (int64_t slot = 0; slot * p->page_size < p->seqlens_kv[b]; slot++) {
             int32_t page = p->page_table[b * p->page_table_stride + slot];
             if (page < 0 || page >= p->page_count)
-                return rg_fail(REGARD_INVALID,
-                               "page_table[%" PRId64 ", %" PRId64
-                               "] is %d; it must be at least 0 and less than page_count, which is %" PRId64,
-                               b, slot, page, p->page_count);
+                return rg_refuse_fault((Fault){FAULT_PAGE_TABLE, page, {(int)b, (int)slot, 0, (int)p->page_count - 1}});
         }
     }
     return REGARD_OK;
@@ -105,7 +102,8 @@ regard_status rg_check_run(const rg_call *call, rg_views *views, size_t workspac
     const regard_problem *p = &call->problem;
     RG_TRY(rg_check_memory(&call->run, views, workspace_bytes));
     if (p->device_type != REGARD_CPU) return REGARD_OK;
-    RG_TRY(check_lengths("q", p->cu_seqlens_q, p->seqlens_q, p->batch, p->seq_q));
-    RG_TRY(check_lengths("kv", p->cu_seqlens_kv, p->seqlens_kv, p->batch, p->seq_kv));
+    Lengths queries = {p->cu_seqlens_q, p->seqlens_q, (int)p->seq_q};
+    Lengths keys = {p->cu_seqlens_kv, p->seqlens_kv, (int)p->seq_kv};
+    RG_TRY(rg_refuse_fault(first_length_fault(&queries, &keys, (int)p->batch)));
     return p->page_table ? check_pages(p) : REGARD_OK;
 }

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.blackwell.engines import BACKENDS, FAR, NAMED, in_fp8, random_case
+from tests.engines.spoiling import BAD_LENGTHS, check_spoilt
 from tests.engines.suites import PACKED, SCALE
 from tests.engines.support import over_backends
-from tests.engines.test_hazards import BAD_LENGTHS
 from tests.harness.case import Case, Packed, Padded
 from tests.harness.problem import Problem, check
 
@@ -83,11 +83,9 @@ def test_nan_reaches_its_rows_and_no_other_sequence_or_head(backend, name):
 
 
 @over("kind", lambda backend: [kind for kind in BAD_LENGTHS if kind != "page-ids"])
-def test_bad_lengths_stay_in_bounds_and_end(backend, kind):
-    case, name, values = BAD_LENGTHS[kind]
-    problem = Problem(in_fp8(case), backend)
-    problem.tensors[name].view(-1).copy_(torch.tensor(values))
-    problem.run("forward")
+def test_bad_lengths_give_nan_and_an_error(backend, kind):
+    bad = BAD_LENGTHS[kind]
+    check_spoilt(bad.on(in_fp8(bad.case)), backend)
 
 
 @over("dtype", lambda backend: ["e4m3"])

@@ -19,7 +19,6 @@ from tests.harness.problem import Problem, check
 DEVICES = ("gpu-hopper", "gpu-mma", "sim-hopper", "sim-mma-80")
 ONE_ENGINE = ("gpu-mma", "sim-hopper")
 HOST = "cpu-plain"
-LARGEST_INT = 2**31 - 1
 
 # The count of random problems, the profiles among them, and the first seed.
 RANDOM = {"gpu-hopper": (300, 300, 0), "gpu-mma": (300, 300, 1000), "sim-hopper": (10, 2, 0), "sim-mma-80": (4, 1, 100)}
@@ -119,31 +118,6 @@ def test_what_lies_outside_the_window_is_never_read(backend, queries):
             problem.tensors[name].flatten(0, 1)[slots] = torch.nan
         problem.tensors["page_table"][sequence, ..., : first // 16] = -1
     problem.run("forward")
-    problem.judge("forward", expected)
-
-
-BAD_VALUES = (-1, -(2**31), LARGEST_INT, 2**29, 2**24, 5000, 0)
-
-
-@over_backends("name", lambda backend: [("page_table",), ("seqlens_kv",), ("cu_seqlens_q",)], ONE_ENGINE)
-def test_bad_ids_and_lengths_stay_in_bounds(backend, name):
-    """The simulator faults on any access outside a buffer. On a GPU, ids this large would fault too."""
-    for invariant in (False, True):
-        problem = Problem(MIX.but(batch_invariant=invariant), backend)
-        target = problem.tensors[name].view(-1)
-        picks = torch.arange(len(target)) + invariant
-        target.copy_(torch.tensor(BAD_VALUES)[picks % len(BAD_VALUES)])
-        problem.run("forward")
-
-
-@over_backends(prefixes=ONE_ENGINE)
-def test_a_bad_page_id_spoils_no_other_sequence(backend):
-    problem = Problem(STEP, backend)
-    expected = problem.expect(("forward",))
-    problem.tensors["page_table"][0, ..., 3:5] = torch.tensor([-7, LARGEST_INT])
-    problem.run("forward")
-    for output in ("o", "lse"):
-        problem.tensors[output][0] = expected.exact[output][0]
     problem.judge("forward", expected)
 
 

@@ -11,8 +11,8 @@ import torch
 
 from tests.engines import suites
 from tests.engines.cases import CASES, FAR_CASES
+from tests.engines.spoiling import BAD_LENGTHS, check_spoilt
 from tests.engines.support import over_backends
-from tests.engines.test_hazards import BAD_LENGTHS
 from tests.harness import binding
 from tests.harness.case import FORWARD_OUTPUTS, FP8, Case, Data, Packed, Paged, View
 from tests.harness.memory import TORCH_TYPES
@@ -171,12 +171,11 @@ def test_one_plan_serves_runs_with_and_without_lse_and_they_repeat(backend):
     judge(other)
 
 
-@over("kind", [(kind,) for kind, (case, _, _) in BAD_LENGTHS.items() if not isinstance(case.keys, Paged)])
-def test_bad_lengths_stay_in_bounds_and_end(backend, kind):
-    case, name, values = BAD_LENGTHS[kind]
-    problem = Problem(case.but(dtype="e4m3", lse=False), backend)
-    problem.tensors[name].view(-1).copy_(torch.tensor(values))
-    problem.run("forward")
+@over("kind", [(kind,) for kind, bad in BAD_LENGTHS.items() if not isinstance(bad.case.keys, Paged)])
+def test_bad_lengths_give_nan_and_an_error(backend, kind):
+    bad = BAD_LENGTHS[kind]
+    out_dtype = OUT_DTYPES[list(BAD_LENGTHS).index(kind) % len(OUT_DTYPES)]
+    check_spoilt(bad.on(bad.case.but(dtype="e4m3", out_dtype=out_dtype, lse=False, out_amax=True)), backend)
 
 
 DECLINED = {

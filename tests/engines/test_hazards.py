@@ -1,13 +1,12 @@
-"""Inputs that take more than one ordinary call: stale state, NaN, bad lengths, streams, graphs and fork."""
+"""Inputs that take more than one ordinary call: stale state, NaN, streams, graphs and fork."""
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import torch
 
 from tests.cpu.children import passes_after_fork
-from tests.engines.cases import CASES
-from tests.engines.suites import DENSE, PACKED, PADDED, VARIATIONS
+from tests.engines.spoiling import refused
+from tests.engines.suites import DENSE, PACKED, VARIATIONS
 from tests.engines.support import over_backends
 from tests.harness import binding
 from tests.harness.backends import BACKENDS
@@ -17,7 +16,6 @@ from tests.harness.problem import Problem, check
 
 PASSES = ("forward", "backward")
 HOST, DEVICE = ("reference", "cpu"), ("gpu", "sim")
-LARGEST_INT = 2**31 - 1
 
 
 def either_mode(backend):
@@ -29,14 +27,6 @@ def run_and_judge(problem):
     for which in PASSES:
         problem.run(which)
         problem.judge(which, expected)
-
-
-def refused(problem, which, status, words):
-    problem.clear(which)
-    with pytest.raises(binding.RegardError, match=words) as error:
-        problem.launch(which)
-    assert error.value.status == status
-    problem.require(problem.stray_writes())
 
 
 @over_backends()
@@ -82,57 +72,6 @@ def test_nan_reaches_its_rows_and_no_other_sequence_or_head(backend, name):
     for which in PASSES:
         for output in problem.outputs(which):
             problem.tensors[output][0, 70:220, 1] = expected.exact[output][0, 70:220, 1]
-        problem.judge(which, expected)
-
-
-BAD_LENGTHS = {
-    "long": (PADDED, "seqlens_q", [151, LARGEST_INT, 70]),
-    "long-keys": (PADDED, "seqlens_kv", [100, 271, LARGEST_INT]),
-    "negative": (PADDED, "seqlens_kv", [-1, -(2**31), 5]),
-    "past-the-gap": (PACKED, "seqlens_q", [131, 6, 301, 5000, LARGEST_INT]),
-    "past-the-end": (PACKED, "cu_seqlens_q", [0, 130, 135, 435, 9000, LARGEST_INT]),
-    "before-the-start": (PACKED, "cu_seqlens_kv", [-(2**31), -200, 135, 435, 522, 587]),
-    "falling": (Case(q=PACKED.q.but(gaps=None)), "cu_seqlens_q", [0, 520, 0, 520, 0, 520]),
-    "falling-keys": (Case(q=PACKED.q.but(gaps=None)), "cu_seqlens_kv", [0, 520, 0, 520, 0, 520]),
-    "page-ids": (CASES["unused-page-slots"], "page_table", [5, -1, LARGEST_INT, 0, 0]),
-}
-
-
-def with_bad_lengths(backend, kind, mode="atomic"):
-    case, name, values = BAD_LENGTHS[kind]
-    problem = Problem(case.but(deterministic=mode == "deterministic"), backend)
-    problem.tensors[name].view(-1).copy_(torch.tensor(values))
-    return problem, name
-
-
-@over_backends("kind", lambda backend: [(kind,) for kind in BAD_LENGTHS], HOST)
-def test_bad_lengths_are_an_error_on_the_cpu(backend, kind):
-    problem, name = with_bad_lengths(backend, kind)
-    for which in problem.case.passes:
-        problem.prepare(which)
-        refused(problem, which, binding.INVALID, name)
-
-
-def served_bad_lengths(backend):
-    kinds = [kind for kind, (case, _, _) in BAD_LENGTHS.items() if backend.serves(case, "forward")]
-    return [(kind, *mode) for kind in kinds for mode in either_mode(backend)]
-
-
-@over_backends("kind mode", served_bad_lengths, DEVICE)
-def test_bad_lengths_stay_in_bounds_and_end_on_a_gpu(backend, kind, mode):
-    problem, _ = with_bad_lengths(backend, kind, mode)
-    for which in problem.case.passes:
-        problem.run(which)
-
-
-@over_backends(prefixes=("sim-hopper", "sim-mma", "gpu-hopper", "gpu-mma"))
-def test_offsets_padded_with_zeros_spare_the_sequences_before(backend):
-    problem = Problem(Case(q=Packed((140, 140, 0, 0)), causal=True), backend)
-    expected = problem.expect(PASSES)
-    for name in ("cu_seqlens_q", "cu_seqlens_kv"):
-        problem.tensors[name].view(-1)[3:] = 0
-    for which in PASSES:
-        problem.run(which)
         problem.judge(which, expected)
 
 

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "gpu/decode/decode.h"
+#include "gpu/faults.h"
 #include "problem/error.h"
 
 typedef struct {
@@ -30,6 +31,8 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, run *r) {
     r->partials.o = rg_arena_take(&arena, r->partial_count, (size_t)r->partials.width * sizeof(float));
     r->partials.weights = rg_arena_take(&arena, r->partial_count, sizeof(Weight));
     if (r->rows) r->partials.rows = rg_arena_take(&arena, r->rows, sizeof(RowPartials));
+    if (r->rows && p->batch && (p->cu_seqlens_q || p->cu_seqlens_kv))
+        r->partials.spoils = rg_arena_take(&arena, 1, sizeof(int));
     r->workspace_bytes = rg_arena_bytes(&arena);
 }
 
@@ -62,12 +65,15 @@ static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const 
                            .partials = r->partials};
     rg_gpu_call(call, &decode.call);
     if (p->batch) count_sectors(&decode, p);
+    decode.answers_for_lengths = p->cu_seqlens_q || p->cu_seqlens_kv || p->seqlens_q || p->seqlens_kv;
+    if (decode.answers_for_lengths) RG_TRY(rg_gpu_mailbox(p->device_index, &decode.mailbox));
     bool overlap = false;
     for (int i = 0; i < RG_COUNT(r->launches); i++) {
         if (!r->launches[i].blocks) continue;
         decode.division = r->launches[i].division;
         RG_TRY(rg_kernel_launch(&plan->kernels[i], r->launches[i].blocks, overlap, call->run.stream, &decode));
         overlap = plan->device.target >= 90;
+        decode.answers_for_lengths = false;
     }
     if (!r->rows) return REGARD_OK;
 

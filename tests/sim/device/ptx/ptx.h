@@ -88,6 +88,9 @@ INLINE void global_store_pair_if(int wanted, void *to, u32 low, u32 high) {
     if (wanted) *(u64 *)to = (u64)high << 32 | low;
 }
 
+INLINE u64 host_load_acquire(const u64 *word) { return *word; }
+INLINE void host_store_release(u64 *word, u64 value) { *word = value; }
+
 /* ---- The simulator has one memory order and no cache, so these do nothing ---- */
 
 INLINE void fence_gpu(void) {}
