@@ -24,12 +24,16 @@ def _host_reads(x: Tensor) -> bool:
 
 
 def _check_range(name: str, values: int | Tensor | None, most: int, rule: str) -> None:
-    """Values on a GPU are not read. There a read outside the cache is clamped, and a write fails an assertion."""
+    """A GPU's values are not read: attention reports a read outside the cache, and a write fails an assertion."""
     if isinstance(values, Tensor) and not _host_reads(values):
         return
     for value in values.tolist() if isinstance(values, Tensor) else [values or 0]:
         if not 0 <= value <= most:
             raise ValueError(f"{name} holds {value}, but it must be from 0 to {most}: {rule}")
+
+
+def _outside(values: Tensor, most: int) -> Tensor:
+    return values.clamp(0, most) != values
 
 
 def _positions(starts: Tensor, count: int) -> Tensor:
@@ -107,7 +111,11 @@ class Cache(NamedTuple):
             x.as_strided((count, *x.shape[2:]), (step, *x.stride()[2:]))
             for x, step in zip((self.k, self.v), steps, strict=True)
         )
-        used = {"seqlens_kv": (lengths - self.leftpad).clamp(min=0)}
+        # In that run a bad row or slot may name another sequence's token. A length of -1 has attention report it.
+        bad = _outside(torch.stack((lengths, self.leftpad)), slots).any(0)
+        if self.rows is not None:
+            bad |= _outside(self.rows, max(rows - 1, 0))
+        used = {"seqlens_kv": (lengths - self.leftpad).clamp(min=0).masked_fill(bad, -1)}
         starts = self._rows(len(lengths)) * row_tokens
         if self.rows is None and slot_tokens == 1 and row_tokens >= slots:  # packed sequences, with gaps
             offsets = torch.nn.functional.pad(starts[:, 0] + self.leftpad, (0, 1), value=count)
@@ -124,9 +132,11 @@ class Cache(NamedTuple):
                 starts = torch.arange(self.table.shape[1], device="cpu") * self.k.shape[1]
                 used = starts < lengths[:, None] + k.shape[1]
                 _check_range("block_table", self.table[used], len(self.k) - 1, "it names a page that is in use")
-            rows, slots = self.table.gather(1, slots // self.k.shape[1]), slots % self.k.shape[1]
+            rows = self.table.gather(1, slots // self.k.shape[1])
         if not _host_reads(slots):  # indexing would count a negative one from the end, and write into another sequence
             torch._assert_async((torch.minimum(rows, slots) >= 0).all(), "an append's row, page or slot is negative")
+        if self.table is not None:
+            slots = slots % self.k.shape[1]
         self.k[rows, slots] = k
         self.v[rows, slots] = v
 
