@@ -9,6 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "cpu/quota.h"
+
 /* Waking a sleeping thread takes about as long as this, so a thread watches for that long before it sleeps. */
 enum { WATCH_NANOSECONDS = 50000 };
 
@@ -35,12 +37,17 @@ int rg_online_cores(void) {
     return online > 1 ? (int)online : 1;
 }
 
-int rg_available_cores(void) {
+static int allowed_cores(void) {
 #ifdef __linux__
     cpu_set_t allowed;
     if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
 #endif
     return rg_online_cores();
+}
+
+int rg_available_cores(void) {
+    int allowed = allowed_cores(), quota = rg_quota_cores();
+    return quota < allowed ? quota : allowed;
 }
 
 static int64_t nanoseconds(void) {

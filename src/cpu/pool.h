@@ -4,7 +4,7 @@
 
 #include "regard.h"
 
-/* The machine's cores, and those that this thread may run on; at least 1. */
+/* The machine's cores, and those that this thread may run on and the process's quota pays for; at least 1. */
 int rg_online_cores(void);
 int rg_available_cores(void);
 
