@@ -1,5 +1,9 @@
 #include "cpu/attend.h"
 
+/* Keys are taken in runs, whose results are added in double. The products for a few queries add a strip at a time. */
+enum { MANY_RUN = RG_MOST_ADDITIONS * RG_KEY_TILE, FEW_RUN = RG_MOST_ADDITIONS * RG_PREFETCH_ROWS };
+enum { TOTAL_MAX, TOTAL_SUM, TOTAL_O };
+
 ptrdiff_t rg_partial_floats(const rg_job *job, int rows) { return rows * (job->v.pitch + 2); }
 
 rg_partial rg_partial_at(const rg_job *job, float *memory, int rows) {
@@ -15,6 +19,8 @@ void rg_take_attend_scratch(const rg_job *job, rg_cpu_arena *arena, rg_attend_sc
     scratch->q = rg_cpu_take_rows(arena, rows, job->qk.pitch);
     scratch->o = rg_cpu_take_rows(arena, rows, job->v.width);
     scratch->scores = rg_cpu_take_rows(arena, RG_KEY_TILE, RG_FEW_PITCH);
+    int long_rows = job->keys.tokens > MANY_RUN ? rows : job->keys.tokens > FEW_RUN ? RG_FEW_ROWS : 0;
+    scratch->totals = rg_cpu_take(arena, long_rows, ((size_t)job->v.dim + TOTAL_O) * sizeof(double));
 }
 
 static void zero(float *values, int64_t rows, ptrdiff_t pitch) {
@@ -117,10 +123,10 @@ static void scores_to_weights(const rg_job *job, const rg_block *block, Range ti
     }
 }
 
-static void attend_few(const rg_job *job, const rg_block *block, Range keys, const rg_attend_scratch *scratch,
+/* Keys up to `end` are requested ahead. */
+static void attend_few(const rg_job *job, const rg_block *block, Range keys, int end, const rg_attend_scratch *scratch,
                        rg_partial out) {
     zero(out.o, block->rows, job->v.pitch);
-    zero(scratch->scores, rg_min(keys.end - keys.begin, RG_KEY_TILE), RG_FEW_PITCH);
     few_room room;
     rg_rows q = rg_query_rows(block, &job->problem->q, job->qk.dim, 0, block->rows, &room.rows);
     job->path->load_rows(&q, scratch->q, job->qk.pitch);
@@ -138,24 +144,73 @@ static void attend_few(const rg_job *job, const rg_block *block, Range keys, con
     weighing.rows = out.o;
     weighing.pitch = job->v.pitch;
     for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
-        aim(job, block, &job->problem->k, job->qk, tile, keys.end, scratch->tile.k, &room, &scoring);
+        aim(job, block, &job->problem->k, job->qk, tile, end, scratch->tile.k, &room, &scoring);
         job->path->score_few(&scoring);
         scores_to_weights(job, block, tile, scratch, out);
-        aim(job, block, &job->problem->v, job->v, tile, keys.end, scratch->tile.v, &room, &weighing);
+        aim(job, block, &job->problem->v, job->v, tile, end, scratch->tile.v, &room, &weighing);
         job->path->weigh_few(&weighing);
     }
 }
 
-void rg_attend(const rg_job *job, const rg_block *block, Range keys, const rg_attend_scratch *scratch, rg_partial out) {
+/* ---- Runs of keys ---- */
+
+static void attend_run(const rg_job *job, const rg_block *block, Range keys, int end, const rg_attend_scratch *scratch,
+                       rg_partial out) {
     for (int64_t row = rg_round_up(block->rows, job->panel) - 1; row >= 0; row--) {
         out.max[row] = LOWEST_FLOAT;
         out.sum[row] = 0;
     }
     keys.end = max_int(keys.end, keys.begin);
     if (rg_has_few_queries(job, &block->sequence)) {
-        attend_few(job, block, keys, scratch, out);
+        attend_few(job, block, keys, end, scratch, out);
     } else {
         attend_many(job, block, keys, scratch, out);
+    }
+}
+
+static double *total_of(const rg_job *job, const rg_attend_scratch *scratch, int row) {
+    return scratch->totals + row * ((ptrdiff_t)job->v.dim + TOTAL_O);
+}
+
+/* A run of which the row sees nothing changes none of its bits. */
+static void add_run(const rg_job *job, rg_partial run, int row, double *total) {
+    const float *o = run.o + row * job->v.pitch;
+    double max = rg_larger((float)total[TOTAL_MAX], run.max[row]);
+    double kept = exp(total[TOTAL_MAX] - max), added = exp(run.max[row] - max);
+    total[TOTAL_MAX] = max;
+    total[TOTAL_SUM] = total[TOTAL_SUM] * kept + run.sum[row] * added;
+    for (int d = 0; d < job->v.dim; d++) total[TOTAL_O + d] = total[TOTAL_O + d] * kept + o[d] * added;
+}
+
+static void attend_runs(const rg_job *job, const rg_block *block, Range keys, Range run,
+                        const rg_attend_scratch *scratch, rg_partial out) {
+    for (int row = 0; row < block->rows; row++) {
+        double *total = total_of(job, scratch, row);
+        total[TOTAL_MAX] = LOWEST_FLOAT;
+        for (int i = TOTAL_SUM; i < TOTAL_O + job->v.dim; i++) total[i] = 0;
+    }
+    for (; run.begin < keys.end; run = (Range){run.end, run.end + (run.end - run.begin)}) {
+        attend_run(job, block, rg_overlap(run, keys), keys.end, scratch, out);
+        for (int row = 0; row < block->rows; row++) add_run(job, out, row, total_of(job, scratch, row));
+    }
+    for (int row = 0; row < block->rows; row++) {
+        const double *total = total_of(job, scratch, row);
+        out.max[row] = (float)total[TOTAL_MAX];
+        out.sum[row] = (float)total[TOTAL_SUM];
+        for (int d = 0; d < job->v.dim; d++) out.o[row * job->v.pitch + d] = (float)total[TOTAL_O + d];
+    }
+}
+
+/* Whether there are runs, and where they start, depends on the sequence alone, as `keys` does for a few queries. */
+void rg_attend(const rg_job *job, const rg_block *block, Range keys, const rg_attend_scratch *scratch, rg_partial out) {
+    bool few = rg_has_few_queries(job, &block->sequence);
+    int length = few ? FEW_RUN : MANY_RUN, step = few ? RG_KEY_TILE : MANY_RUN, first = keys.begin / step * step;
+    if (few)
+        zero(scratch->scores, clamp_int(keys.end - keys.begin, 0, RG_KEY_TILE), RG_FEW_PITCH); /* for unused lanes */
+    if (rg_keys_of_a_query(&block->sequence) <= length || (few && keys.end <= first + length)) {
+        attend_run(job, block, keys, keys.end, scratch, out);
+    } else {
+        attend_runs(job, block, keys, (Range){first, first + length}, scratch, out);
     }
 }
 

@@ -14,6 +14,7 @@ typedef struct {
     rg_tile_scratch tile;
     float *q, *o; /* columns; for a few queries, q is rows */
     float *scores;
+    double *totals; /* of the runs of a long range of keys: for each row its max, its sum and its o */
 } rg_attend_scratch;
 
 /* The floats of a partial with room for this many rows, and that partial in aligned memory. */

@@ -6,6 +6,7 @@
  *   - whole: a worker takes a unit. It needs the least memory traffic, and enough units to keep the workers even.
  *   - diagonal: a unit's scores are cut into square cells, and round r runs those whose key index minus query index is
  *     r. They share no query and no key, so they need no lock, and no score is computed twice. */
+#include "cpu/carry.h"
 #include "cpu/gradients.h"
 #include "cpu/normalisers.h"
 #include "cpu/padding.h"
@@ -103,34 +104,53 @@ static void make_block(const rg_job *job, const unit *part, int64_t row, rg_bloc
 
 static size_t bytes_of(int64_t rows, ptrdiff_t pitch) { return (size_t)(rows * pitch) * sizeof(float); }
 
-static void store_scaled(const rg_job *job, const rg_rows *rows, const float *from, ptrdiff_t pitch, double factor) {
+static void store_scaled(const rg_job *job, const rg_rows *rows, float *from, ptrdiff_t pitch, double factor,
+                         bool carried) {
+    if (carried) rg_take_back_carries(rows, from, pitch);
     float factors[RG_MAX_BLOCK];
     for (int row = 0; row < rows->count; row++) factors[row] = (float)factor;
     job->path->store_rows(rows, from, pitch, factors);
 }
 
-static void store_dq(const rg_job *job, const rg_block *block, const float *sums) {
+static void clear_dq_carries(const rg_job *job, const rg_block *block) {
+    if (!rg_carries_dq(job, &block->sequence)) return;
     rg_addresses room;
     rg_rows dq = rg_query_rows(block, &job->call->dq, job->qk.dim, 0, block->rows, &room);
-    store_scaled(job, &dq, sums, job->qk.pitch, job->problem->scale);
+    rg_clear_carries(&dq);
 }
 
-static void clear_dk_dv(const rg_job *job, Range keys, rg_key_sums sums) {
-    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys))
+static void store_dq(const rg_job *job, const rg_block *block, float *sums) {
+    rg_addresses room;
+    rg_rows dq = rg_query_rows(block, &job->call->dq, job->qk.dim, 0, block->rows, &room);
+    store_scaled(job, &dq, sums, job->qk.pitch, job->problem->scale, rg_carries_dq(job, &block->sequence));
+}
+
+static void clear_dk_dv(const rg_job *job, const unit *part, Range keys, rg_key_sums sums) {
+    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
         memset(rg_sums_of_key(job, sums, tile.begin), 0, bytes_of(tile.end - tile.begin, rg_key_sums_pitch(job)));
+        if (!rg_carries_dk_dv(job, &part->sequence)) continue;
+        rg_addresses room;
+        rg_rows dk =
+            rg_key_rows(job, &part->sequence, part->kv_head, &job->call->dk, job->qk.dim, tile, tile.end, &room);
+        rg_clear_carries(&dk);
+        rg_rows dv =
+            rg_key_rows(job, &part->sequence, part->kv_head, &job->call->dv, job->v.dim, tile, tile.end, &room);
+        rg_clear_carries(&dv);
+    }
 }
 
 static void store_dk_dv(const rg_job *job, const unit *part, Range keys, rg_key_sums key_sums) {
     ptrdiff_t pitch = rg_key_sums_pitch(job);
+    bool carried = rg_carries_dk_dv(job, &part->sequence);
     for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
-        const float *sums = rg_sums_of_key(job, key_sums, tile.begin);
+        float *sums = rg_sums_of_key(job, key_sums, tile.begin);
         rg_addresses room;
         rg_rows dk =
             rg_key_rows(job, &part->sequence, part->kv_head, &job->call->dk, job->qk.dim, tile, keys.end, &room);
-        store_scaled(job, &dk, sums, pitch, job->problem->scale);
+        store_scaled(job, &dk, sums, pitch, job->problem->scale, carried);
         rg_rows dv =
             rg_key_rows(job, &part->sequence, part->kv_head, &job->call->dv, job->v.dim, tile, keys.end, &room);
-        store_scaled(job, &dv, sums + job->qk.width, pitch, 1);
+        store_scaled(job, &dv, sums + job->qk.width, pitch, 1, carried);
     }
 }
 
@@ -153,10 +173,10 @@ static void hold_keys(const rg_job *job, const unit *part, rg_key_sums sums, Ran
     Range unseen = {wanted.end, held->begin};
     for (Range tile = rg_tile_from(unseen.begin, unseen); tile.begin < unseen.end;
          tile = rg_tile_from(tile.end, unseen)) {
-        clear_dk_dv(job, tile, sums);
+        clear_dk_dv(job, part, tile, sums);
         store_dk_dv(job, part, tile, sums);
     }
-    clear_dk_dv(job, (Range){wanted.begin, min_int(wanted.end, held->begin)}, sums);
+    clear_dk_dv(job, part, (Range){wanted.begin, min_int(wanted.end, held->begin)}, sums);
     *held = wanted;
 }
 
@@ -174,6 +194,7 @@ static void run_unit(void *context, int worker, int64_t item) {
         if (keys.begin < keys.end) hold_keys(job, &part, sums, &held, keys);
         rg_load_block(job, &block, scratch);
         memset(scratch->dq, 0, bytes_of(rg_round_up(block.rows, job->panel), job->qk.width));
+        clear_dq_carries(job, &block);
         rg_add_gradients(job, &block, keys, scratch, sums);
         rg_columns_to_rows(job, scratch->dq, block.rows, job->qk, scratch->q_rows);
         store_dq(job, &block, scratch->q_rows);
@@ -225,7 +246,12 @@ static void clear_stripe(void *context, int worker, int64_t item) {
     const backward *pass = context;
     cell at = find_cell(pass, item, stripes, 0);
     memset(query_sums_of(pass, &at.part, at.first_row), 0, bytes_of(at.end_row - at.first_row, pass->job->qk.pitch));
-    clear_dk_dv(pass->job, at.keys, key_sums_of(pass, &at.part));
+    for (int64_t row = at.first_row; row < at.end_row; row += rg_backward_rows(pass->job)) {
+        rg_block block;
+        make_block(pass->job, &at.part, row, &block);
+        clear_dq_carries(pass->job, &block);
+    }
+    clear_dk_dv(pass->job, &at.part, at.keys, key_sums_of(pass, &at.part));
 }
 
 static void run_cell(void *context, int worker, int64_t item) {

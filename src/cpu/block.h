@@ -5,7 +5,10 @@
 #include "cpu/job.h"
 #include "problem/dtype.h"
 
-enum { RG_MAX_BLOCK = 512 };
+enum {
+    RG_MAX_BLOCK = 512,
+    RG_MOST_ADDITIONS = 128 /* to one fp32 sum: if they all round the same way, it is off by 8e-6 of itself */
+};
 
 /* Queries that read the same KV head. A sequence's queries are numbered token by token, with the heads of a group side
  * by side, so the whole group shares each pass over K and V and a panel spans few tokens.

@@ -1,5 +1,7 @@
 #include "cpu/gradients.h"
 
+#include "cpu/carry.h"
+
 /* On the band's edge, dK and dV take keys in strips, each with only the queries that see it. Every path's block of
  * registers divides this. */
 enum { EDGE_STRIP = 24 };
@@ -114,10 +116,15 @@ Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, 
     return keys;
 }
 
+/* Among the rows of its sequence and KV head. */
+static int64_t first_row_of(const rg_job *job, const rg_block *block) {
+    return (int64_t)block->token[0] * job->group + block->head[0] % job->group;
+}
+
 /* The block's rows that see any of the keys. */
 static Range rows_that_see(const rg_job *job, const rg_block *block, Range keys) {
     Range tokens = band_rows(block->sequence.band, keys.begin, keys.end);
-    int64_t first_row = (int64_t)block->token[0] * job->group + block->head[0] % job->group;
+    int64_t first_row = first_row_of(job, block);
     int64_t begin = (int64_t)tokens.begin * job->group - first_row, end = (int64_t)tokens.end * job->group - first_row;
     return (Range){(int)rg_min(rg_max(begin, 0), block->rows), (int)rg_min(rg_max(end, 0), block->rows)};
 }
@@ -179,8 +186,33 @@ static void add_tile(const rg_job *job, const rg_block *block, Range tile, const
     }
 }
 
+static void carry_dq(const rg_job *job, const rg_block *block, float *columns) {
+    for (int row = 0; row < block->rows; row += job->panel) {
+        rg_addresses room;
+        rg_rows dq = rg_query_rows(block, &job->call->dq, job->qk.dim, row, job->panel, &room);
+        rg_carry(&dq, columns + (ptrdiff_t)row * job->qk.width, 1, job->panel);
+    }
+}
+
+static void carry_dk_dv(const rg_job *job, const rg_block *block, Range tile, float *sums) {
+    const rg_sequence *sequence = &block->sequence;
+    rg_addresses room;
+    rg_rows dk = rg_key_rows(job, sequence, block->kv_head, &job->call->dk, job->qk.dim, tile, tile.end, &room);
+    rg_carry(&dk, sums, rg_key_sums_pitch(job), 1);
+    rg_rows dv = rg_key_rows(job, sequence, block->kv_head, &job->call->dv, job->v.dim, tile, tile.end, &room);
+    rg_carry(&dv, sums + job->qk.width, rg_key_sums_pitch(job), 1);
+}
+
+/* Sums are carried at fixed places in the sequence, so that every schedule gives the same bits. */
 void rg_add_gradients(const rg_job *job, const rg_block *block, Range keys, const rg_gradient_scratch *scratch,
                       rg_key_sums key_sums) {
-    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys))
+    int64_t first_row = first_row_of(job, block);
+    bool of_dq = rg_carries_dq(job, &block->sequence);
+    bool of_dk_dv =
+        rg_carries_dk_dv(job, &block->sequence) && first_row && first_row % rg_rows_between_carries(job) == 0;
+    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
         add_tile(job, block, tile, scratch, key_sums);
+        if (of_dq && tile.end % rg_keys_between_carries(job) == 0) carry_dq(job, block, scratch->dq);
+        if (of_dk_dv) carry_dk_dv(job, block, tile, rg_sums_of_key(job, key_sums, tile.begin));
+    }
 }

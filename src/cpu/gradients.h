@@ -78,7 +78,7 @@ const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, R
 Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, Range tile,
                              const rg_gradient_scratch *scratch, bool of_bias);
 
-/* Adds what a loaded block and `keys` give to scratch->dq and to `sums`. */
+/* Adds what a loaded block and `keys` give to scratch->dq and to `sums`, and carries from them when it is due. */
 void rg_add_gradients(const rg_job *job, const rg_block *block, Range keys, const rg_gradient_scratch *scratch,
                       rg_key_sums sums);
 

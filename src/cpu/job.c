@@ -48,8 +48,7 @@ rg_sequence rg_sequence_at(const rg_job *job, int index) {
 }
 
 double rg_sequence_scores(const rg_sequence *sequence) {
-    const Band *band = &sequence->band;
-    return (double)band->rows * (double)rg_max(rg_min(band->keys, (int64_t)band->end - band->first), 0);
+    return (double)sequence->band.rows * rg_keys_of_a_query(sequence);
 }
 
 /* Reading a key or writing a row costs about as much as this many scores. */

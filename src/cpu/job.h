@@ -45,6 +45,11 @@ void rg_job_start(rg_job *job, const rg_cpu_plan *plan);
 
 rg_sequence rg_sequence_at(const rg_job *job, int index);
 
+/* The most keys that one of its queries sees. */
+static inline int rg_keys_of_a_query(const rg_sequence *sequence) {
+    return (int)rg_max(rg_min(sequence->band.keys, (int64_t)sequence->band.end - sequence->band.first), 0);
+}
+
 /* Roughly how many scores one query head of the sequence has. */
 double rg_sequence_scores(const rg_sequence *sequence);
 

@@ -6,7 +6,7 @@ from tests.cpu import builds
 from tests.cpu.replay import Replayed
 from tests.engines.cases import CASES
 from tests.engines.suites import SCALE, Suite
-from tests.harness.case import Case, Packed, Padded, Paged, View
+from tests.harness.case import Case, Data, Packed, Padded, Paged, View
 from tests.harness.random_cases import Size, random_case
 
 F32 = Case(dtype="f32", dim=32, heads=1)
@@ -20,6 +20,9 @@ SCHEDULES = {
     "ring-of-keys": F32.but(q=600, kv=700, heads=4, left=70, right=5, top_left=True),
     "first-touch": F32.but(q=Padded(300, (290, 7)), kv=Packed((40, 20), spare=300), heads=12, dim=96, causal=True),
     "bias-sums": F32.but(q=140, batch=2, heads=2, bias="f32", bias_axes="sd", d_bias=True, softcap=5.0),
+    "large-lse": F32.but(q=Padded(300, (300, 2)), causal=True, sinks=True, d_sinks=True, data=Data(offset=1e4)),
+    "runs-of-keys": F32.but(q=65, kv=8300, dim=4),
+    "runs-of-queries": F32.but(q=8300, kv=3, heads=4, heads_kv=1, dim=4),
     "split-keys": F32.but(q=1, kv=2100, heads=4, heads_kv=2, dim=64),
     "split-keys-of-a-block": F32.but(q=20, kv=1700, heads=2, heads_kv=1, causal=True, left=1500, backward=False),
     "split-pages": F32.but(q=Packed((1, 70, 2)), kv=Paged((1600, 90, 1100), 7), heads=6, heads_kv=3, causal=True),

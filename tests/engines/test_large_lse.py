@@ -7,6 +7,8 @@ fp32 and the oracle judges, or the weights are read out of the engine's own forw
 import pytest
 import torch
 
+from tests.decode.test_merge import BACKENDS as MERGING_BACKENDS
+from tests.decode.test_merge import Merge
 from tests.engines.support import over_backends
 from tests.harness.case import Case, Packed, Padded, View
 from tests.harness.memory import TORCH_TYPES
@@ -192,3 +194,15 @@ def test_rounded_logits(backend, name):
         size = sink_terms.abs().sum(0).max() if output == "d_sinks" else expected[output].abs().max()
         error = (x[output] - expected[output]).abs().max()
         assert error.item() == pytest.approx(0, abs=tolerance * max(size.item(), 1)), output
+
+
+@over_backends(prefixes=MERGING_BACKENDS)
+def test_a_merge_s_weights_sum_to_one(backend):
+    lse = torch.tensor([LOWEST, -1e9, -1e6, -100.0, 100.0, 1e6, 1e9, -LOWEST]).view(1, -1, 1, 1)
+    merge = Merge(backend, (1, lse.numel(), 2, 8), ("f32",) * 3)
+    x = merge.tensors
+    x["lse_a"].copy_(lse)
+    x["lse_b"].copy_(lse + torch.tensor([[0.0], [1.0]]))
+    assert backend.watch(merge.call, merge.buffers, 0) == []
+    share = (x["lse_b"] - x["lse_a"]).sigmoid()
+    torch.testing.assert_close(x["o"], x["o_a"].lerp(x["o_b"], share), rtol=0, atol=1e-5)
