@@ -56,16 +56,19 @@ run: all
 test-build: $(ENVIRONMENT)
 	$(call build,$(call for_tests,$(PYTHON)))
 
-# torch pins an NVRTC that lacks sm_107. Without this one, the tests that compile for that chip skip.
+# The newest NVRTC and the oldest, beside the one that torch pins. Without them, the tests that need them skip.
 $(BUILD)/nvrtc: | $(ENVIRONMENT)
 	-$(PYTHON) -m pip install --quiet --no-deps --target $@ 'nvidia-cuda-nvrtc>=13.4,<14'
+
+$(BUILD)/nvrtc-oldest: | $(ENVIRONMENT)
+	-$(PYTHON) -m pip install --quiet --no-deps --target $@ 'nvidia-cuda-nvrtc-cu12==12.0.*'
 
 test: test-c test-python
 
 test-c: test-build
 	cd $(BUILD) && ctest --output-on-failure --parallel $(WORKERS)
 
-test-python: test-build $(BUILD)/nvrtc
+test-python: test-build $(BUILD)/nvrtc $(BUILD)/nvrtc-oldest
 	CUDA_VISIBLE_DEVICES= $(CORES_SHARED) $(PYTHON) -m pytest -q -rsfE -n $(WORKERS) --dist worksteal \
 		--timeout 600 $(PYTEST_ARGS)
 

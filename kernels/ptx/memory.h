@@ -75,6 +75,9 @@ INLINE void copy_async(u32 to, const void *from, int valid) {
                  : "memory");
 }
 
+/* Before NVRTC 13.4, ptxas may give a cp.async with a cache hint a descriptor that nothing has written, if it also
+ * keeps a part of the shared address in a uniform register. Only sm_90 gets the hint: no NVRTC does that to it. */
+#if TARGET == 90
 /* For copy_async_with_policy. L2 drops what a streaming copy touches before anything else. */
 INLINE u64 copy_policy(int streams) {
     u64 policy;
@@ -92,6 +95,10 @@ INLINE void copy_async_with_policy(u32 to, const void *from, int valid, u64 poli
                  "r"(valid ? 16 : 0), "l"(policy)
                  : "memory");
 }
+#else
+INLINE u64 copy_policy(int streams) { return 0; }
+INLINE void copy_async_with_policy(u32 to, const void *from, int valid, u64 policy) { copy_async(to, from, valid); }
+#endif
 
 INLINE void copy_commit(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -21,6 +21,11 @@ typedef struct {
 
 /* ---- The folder ---- */
 
+static bool is_trusted(uid_t owner) { return owner == geteuid() || owner == 0; }
+
+/* What root compiles, as while an image is built, is there for every user to read. */
+static mode_t with_readers(mode_t own) { return geteuid() == 0 ? own | (own >> 3 & 050) | (own >> 6 & 05) : own; }
+
 static bool name_folder(char folder[PATH_MAX]) {
     const char *own = rg_environment("REGARD_CACHE_DIR");
     if (own) return rg_join(folder, own, "");
@@ -37,10 +42,10 @@ static bool name_folder(char folder[PATH_MAX]) {
 static void make_folders(char *path) {
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = 0;
-        (void)mkdir(path, 0700);
+        (void)mkdir(path, with_readers(0700));
         *slash = '/';
     }
-    (void)mkdir(path, 0700);
+    (void)mkdir(path, with_readers(0700));
 }
 
 const char *rg_cache_folder(char folder[PATH_MAX]) {
@@ -52,8 +57,10 @@ const char *rg_cache_folder(char folder[PATH_MAX]) {
         if (stat(folder, &status) != 0) return "it cannot be made";
     }
     if (!S_ISDIR(status.st_mode)) return "it is not a folder";
-    if (status.st_uid != geteuid()) return "it belongs to another user";
-    if (status.st_mode & S_IWOTH) return "other users may write to it";
+    if (!is_trusted(status.st_uid)) return "it belongs to another user";
+    mode_t others = status.st_uid == geteuid() ? S_IWOTH : S_IWOTH | S_IWGRP;
+    if (status.st_mode & others) return "other users may write to it";
+    if (faccessat(AT_FDCWD, folder, X_OK, AT_EACCESS) != 0) return "this user may not read it";
     return NULL;
 }
 
@@ -78,10 +85,10 @@ static entry_trailer make_trailer(const rg_cache_entry *entry, const rg_binary *
     return trailer;
 }
 
-/* A file's size if only this user can have written it, else 0. */
+/* A file's size if only this user or root can have written it, else 0. */
 static size_t trusted_size(int descriptor) {
     struct stat status;
-    bool trusted = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) && status.st_uid == geteuid() &&
+    bool trusted = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) && is_trusted(status.st_uid) &&
                    !(status.st_mode & (S_IWGRP | S_IWOTH)) && status.st_size <= MAX_ENTRY_BYTES;
     return trusted ? (size_t)status.st_size : 0;
 }
@@ -138,6 +145,7 @@ bool rg_cache_write(const rg_cache_entry *entry, const rg_binary *binary) {
     if (!entry->path[0] || !rg_join(temporary, entry->path, ".XXXXXX")) return false;
     int descriptor = mkostemp(temporary, O_CLOEXEC);
     if (descriptor < 0) return false;
+    (void)fchmod(descriptor, with_readers(0600));
     entry_trailer trailer = make_trailer(entry, binary);
     if (write_and_close(descriptor, binary, &trailer) && rename(temporary, entry->path) == 0) return true;
     (void)unlink(temporary);

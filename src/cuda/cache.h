@@ -16,7 +16,7 @@ const char *rg_cache_folder(char folder[PATH_MAX]);
 /* Sets entry->path from entry->key. The name and the target are in it for people to read. */
 void rg_cache_locate(rg_cache_entry *entry, const char *name, int target);
 
-/* False if the entry is missing, damaged, or could have been written by another user. */
+/* False if the entry is missing, damaged, or could have been written by another user than root. */
 bool rg_cache_read(const rg_cache_entry *entry, rg_binary *binary);
 
 /* Readers see the whole entry or none of it. */

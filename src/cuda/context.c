@@ -43,7 +43,7 @@ static regard_status register_mailbox(device_state *state, void *memory) {
     RG_TRY(status);
     memset(memory, 0, RG_MAILBOX_BYTES);
     state->mailbox_on_host = memory;
-    state->mailbox_on_device = (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+    state->mailbox_on_device = (void *)(uintptr_t)address;
     return REGARD_OK;
 }
 

@@ -62,8 +62,8 @@ typedef struct {
 /* Puts the program into the disk cache, unless it is there. `result` may be NULL. */
 regard_status rg_cuda_compile(const rg_program *program, int target, regard_compilation *result);
 
-/* The kernel, from memory, the disk cache or NVRTC. It stays loaded for the life of the process. Works while a stream
- * is being captured. */
+/* The kernel, from memory, the disk cache or NVRTC. It serves in every context of the device for the life of the
+ * process, across resets too. Works while a stream is being captured. */
 regard_status rg_cuda_load(const rg_program *program, int device_index, void **function);
 
 /* ---- Launching; these need the context that rg_cuda_enter sets ---- */

@@ -21,12 +21,24 @@ regard_status rg_driver_fail(int error, const char *function) {
     return rg_fail(REGARD_DEVICE_ERROR, "%s failed with CUDA error %d: %s", function, error, text);
 }
 
-static regard_status open_driver(rg_driver_table *table) {
+static void *open_library(void) {
     const char *file = rg_environment(RG_DRIVER_VARIABLE);
-    void *library = dlopen(file ? file : RG_DRIVER_FILE, RTLD_NOW | RTLD_LOCAL);
+    return dlopen(file ? file : RG_DRIVER_FILE, RTLD_NOW | RTLD_LOCAL);
+}
+
+int rg_driver_version(void) {
+    void *library = open_library();
+    int (*get_version)(int *) = NULL;
+    int version = 0;
+    if (library) *(void **)&get_version = dlsym(library, "cuDriverGetVersion");
+    return get_version && get_version(&version) == 0 ? version : 0;
+}
+
+static regard_status open_driver(rg_driver_table *table) {
+    void *library = open_library();
     if (!library)
         return rg_fail(REGARD_DEVICE_ERROR, "cannot open the CUDA driver (%s): %s" INSTALL_DRIVER, dlerror(),
-                       file ? "correct " RG_DRIVER_VARIABLE ", or unset it and " : "");
+                       rg_environment(RG_DRIVER_VARIABLE) ? "correct " RG_DRIVER_VARIABLE ", or unset it and " : "");
 
     const char *missing = NULL;
     RG_DRIVER_FUNCTIONS(RG_FIND_FUNCTION)

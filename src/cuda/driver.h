@@ -19,6 +19,9 @@ extern rg_driver_table rg_driver;
 
 regard_status rg_driver_open(void);
 
+/* Without starting the driver, which a forked child could then not use. 0 if there is none. */
+int rg_driver_version(void);
+
 /* Opens the driver too. */
 regard_status rg_driver_find_device(int index, int *handle);
 

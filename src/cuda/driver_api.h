@@ -76,6 +76,11 @@ typedef struct {
     X(cuMemHostRegister_v2, (void *memory, size_t bytes, unsigned flags))                                              \
     X(cuMemHostGetDevicePointer_v2, (uint64_t * address, void *memory, unsigned flags))                                \
     X(cuThreadExchangeStreamCaptureMode, (int *mode))                                                                  \
+    X(cuLibraryLoadData, (void **library, const void *code, int *jit_options, void **jit_values, unsigned jit_count,   \
+                          int *options, void **values, unsigned count))                                                \
+    X(cuLibraryGetKernel, (void **kernel, void *library, const char *name))                                            \
+    X(cuKernelSetAttribute, (int attribute, int value, void *kernel, int device))                                      \
+    X(cuKernelGetFunction, (void **function, void *kernel))                                                            \
     X(cuModuleLoadData, (void **module, const void *image))                                                            \
     X(cuModuleGetFunction, (void **function, void *module, const char *name))                                          \
     X(cuFuncSetAttribute, (void *function, int attribute, int value))                                                  \

@@ -60,10 +60,7 @@ regard_status rg_program_key(const rg_program *program, const rg_source *source,
     const rg_nvrtc_file *compiler = NULL;
     RG_TRY(rg_nvrtc_find(&compiler));
     rg_sha256 hash = rg_sha256_start();
-    add_text(&hash, compiler->path);
-    add_number(&hash, compiler->bytes);
-    add_number(&hash, compiler->seconds);
-    add_number(&hash, compiler->nanoseconds);
+    rg_sha256_add(&hash, &compiler->identity, sizeof compiler->identity);
     for (const char *const *option = rg_nvrtc_options; *option; option++) add_text(&hash, *option);
     add_number(&hash, target);
     add_text(&hash, rg_target_suffix(target));

@@ -12,6 +12,8 @@
 
 enum { MAX_CONSTANTS = 96, MAX_OPTIONS = MAX_CONSTANTS + 16, OPTION_BYTES = 96 };
 
+enum { OLDEST_ARCHITECTURE = 80, EVERY_INSTRUCTION_VERSION = 12040 }; /* the last to come was mma with FP8 */
+
 typedef struct {
     RG_NVRTC_FUNCTIONS(RG_FUNCTION_POINTER)
     const char *path;
@@ -23,6 +25,13 @@ typedef struct {
     char texts[MAX_OPTIONS][OPTION_BYTES];
     int count;
 } option_list;
+
+/* What NVRTC compiles for. The kernel's TARGET is always the chip itself. */
+typedef struct {
+    int number;
+    const char *suffix;
+    bool is_ptx;
+} architecture;
 
 /* C++20 has C's designated initialisers. Without the source's folder in the include path, no file on disk is read. */
 const char *const rg_nvrtc_options[] = {"--std=c++20", "--no-source-include", "--ptxas-options=-v", NULL};
@@ -72,9 +81,10 @@ static char *next_option(option_list *options) {
     return text;
 }
 
-static void list_options(const rg_program *program, int target, option_list *options) {
+static void list_options(const rg_program *program, int target, architecture form, option_list *options) {
     options->count = 0;
-    (void)snprintf(next_option(options), OPTION_BYTES, "--gpu-architecture=sm_%d%s", target, rg_target_suffix(target));
+    (void)snprintf(next_option(options), OPTION_BYTES, "--gpu-architecture=%s_%d%s", form.is_ptx ? "compute" : "sm",
+                   form.number, form.suffix);
     (void)snprintf(next_option(options), OPTION_BYTES, "-DTARGET=%d", target);
     for (int i = 0; i < program->constant_count; i++)
         (void)snprintf(next_option(options), OPTION_BYTES, "-D%s=%d", program->constants[i].macro,
@@ -102,34 +112,60 @@ static regard_status create_program(const rg_program *program, const char *sourc
     return error ? rg_fail(REGARD_DEVICE_ERROR, "nvrtcCreateProgram failed with error %d", error) : REGARD_OK;
 }
 
-static regard_status explain_failure(const rg_program *program, int target, int error, const char *log) {
-    if (error != RG_NVRTC_ERROR_INVALID_OPTION || !strstr(log, "architecture"))
-        return rg_fail(REGARD_DEVICE_ERROR, "NVRTC %d.%d failed with error %d on %s for sm_%d:\n%s", nvrtc.major,
-                       nvrtc.minor, error, program->name, target, log);
+static regard_status ask_for_nvrtc_that_knows(const rg_program *program, int target) {
     const char *needed = rg_target_first_nvrtc(target);
-    return rg_fail(REGARD_DEVICE_ERROR, "NVRTC %d.%d (%s) does not know sm_%d: install NVRTC %s%s", nvrtc.major,
-                   nvrtc.minor, nvrtc.path, target, needed ? needed : "from a CUDA release that supports this GPU",
-                   needed ? " or later" : "");
+    return rg_fail(REGARD_DEVICE_ERROR, "NVRTC %d.%d (%s) does not know sm_%d, as it must for %s: install NVRTC %s%s",
+                   nvrtc.major, nvrtc.minor, nvrtc.path, target, program->name,
+                   needed ? needed : "from a CUDA release that supports this GPU", needed ? " or later" : "");
 }
 
-/* `error` is that of the compilation, which leaves a log either way. */
-static regard_status collect(const rg_program *program, int target, void *handle, int error, rg_binary *binary) {
-    size_t cubin_bytes = 0;
+static regard_status explain_failure(const rg_program *program, int target, bool is_known, int error, const char *log) {
+    bool lacks_instruction = strstr(log, "ptxas application ptx input") != NULL;
+    if (lacks_instruction && !is_known) return ask_for_nvrtc_that_knows(program, target);
+    if (lacks_instruction && nvrtc.version < EVERY_INSTRUCTION_VERSION)
+        return rg_fail(REGARD_DEVICE_ERROR,
+                       "NVRTC %d.%d (%s) lacks an instruction that %s needs on sm_%d: install NVRTC 12.4 or later",
+                       nvrtc.major, nvrtc.minor, nvrtc.path, program->name, target);
+    return rg_fail(REGARD_DEVICE_ERROR, "NVRTC %d.%d failed with error %d on %s for sm_%d:\n%s", nvrtc.major,
+                   nvrtc.minor, error, program->name, target, log);
+}
+
+/* `error` is that of the compilation, which leaves a log either way. Returns it, or a later one. */
+static int collect(void *handle, bool is_ptx, int error, rg_binary *binary) {
+    size_t code_bytes = 0;
     size_t log_capacity = 0;
-    if (!error) error = nvrtc.nvrtcGetCUBINSize(handle, &cubin_bytes);
+    if (!error) error = (is_ptx ? nvrtc.nvrtcGetPTXSize : nvrtc.nvrtcGetCUBINSize)(handle, &code_bytes);
     if (nvrtc.nvrtcGetProgramLogSize(handle, &log_capacity) != 0) log_capacity = 0;
-    char *data = calloc(cubin_bytes + log_capacity + 1, 1);
-    if (!data) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory for the cubin of %s", program->name);
-    char *log = data + cubin_bytes;
-    if (!error) error = nvrtc.nvrtcGetCUBIN(handle, data);
+    char *data = calloc(code_bytes + log_capacity + 1, 1);
+    if (!data) return error;
+    char *log = data + code_bytes;
+    if (!error) error = (is_ptx ? nvrtc.nvrtcGetPTX : nvrtc.nvrtcGetCUBIN)(handle, data);
     if (log_capacity) (void)nvrtc.nvrtcGetProgramLog(handle, log);
-    if (error) {
-        regard_status status = explain_failure(program, target, error, log);
-        free(data);
-        return status;
+    *binary = (rg_binary){data, code_bytes, strlen(log)};
+    return error;
+}
+
+/* Succeeds with no data if NVRTC does not know the architecture. */
+static regard_status compile_as(const rg_program *program, const char *source, int target, architecture form,
+                                rg_binary *binary) {
+    void *handle = NULL;
+    option_list options;
+    rg_binary result = {0};
+    RG_TRY(create_program(program, source, &handle));
+    list_options(program, target, form, &options);
+    int error = collect(handle, form.is_ptx, nvrtc.nvrtcCompileProgram(handle, options.count, options.list), &result);
+    (void)nvrtc.nvrtcDestroyProgram(&handle);
+    if (!result.data) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory for the cubin of %s", program->name);
+    if (!error) {
+        *binary = result;
+        return REGARD_OK;
     }
-    *binary = (rg_binary){data, cubin_bytes, strlen(log)};
-    return REGARD_OK;
+    const char *log = result.data + result.cubin_bytes;
+    regard_status status = error == RG_NVRTC_ERROR_INVALID_OPTION && strstr(log, "architecture")
+                               ? REGARD_OK
+                               : explain_failure(program, target, form.number == target, error, log);
+    free(result.data);
+    return status;
 }
 
 regard_status rg_nvrtc_compile(const rg_program *program, const char *source, int target, rg_binary *binary) {
@@ -137,13 +173,12 @@ regard_status rg_nvrtc_compile(const rg_program *program, const char *source, in
         return rg_fail(REGARD_INVALID, "%s has %d constants, but may have at most %d", program->name,
                        program->constant_count, MAX_CONSTANTS);
     int version = 0;
-    void *handle = NULL;
-    option_list options;
     RG_TRY(rg_nvrtc_version(&version));
-    RG_TRY(create_program(program, source, &handle));
-    list_options(program, target, &options);
-    int error = nvrtc.nvrtcCompileProgram(handle, options.count, options.list);
-    regard_status status = collect(program, target, handle, error, binary);
-    (void)nvrtc.nvrtcDestroyProgram(&handle);
-    return status;
+    *binary = (rg_binary){0};
+    RG_TRY(compile_as(program, source, target, (architecture){target, rg_target_suffix(target), false}, binary));
+
+    /* A chip runs the cubins of the first chip of its major version, and its driver compiles any earlier PTX. */
+    for (int number = (target - 1) / 10 * 10; !binary->data && number >= OLDEST_ARCHITECTURE; number -= 10)
+        RG_TRY(compile_as(program, source, target, (architecture){number, "", number / 10 < target / 10}, binary));
+    return binary->data ? REGARD_OK : ask_for_nvrtc_that_knows(program, target);
 }

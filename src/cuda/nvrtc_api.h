@@ -20,6 +20,8 @@ enum { RG_NVRTC_ERROR_INVALID_OPTION = 5, RG_NVRTC_ERROR_COMPILATION = 6 };
     X(nvrtcGetProgramLog, (void *program, char *log))                                                                  \
     X(nvrtcGetCUBINSize, (void *program, size_t *bytes))                                                               \
     X(nvrtcGetCUBIN, (void *program, char *cubin))                                                                     \
+    X(nvrtcGetPTXSize, (void *program, size_t *bytes))                                                                 \
+    X(nvrtcGetPTX, (void *program, char *ptx))                                                                         \
     X(nvrtcDestroyProgram, (void **program))
 
 #endif

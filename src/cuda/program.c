@@ -50,12 +50,13 @@ regard_status rg_cuda_compile(const rg_program *program, int target, regard_comp
 
 /* ---- Loading ---- */
 
-/* Never freed: a captured graph may launch the kernel after every plan is gone. */
+/* Never freed: a captured graph may launch the kernel after every plan is gone. The driver's handle belongs to no
+ * context, so it serves in whichever one a launch names, and after a reset of the device. */
 typedef struct kernel {
     struct kernel *next;
-    pthread_mutex_t mutex; /* guards the binary and the functions, so that other kernels compile meanwhile */
+    pthread_mutex_t mutex; /* guards the binary and the handle, so that other kernels compile meanwhile */
     rg_binary binary;
-    void *functions[RG_MAX_DEVICES];
+    void *handle;
     int target;
     char name[];
 } kernel;
@@ -84,7 +85,7 @@ static kernel *find_kernel(const char *name, int target) {
     return found;
 }
 
-static regard_status explain_load_failure(const rg_program *program, int error) {
+static regard_status explain_load_failure(const rg_program *program) {
     int compiler = 0;
     int driver_major = rg_driver.version / 1000;
     if (rg_nvrtc_version(&compiler) == REGARD_OK && compiler / 1000 > driver_major)
@@ -92,41 +93,46 @@ static regard_status explain_load_failure(const rg_program *program, int error) 
                        "the driver serves CUDA %d, and cannot load kernels from NVRTC %d: update the driver, or "
                        "install NVRTC %d and set REGARD_NVRTC to its file",
                        driver_major, compiler / 1000, driver_major);
-    rg_driver_fail(error, "cuModuleLoadData");
     return rg_fail(REGARD_DEVICE_ERROR, "cannot load %s: %s", program->name, regard_last_error());
 }
 
-static regard_status load_in_context(const rg_program *program, const void *cubin, void **function) {
-    void *module = NULL;
+static regard_status load_library(const rg_program *program, const void *code, void **handle) {
+    void *library = NULL;
     void *found = NULL;
-    int error = rg_driver.cuModuleLoadData(&module, cubin);
-    if (error) return explain_load_failure(program, error);
-    RG_TRY(RG_DRIVER(cuModuleGetFunction, &found, module, program->entry));
-    if (program->shared_bytes)
-        RG_TRY(RG_DRIVER(cuFuncSetAttribute, found, RG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                         program->shared_bytes));
-    *function = found;
+    RG_TRY(RG_DRIVER(cuLibraryLoadData, &library, code, NULL, NULL, 0, NULL, NULL, 0));
+    RG_TRY(RG_DRIVER(cuLibraryGetKernel, &found, library, program->entry));
+    *handle = found;
     return REGARD_OK;
 }
 
-static regard_status load_on_device(const rg_program *program, const void *cubin, int index, void **function) {
-    int mode = rg_capture_relax();
+/* The driver would otherwise load the kernel into the current context at its first launch. */
+static regard_status load_in_context(const rg_program *program, void *handle, int index) {
+    int device = 0;
+    void *function = NULL;
+    RG_TRY(rg_driver_find_device(index, &device));
+    if (program->shared_bytes)
+        RG_TRY(RG_DRIVER(cuKernelSetAttribute, RG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                         program->shared_bytes, handle, device));
+    return RG_DRIVER(cuKernelGetFunction, &function, handle);
+}
+
+static regard_status load_on_device(const rg_program *program, kernel *slot, int index) {
     void *previous = NULL;
-    regard_status status = rg_cuda_enter(index, &previous);
-    if (status == REGARD_OK) {
-        status = load_in_context(program, cubin, function);
-        rg_cuda_leave(previous);
-    }
-    rg_capture_restore(mode);
-    return status;
+    RG_TRY(rg_cuda_enter(index, &previous));
+    regard_status status = slot->handle ? REGARD_OK : load_library(program, slot->binary.data, &slot->handle);
+    if (status == REGARD_OK) status = load_in_context(program, slot->handle, index);
+    rg_cuda_leave(previous);
+    return status == REGARD_OK ? REGARD_OK : explain_load_failure(program);
 }
 
 static regard_status ensure_loaded(const rg_program *program, kernel *slot, int index) {
-    if (slot->functions[index]) return REGARD_OK;
     rg_cache_entry entry;
     bool cached = false;
     if (!slot->binary.data) RG_TRY(get_binary(program, slot->target, &entry, &slot->binary, &cached));
-    return load_on_device(program, slot->binary.data, index, &slot->functions[index]);
+    int mode = rg_capture_relax();
+    regard_status status = load_on_device(program, slot, index);
+    rg_capture_restore(mode);
+    return status;
 }
 
 regard_status rg_cuda_load(const rg_program *program, int device_index, void **function) {
@@ -136,7 +142,7 @@ regard_status rg_cuda_load(const rg_program *program, int device_index, void **f
     if (!slot) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory to load %s", program->name);
     pthread_mutex_lock(&slot->mutex);
     regard_status status = ensure_loaded(program, slot, device_index);
-    *function = slot->functions[device_index];
+    *function = slot->handle;
     pthread_mutex_unlock(&slot->mutex);
     return status;
 }

@@ -1,6 +1,8 @@
 /* A driver with two GPUs that runs nothing and prints what it is asked. Like the real one, it needs a current context,
- * and as during a stream capture it loads modules only in the relaxed mode. Threads start in a foreign context.
+ * and as during a stream capture it allocates only in the relaxed mode. A module lives in one context, until a reset.
+ * A stream is the name of its context.
  *
+ * Threads start in the context that MOCK_CONTEXT names, or else in that of a third GPU.
  * MOCK_TARGET, MOCK_VERSION and MOCK_INIT_ERROR change what it reports. */
 #include <inttypes.h>
 #include <stdio.h>
@@ -12,10 +14,29 @@
 #define DECLARE(name, parameters) int name parameters;
 RG_DRIVER_FUNCTIONS(DECLARE)
 
-enum { INVALID_IMAGE = 200, INVALID_CONTEXT = 201, CAPTURE_UNSUPPORTED = 900 };
+int cuDevicePrimaryCtxReset_v2(int device);
 
-static char context_names[][16] = {"primary0", "primary1", "foreign"};
-static _Thread_local void *current = context_names[2];
+enum { INVALID_IMAGE = 200, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, DESTROYED = 709, CAPTURE_UNSUPPORTED = 900 };
+
+typedef struct {
+    const char *name;
+    int device;
+    int resets, is_destroyed;
+} mock_context;
+
+/* A module, a library or the kernel in one. A library has no context. */
+typedef struct {
+    const mock_context *context;
+    int resets;
+} mock_code;
+
+static mock_context contexts[] = {{.name = "primary0"},
+                                  {.name = "primary1", .device = 1},
+                                  {.name = "green1", .device = 1},
+                                  {.name = "created1", .device = 1},
+                                  {.name = "foreign", .device = 2}};
+static _Thread_local mock_context *chosen;
+static _Thread_local int has_chosen;
 static _Thread_local int capture_mode = RG_CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 static int setting(const char *name, int fallback) {
@@ -23,7 +44,21 @@ static int setting(const char *name, int fallback) {
     return text ? (int)strtol(text, NULL, 10) : fallback;
 }
 
-static int check_context(void) { return current == context_names[2] ? INVALID_CONTEXT : 0; }
+static mock_context *context_named(const char *name) {
+    for (size_t i = 0; i < sizeof contexts / sizeof *contexts; i++)
+        if (strcmp(contexts[i].name, name) == 0) return &contexts[i];
+    return NULL;
+}
+
+static mock_context *current(void) {
+    const char *first = getenv("MOCK_CONTEXT");
+    return has_chosen ? chosen : context_named(first ? first : "foreign");
+}
+
+static int check_context(void) {
+    if (!current() || current()->device == 2) return INVALID_CONTEXT;
+    return current()->is_destroyed ? DESTROYED : 0;
+}
 
 static int give(int *result, int value) {
     *result = value;
@@ -40,21 +75,30 @@ int cuDriverGetVersion(int *version) { return give(version, setting("MOCK_VERSIO
 int cuDeviceGetCount(int *count) { return give(count, 2); }
 int cuDeviceGet(int *device, int ordinal) { return give(device, ordinal); }
 int cuDeviceGetName(char *name, int capacity, int device) { return snprintf(name, capacity, "Mock %d", device) < 0; }
-int cuDevicePrimaryCtxRetain(void **context, int device) { return give_handle(context, context_names[device]); }
-int cuCtxGetCurrent(void **context) { return give_handle(context, current); }
+int cuCtxGetCurrent(void **context) { return give_handle(context, current()); }
+int cuCtxGetDevice(int *device) { return current() ? give(device, current()->device) : INVALID_CONTEXT; }
 
-int cuCtxGetDevice(int *device) {
-    return check_context() ? INVALID_CONTEXT : give(device, current != context_names[0]);
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+    contexts[device].is_destroyed = 0;
+    return give_handle(context, &contexts[device]);
+}
+
+int cuDevicePrimaryCtxReset_v2(int device) {
+    puts("reset");
+    contexts[device].resets++;
+    contexts[device].is_destroyed = 1;
+    return 0;
 }
 
 int cuCtxGetId(void *context, unsigned long long *id) {
-    *id = (uintptr_t)context;
-    return 0;
+    const mock_context *asked = context;
+    *id = (unsigned long long)(asked - contexts) + 100ULL * (unsigned)asked->resets;
+    return asked->is_destroyed ? DESTROYED : 0;
 }
 
 int cuMemHostRegister_v2(void *memory, size_t bytes, unsigned flags) {
     if (capture_mode != RG_CU_STREAM_CAPTURE_MODE_RELAXED) return CAPTURE_UNSUPPORTED;
-    printf("register %zu bytes, flags %u\n", bytes, flags);
+    printf("register %zu bytes in %s, flags %u\n", bytes, current() ? current()->name : "none", flags);
     return memory ? check_context() : 1;
 }
 
@@ -79,8 +123,10 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 
 int cuCtxSetCurrent(void *context) {
-    printf("context %s\n", (const char *)context);
-    return give_handle(&current, context);
+    chosen = context;
+    has_chosen = 1;
+    printf("context %s\n", chosen ? chosen->name : "none");
+    return 0;
 }
 
 int cuThreadExchangeStreamCaptureMode(int *mode) {
@@ -90,12 +136,26 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return give(mode, before);
 }
 
-int cuModuleLoadData(void **module, const void *image) {
+static int load(void **handle, const void *image, const mock_context *context) {
     if (capture_mode != RG_CU_STREAM_CAPTURE_MODE_RELAXED) return CAPTURE_UNSUPPORTED;
-    if (memcmp(image, "\177ELF", 4) != 0 || setting("MOCK_VERSION", 99000) < 12000) return INVALID_IMAGE;
-    puts("module");
-    *module = current;
-    return check_context();
+    const char *ptx_target = strstr(image, ".target");
+    if ((memcmp(image, "\177ELF", 4) != 0 && !ptx_target) || setting("MOCK_VERSION", 99000) < 12000)
+        return INVALID_IMAGE;
+    mock_code *code = malloc(sizeof *code);
+    if (!code) abort();
+    *code = (mock_code){context, context ? context->resets : 0};
+    printf("%s\n", context ? "module" : "library");
+    if (ptx_target) printf("%.*s\n", (int)strcspn(ptx_target, "\n"), ptx_target);
+    return give_handle(handle, code);
+}
+
+int cuModuleLoadData(void **module, const void *image) {
+    return check_context() ? check_context() : load(module, image, current());
+}
+
+int cuLibraryLoadData(void **library, const void *code, int *jit_options, void **jit_values, unsigned jit_count,
+                      int *options, void **values, unsigned count) {
+    return jit_options || jit_values || jit_count || options || values || count ? 1 : load(library, code, NULL);
 }
 
 int cuModuleGetFunction(void **function, void *module, const char *name) {
@@ -103,12 +163,35 @@ int cuModuleGetFunction(void **function, void *module, const char *name) {
     return give_handle(function, module);
 }
 
+int cuLibraryGetKernel(void **kernel, void *library, const char *name) {
+    return cuModuleGetFunction(kernel, library, name);
+}
+
+int cuKernelGetFunction(void **function, void *kernel) {
+    if (capture_mode != RG_CU_STREAM_CAPTURE_MODE_RELAXED) return CAPTURE_UNSUPPORTED;
+    if (check_context()) return check_context();
+    printf("into %s\n", current()->name);
+    return give_handle(function, kernel);
+}
+
+static int check_code(const mock_code *code, const mock_context *context) {
+    return !code->context || (code->context == context && code->resets == context->resets) ? 0 : INVALID_HANDLE;
+}
+
 int cuFuncSetAttribute(void *function, int attribute, int value) {
     printf("attribute %d = %d\n", attribute, value);
-    return function == current ? 0 : INVALID_CONTEXT;
+    return check_code(function, current());
+}
+
+int cuKernelSetAttribute(int attribute, int value, void *kernel, int device) {
+    printf("attribute %d = %d on device %d\n", attribute, value, device);
+    return kernel ? 0 : INVALID_HANDLE;
 }
 
 int cuLaunchKernelEx(const rg_cu_launch_config *config, void *function, void **parameters, void **extra) {
+    if (check_context()) return check_context();
+    const mock_context *context = config->stream ? context_named(config->stream) : current();
+    printf("work in %s\n", context->name);
     printf("launch grid %u %u %u, block %u %u %u, shared %u, parameter %d\n", config->grid[0], config->grid[1],
            config->grid[2], config->block[0], config->block[1], config->block[2], config->shared_bytes,
            *(int *)parameters[0]);
@@ -117,7 +200,7 @@ int cuLaunchKernelEx(const rg_cu_launch_config *config, void *function, void **p
         unsigned more = config->attributes[i].id == RG_CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ? words[1] * words[2] : 1;
         printf("with %d = %u\n", config->attributes[i].id, words[0] * more);
     }
-    return function == current && !extra ? 0 : INVALID_CONTEXT;
+    return extra ? 1 : check_code(function, context);
 }
 
 int cuMemsetD8Async(uint64_t address, unsigned char value, size_t bytes, void *stream) {

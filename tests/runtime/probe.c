@@ -3,6 +3,7 @@
  *     probe compile|load|system|hash [name=value ...]
  *
  * main, outer, inner and unused set the text of a source; the other settings are in `settings` below. */
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,13 +29,21 @@ const rg_source rg_sources[] = {{"family/main.cu", texts[0]},
 static struct {
     int target, value, threads, device;
     int distinct; /* each thread gets its own program */
+    int resets;   /* of the device; it loads and launches again after each */
+    int mailbox;  /* how often it asks for it after each launch */
+    char *stream;
     bool load;
 } settings = {.target = 90, .threads = 1};
 
 static regard_status load_and_launch(const rg_program *program) {
     struct timespec start;
     struct timespec end;
-    rg_launch launch = {.grid = {4, 3, 2}, .threads = 128, .shared_bytes = 65536, .cluster = 2, .overlap = true};
+    rg_launch launch = {.grid = {4, 3, 2},
+                        .threads = 128,
+                        .shared_bytes = 65536,
+                        .cluster = 2,
+                        .overlap = true,
+                        .stream = settings.stream};
     rg_map_shape shape = {texts, 2, 3, {64, 100, 7}, {1, 128, 12800}, {64, 32, 1}, 128};
     _Alignas(64) char map[128];
     const int parameter = 42;
@@ -53,6 +62,30 @@ static regard_status load_and_launch(const rg_program *program) {
     return status;
 }
 
+/* Leaves a mark in it. */
+static regard_status print_mailbox(void) {
+    void *address = NULL;
+    bool was_made = rg_cuda_mailbox_if_made(settings.device);
+    regard_status status = rg_cuda_mailbox(settings.device, &address);
+    if (status != REGARD_OK) return status;
+    int *words = address;
+    printf("mailbox made before %d, same address %d, holds %d\n", was_made,
+           address == rg_cuda_mailbox_if_made(settings.device), words[0]);
+    words[0] = 7;
+    return REGARD_OK;
+}
+
+static regard_status launch_between_resets(const rg_program *program) {
+    for (int resets = 0;; resets++) {
+        regard_status status = load_and_launch(program);
+        for (int i = 0; i < settings.mailbox && status == REGARD_OK; i++) status = print_mailbox();
+        if (status != REGARD_OK || resets == settings.resets) return status;
+        int (*reset)(int) = NULL;
+        *(void **)&reset = dlsym(dlopen(getenv("REGARD_CUDA_DRIVER"), RTLD_NOW), "cuDevicePrimaryCtxReset_v2");
+        if (!reset || reset(settings.device) != 0) abort();
+    }
+}
+
 static void *work(void *argument) {
     int *thread = argument;
     rg_constant constant = {"VALUE", settings.value + settings.distinct * *thread};
@@ -61,7 +94,7 @@ static void *work(void *argument) {
     rg_program program = {name, "family/main.cu", "kernel", &constant, 1, 65536};
     regard_compilation result = {.size = sizeof result};
     regard_status status =
-        settings.load ? load_and_launch(&program) : rg_cuda_compile(&program, settings.target, &result);
+        settings.load ? launch_between_resets(&program) : rg_cuda_compile(&program, settings.target, &result);
     if (status != REGARD_OK)
         (void)fprintf(stderr, "%s\n", regard_last_error());
     else if (!settings.load)
@@ -82,6 +115,9 @@ static void set(char *name) {
     if (strcmp(name, "threads") == 0) settings.threads = number < MAX_THREADS ? number : MAX_THREADS;
     if (strcmp(name, "device") == 0) settings.device = number;
     if (strcmp(name, "distinct") == 0) settings.distinct = number;
+    if (strcmp(name, "resets") == 0) settings.resets = number;
+    if (strcmp(name, "mailbox") == 0) settings.mailbox = number;
+    if (strcmp(name, "stream") == 0) settings.stream = value;
     if (strcmp(name, "folder") == 0) (void)regard_add_nvrtc_folder(value);
 }
 

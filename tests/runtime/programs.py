@@ -42,6 +42,14 @@ def nvrtc_file():
     return Path(found[1])
 
 
+def other_nvrtc(folder):
+    """One of those that `make test` installs into the build folder."""
+    found = next(BUILD.glob(f"{folder}/nvidia/*/lib/libnvrtc.so.1?"), None)
+    if not found:
+        pytest.skip(f"needs the NVRTC of `make build/{folder}`")
+    return found
+
+
 def nvdisasm_file():
     found = [*pip_files("bin/nvdisasm"), shutil.which("nvdisasm")][0]
     if not found:
@@ -61,7 +69,20 @@ def entries(result):
     return [(cached == "1", Path(path) if path else None) for cached, path in found]
 
 
-def skip_if_nvrtc_lacks(target, cache):
-    result = probe(cache, target=target)
-    if "does not know" in result.stderr:
-        pytest.skip(result.stderr.strip())
+def mock_load(cache, env=None, **settings):
+    return probe(cache, "load", env={"REGARD_CUDA_DRIVER": MOCK_DRIVER, **(env or {})}, **settings)
+
+
+def compiled_for(result):
+    """Such as sm_90a."""
+    assert result.returncode == 0, result.stderr
+    return re.search(r"for '(sm_\w+)'|$", result.stdout)[1]
+
+
+def skip_if_nvrtc_lacks(target, cache, compiler=None):
+    compiler = compiler or nvrtc_file()
+    if compiled_for(probe(cache, target=target, env={"REGARD_NVRTC": compiler})) not in (
+        f"sm_{target}",
+        f"sm_{target}a",
+    ):
+        pytest.skip(f"{compiler} does not know sm_{target}")

@@ -9,11 +9,14 @@ import shutil
 import signal
 import stat
 import struct
+import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 
-from tests.runtime.programs import TARGETS, entries, nvrtc_file, probe, skip_if_nvrtc_lacks
+from tests.runtime.programs import PROBE, TARGETS, entries, nvrtc_file, probe, run, skip_if_nvrtc_lacks
 
 TRAILER_BYTES = 48
 
@@ -38,10 +41,13 @@ def test_second_process_finds_the_entry_and_its_log(cache):
     assert list(cache.iterdir()) == [path]
 
 
-def test_folder_and_entry_are_private(cache):
+def modes(entry):
+    return stat.S_IMODE(entry.parent.stat().st_mode), stat.S_IMODE(entry.stat().st_mode)
+
+
+def test_only_the_owner_may_write_and_only_roots_cache_is_for_all_to_read(cache):
     _, path = compile_once(cache, preexec_fn=lambda: os.umask(0))
-    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert modes(path) == ((0o755, 0o644) if os.geteuid() == 0 else (0o700, 0o600))
 
 
 def test_entry_is_a_cubin_then_the_log(cache):
@@ -105,22 +111,76 @@ def test_key_covers_an_include_that_it_cannot_follow(cache):
     assert not compile_once(cache, outer=outer, inner="#define INNER 2")[0]
 
 
-def test_key_follows_the_compiler_and_a_private_folder_has_its_builtins(cache, tmp_path):
+def copy_nvrtc(folder):
     """The copy is off the loader's path, as pip's is."""
-    folder = tmp_path / "lib"
     folder.mkdir()
-    copy = shutil.copy(nvrtc_file(), folder / "libnvrtc.so.13")
     for builtins in nvrtc_file().parent.glob("libnvrtc-builtins.so.*"):
-        (folder / builtins.name).symlink_to(builtins)
-    settings = {"folder": folder, "env": {"REGARD_NVRTC": None, "LD_DEBUG": "libs"}}
-    compile_once(cache)
+        shutil.copy(builtins, folder)
+    return Path(shutil.copy(nvrtc_file(), folder / "libnvrtc.so.13"))
+
+
+def test_key_follows_the_compiler_and_a_private_folder_has_its_builtins(cache, tmp_path):
+    copy = copy_nvrtc(tmp_path / "lib")
+    settings = {"folder": copy.parent, "env": {"REGARD_NVRTC": None, "LD_DEBUG": "libs"}}
     result = probe(cache, **settings)
     assert not entries(result)[0][0]
-    assert f"calling init: {folder}/libnvrtc-builtins" in result.stderr
+    assert f"calling init: {copy.parent}/libnvrtc-builtins" in result.stderr
     assert compile_once(cache, **settings)[0]
-    os.utime(copy, (1, 1))
-    assert not compile_once(cache, **settings)[0]
+    before = copy.stat()
+    for last_byte in (b"a", b"b"):  # another size, and then other contents of the same size and time
+        with copy.open("r+b") as file:
+            os.pwrite(file.fileno(), last_byte, before.st_size)
+        os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert not compile_once(cache, **settings)[0]
     copy.unlink()
+
+
+@pytest.fixture
+def image():
+    """A folder that every user can reach, with NVRTC, the probe and a cache that is filled."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        shutil.copy(PROBE, folder)
+        os.utime(copy_nvrtc(folder / "lib"), ns=(0, 1_500_000_000_123_456_789))
+        assert not compile_in(folder, umask=0o022)[0]
+        yield folder
+
+
+def compile_in(image, cache="cache", **options):
+    env = {"REGARD_NVRTC": image / "lib/libnvrtc.so.13", "REGARD_CACHE_DIR": image / cache}
+    [entry] = entries(run(image / "probe", "compile", env=env, **options))
+    return entry
+
+
+def test_cache_serves_after_tar_and_after_a_move(image):
+    archive = subprocess.run(["tar", "--format=gnu", "-C", image, "-c", "."], capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-C", image, "-x"], input=archive, check=True)
+    assert (image / "lib/libnvrtc.so.13").stat().st_mtime_ns % 10**9 == 0
+    assert compile_in(image)[0]
+    assert compile_once(image / "cache")[0]  # with the NVRTC that was copied, whose path and time differ
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
+def test_roots_cache_serves_every_user_and_no_other_users_does(image):
+    user = {"user": 12345, "group": 12345, "extra_groups": [], "umask": 0}
+    cached, path = compile_in(image, **user)
+    assert cached
+
+    for place, mode in ((path, 0o664), (path, 0o646), (path.parent, 0o775), (path.parent, 0o757)):
+        before = place.stat().st_mode
+        place.chmod(mode)
+        assert compile_in(image, **user) == (False, None)
+        place.chmod(before)
+    for place in (path, path.parent):
+        os.chown(place, 54321, -1)
+        assert compile_in(image, **user) == (False, None)
+        os.chown(place, 0, -1)
+    assert compile_in(image, **user) == (True, path)
+
+    (image / "home").mkdir()
+    os.chown(image / "home", 12345, -1)
+    assert modes(compile_in(image, "home/cache", **user)[1]) == (0o700, 0o600)
 
 
 def flip(data, at):

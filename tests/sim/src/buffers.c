@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "host.h"
+#include "driver.h"
 
 StreamOrder stream_order;
 
@@ -47,10 +47,13 @@ bool buffer_remove(const void *allocation) {
     return false;
 }
 
-void buffers_clear(void) {
+static void remove_all(bool allocated) {
     for (size_t i = count; i-- > 0;)
-        if (!buffers[i].allocated) remove_at(i);
+        if (buffers[i].allocated == allocated) remove_at(i);
 }
+
+void buffers_clear(void) { remove_all(false); }
+void buffers_remove_allocated(void) { remove_all(true); }
 
 static bool holds(const Buffer *buffer, const void *address, size_t bytes, bool writes) {
     size_t offset = (uintptr_t)address - (uintptr_t)buffer->start;

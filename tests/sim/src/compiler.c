@@ -182,6 +182,19 @@ int nvrtcGetCUBIN(void *program, char *cubin) {
     return error;
 }
 
+/* This compiler knows every target, so nothing needs PTX of it. */
+int nvrtcGetPTXSize(void *program, size_t *bytes) {
+    (void)program;
+    *bytes = 0;
+    return NVRTC_INVALID_PROGRAM;
+}
+
+int nvrtcGetPTX(void *program, char *ptx) {
+    (void)program;
+    *ptx = 0;
+    return NVRTC_INVALID_PROGRAM;
+}
+
 int nvrtcDestroyProgram(void **program) {
     Program *destroyed = *program;
     free(destroyed->files);

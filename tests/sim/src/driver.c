@@ -9,6 +9,7 @@
 enum { L2_BYTES = 1 << 20, ALLOCATION_ALIGNMENT = 512 };
 
 static char primary_context;
+static unsigned resets;
 static _Thread_local void *current_context;
 static _Thread_local int capture_mode;
 
@@ -71,6 +72,20 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     return check_device(device);
 }
 
+int cuDevicePrimaryCtxReset_v2(int device) {
+    lock();
+    resets++;
+    buffers_remove_allocated();
+    unlock(0);
+    return check_device(device);
+}
+
+int cuCtxCreate_v2(void **context, unsigned flags, int device) {
+    (void)flags;
+    current_context = *context = malloc(1);
+    return *context ? check_device(device) : ERROR_OUT_OF_MEMORY;
+}
+
 int cuCtxGetCurrent(void **context) {
     *context = current_context;
     return 0;
@@ -87,7 +102,7 @@ int cuCtxGetDevice(int *device) {
 }
 
 int cuCtxGetId(void *context, unsigned long long *id) {
-    *id = (uintptr_t)context;
+    *id = (uintptr_t)context + resets;
     return 0;
 }
 
@@ -96,6 +111,30 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     capture_mode = *mode;
     *mode = previous;
     return 0;
+}
+
+/* ---- Libraries: a module serves in every context here, so a library is one ---- */
+
+int cuLibraryLoadData(void **library, const void *code, int *jit_options, void **jit_values, unsigned jit_count,
+                      int *options, void **values, unsigned count) {
+    lock();
+    if (jit_options || jit_values || jit_count || options || values || count)
+        return unlock(refuse(ERROR_INVALID_VALUE, "options for a library are not simulated"));
+    return unlock(module_load(code, (Module **)library));
+}
+
+int cuLibraryGetKernel(void **kernel, void *library, const char *name) {
+    return cuModuleGetFunction(kernel, library, name);
+}
+
+int cuKernelSetAttribute(int attribute, int value, void *kernel, int device) {
+    int error = check_device(device);
+    return error ? error : cuFuncSetAttribute(kernel, attribute, value);
+}
+
+int cuKernelGetFunction(void **function, void *kernel) {
+    *function = kernel;
+    return unlock(lock_in_context());
 }
 
 /* ---- Memory ---- */
@@ -176,6 +215,12 @@ int cuStreamCreate(void **stream, unsigned flags) {
 int cuStreamSynchronize(void *stream) {
     (void)stream;
     return unlock(lock_in_context());
+}
+
+int cuLaunchHostFunc(void *stream, void (*function)(void *), void *argument) {
+    (void)stream;
+    function(argument);
+    return 0;
 }
 
 int cuEventCreate(void **event, unsigned flags) {

@@ -11,8 +11,16 @@ RG_DRIVER_FUNCTIONS(DECLARE)
 RG_DRIVER_BENCH_FUNCTIONS(DECLARE)
 RG_DRIVER_GRAPH_FUNCTIONS(DECLARE)
 
+/* What only tests call. */
+DECLARE(cuCtxCreate_v2, (void **context, unsigned flags, int device))
+DECLARE(cuDevicePrimaryCtxReset_v2, (int device))
+DECLARE(cuLaunchHostFunc, (void *stream, void (*function)(void *), void *argument))
+
 /* Takes the lock even when it returns an error. */
 int lock_in_context(void);
+
+/* Kernels can then reach no allocation and no pinned memory. The memory itself is not freed. */
+void buffers_remove_allocated(void);
 
 int check_host_access(const char *what, const void *address, size_t bytes, bool writes);
 
