@@ -3,8 +3,11 @@
 import argparse
 import importlib.util
 import os
+import random
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -12,27 +15,30 @@ from pathlib import Path
 from typing import Any
 
 from bench.arguments import positive
+from bench.baseline import find_package
+from bench.peers import PEERS, choose_peers
 from bench.report import draw_chart, summary, table
-from bench.results import FAILED, PEERS, WRONG, Race, Writer, add_recorded, read_results
-from bench.shapes import DTYPES, PASSES, SHAPES, VARIATIONS, Job, Shape, read_shapes
-
-MODULES = {"fa3": "flash_attn_3", "cudnn": "cudnn", "fa2": "torch"}
+from bench.results import FAILED, WRONG, Race, Writer, add_recorded, read_results
+from bench.shapes import DTYPES, MASKS, PADDINGS, PASSES, SHAPES, VARIATIONS, Job, Shape, read_shapes
+from bench.sweep import SWEEP, draw_sweep
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("shapes", nargs="?", type=Path, default=SHAPES, help="a CSV file of problems (default: bench/shapes.csv)")
-    add("--suite", nargs="+", type=str.lower, help="only these suites")
+    add("--suite", nargs="+", type=str.lower, help="only these suites; sweep draws random problems")
+    add("--seed", type=int, help="of the suite sweep (default: a fresh one)")
     add("--rows", nargs="+", type=str.lower, metavar="PATTERN", help="only rows with these names; * and ? match")
     add("--passes", nargs="+", choices=PASSES, help="default: those that each row lists")
     add("--dtype", choices=DTYPES, help="in place of each row's own")
     add("--variations", nargs="+", choices=VARIATIONS, default=["plain"], help="run each row so (default: plain)")
     add("--tensors", type=Path, metavar="FILE", help="for the variation real: what python -m bench.tensors wrote")
     add("--engine", help="pin Regard's engine")
+    add("--baseline", type=Path, metavar="FOLDER", help="also time the Regard in this build or python folder")
     add("--peers", nargs="+", choices=(*PEERS, "none"), help="the peers to time (default: all that are installed)")
     add("--rounds", type=positive, default=15, help="replays whose median is reported (default: 15)")
-    add("--jobs", type=positive, help="processes that prepare rows (default: half of the cores, at most 8)")
+    add("--jobs", type=positive, help="processes that prepare rows (default: one a core, as far as the GPU has memory)")
     add("--timeout", type=positive, default=60, metavar="SECONDS", help="when a call counts as hung (default: 60)")
     add("--out", type=Path, default=Path("results.csv"), metavar="CSV", help="the chart goes beside it, as a PNG")
     add("--list", action="store_true", help="print the chosen rows and their work, and run nothing")
@@ -40,12 +46,24 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def load_shapes(arguments: argparse.Namespace) -> list[Shape]:
+    """The file's rows, and a sweep if that is asked for and the file has no suite of its name."""
+    shapes = read_shapes(arguments.shapes)
+    if SWEEP in (arguments.suite or ()) and all(shape.suite != SWEEP for shape in shapes):
+        seed = random.randrange(10**5) if arguments.seed is None else arguments.seed
+        print(f"the sweep is that of --seed {seed}", file=sys.stderr, flush=True)
+        return shapes + draw_sweep(seed)
+    if arguments.seed is not None:
+        raise ValueError(f"--seed is {arguments.seed}, but only --suite {SWEEP} is drawn from a seed")
+    return shapes
+
+
 def select(shapes: list[Shape], arguments: argparse.Namespace) -> list[Job]:
     """The chosen rows, each with its passes. Either backward can be asked of a row that lists one."""
     suites = list(dict.fromkeys(shape.suite for shape in shapes))
     for suite in arguments.suite or ():
         if suite not in suites:
-            raise ValueError(f"--suite is {suite}; the file's suites are {', '.join(suites)}")
+            raise ValueError(f"--suite is {suite}; the file's suites are {', '.join(suites)}, and {SWEEP} is drawn")
     shapes = [shape for shape in shapes if shape.suite in (arguments.suite or suites)]
     for pattern in arguments.rows or ():
         if not any(fnmatchcase(shape.name, pattern) for shape in shapes):
@@ -87,50 +105,51 @@ def vary(jobs: list[Job], variations: Sequence[str], tensors: Path | None) -> li
     return varied
 
 
-def choose_peers(asked: Sequence[str] | None) -> list[str]:
-    installed = [peer for peer in PEERS if importlib.util.find_spec(MODULES[peer])]
-    if asked is None:
-        for peer in sorted(set(PEERS) - set(installed)):
-            print(f"{peer} is not timed: the module {MODULES[peer]} is not installed", file=sys.stderr)
-        return installed
-    for peer in set(asked) - {"none", *installed}:
-        raise ValueError(f"--peers names {peer}, but the module {MODULES[peer]} is not installed")
-    return [peer for peer in installed if peer in asked]
-
-
 def measure(jobs: list[Job], arguments: argparse.Namespace) -> list[Race]:
+    peers = choose_peers(arguments.peers)
+    baseline = find_package(arguments.baseline) if arguments.baseline else None
+    for peer in peers:
+        for variable, value in PEERS[peer].environment.items():
+            os.environ.setdefault(variable, value)
+
     # These bring in torch, which --list and --report do without.
     from tqdm import tqdm
 
-    from bench.contenders import FlashAttention2, FlashAttention3, Regard
-    from bench.cudnn_peer import Cudnn
+    from bench.contenders import Regard
     from bench.measure import GraphTimer
-    from bench.workers import Setup, WorkerLostError, run_jobs
+    from bench.schedule import run_jobs
+    from bench.workers import Setup, WorkerLostError
 
-    makers: dict[str, Any] = {"fa3": FlashAttention3, "cudnn": Cudnn, "fa2": FlashAttention2}
-    contenders = {peer: makers[peer] for peer in choose_peers(arguments.peers)}
+    contenders: dict[str, Callable[[], Any]] = {peer: PEERS[peer].make for peer in peers}
+    if baseline:
+        contenders["baseline"] = partial(Regard, arguments.engine, baseline)
     contenders["regard"] = partial(Regard, arguments.engine)
     setup = Setup(GraphTimer, contenders, arguments.rounds, arguments.timeout)
-    workers = arguments.jobs or max(1, min(8, len(os.sched_getaffinity(0)) // 2))
-    total = sum(len(passes) for _, passes in jobs)
+    cells = [(shape.suite, shape.name, pass_) for shape, passes in jobs for pass_ in passes]
     tqdm.monitor_interval = 0  # no thread may be running when a worker is forked
-    races: list[Race] = []
+    done: dict[tuple[str, str, str], tuple[Race, Shape]] = {}
     writer = Writer(arguments.out)
-    with tqdm(total=total, desc="preparing", leave=False, mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
+    with (
+        tqdm(total=len(cells), desc="preparing", leave=False, mininterval=0.1 if sys.stderr.isatty() else 10) as bar,
+        closing(run_jobs(jobs, setup, arguments.jobs)) as results,
+    ):
         try:
-            for shape, race in run_jobs(jobs, setup, workers):
+            for shape, race in results:
                 add_recorded(race, shape)
                 writer.write(race, shape)
-                races.append(race)
+                done[race.suite, race.name, race.pass_] = race, shape
                 bar.set_description(shape.name, refresh=False)
-                bar.update()
+                bar.update(len(done) - bar.n)
         except WorkerLostError as error:
             raise ValueError(f"the GPU cannot be used: {error}") from None
         except KeyboardInterrupt:
-            if not races:
+            if not done:
                 raise
-            bar.write(f"interrupted after {len(races)} of {total}", file=sys.stderr)
-    return races
+            bar.write(f"interrupted after {len(done)} of {len(cells)}", file=sys.stderr)
+    ordered, writer = [done[cell] for cell in cells if cell in done], Writer(arguments.out)
+    for race, shape in ordered:  # the file again, now in the order of the rows
+        writer.write(race, shape)
+    return [race for race, _ in ordered]
 
 
 def report(races: list[Race], peers: Sequence[str], results: Path) -> None:
@@ -150,17 +169,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             peers = [peer for peer in PEERS if peer in (arguments.peers or PEERS)]
             report(read_results(*arguments.report), peers, arguments.report[0])
             return 0
-        jobs = vary(select(read_shapes(arguments.shapes), arguments), arguments.variations, arguments.tensors)
+        jobs = vary(select(load_shapes(arguments), arguments), arguments.variations, arguments.tensors)
         if arguments.list:
             for shape, passes in jobs:
                 for name in passes:
                     work = f"{shape.flop(name) / 1e9:.2f} GFLOP, {shape.bytes(name) / 1e6:.1f} MB"
-                    print(f"{shape.suite} {shape.name} {name}: {shape.dtype}, {work}")
+                    masked = " before its mask" if shape.pattern in MASKS | PADDINGS else ""
+                    print(f"{shape.suite} {shape.name} {name}: {shape.dtype}, {work}{masked}")
             return 0
         if arguments.out.resolve() == arguments.shapes.resolve():
             raise ValueError(f"--out is {arguments.out}; it must not be the shapes file")
         races = measure(jobs, arguments)
-        report(races, PEERS, arguments.out)
+        report(races, list(PEERS), arguments.out)
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -169,4 +189,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a run that is ended still reports what it has
     sys.exit(main())

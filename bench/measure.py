@@ -3,15 +3,14 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from bench.contenders import Call, Contender
+from bench.contenders import Call
 from bench.problem import Problem, difference
 from bench.results import DECLINED, FAILED, MEASURED, WRONG, Limits, Outcome
-from bench.shapes import Shape
 
 FLUSH_BYTES = 256 << 20
 WARM_UP_ROUNDS = 2
@@ -25,6 +24,9 @@ class Timer(Protocol):
     device: str
 
     def name(self) -> str: ...
+
+    def memory(self) -> int:
+        """The device's free bytes."""
 
     def limits(self) -> Limits | None: ...
 
@@ -54,6 +56,9 @@ class GraphTimer:
     def name(self) -> str:
         return torch.cuda.get_device_name()
 
+    def memory(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
     def limits(self) -> Limits:
         """The best of ten of cuBLAS's large products, and of ten copies."""
 
@@ -72,7 +77,7 @@ class GraphTimer:
         run()
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="relaxed"):
             results = run()
         return graph.replay, results
 
@@ -130,33 +135,19 @@ class Checker:
         return ""
 
 
-def race(
-    shape: Shape,
-    pass_: str,
-    contenders: Mapping[str, Contender],
-    timer: Timer,
-    rounds: int,
-    announce: Callable[[str], None],
-) -> dict[str, Outcome]:
-    """`announce` is told whose code runs next, so that a hang or a crash can be laid at the right door."""
-    problems = {asked: Problem(asked, timer.device) for asked in {shape.asked_of(name) for name in contenders}}
-    checkers = {asked: Checker(problem, pass_) for asked, problem in problems.items()}
-    outcomes: dict[str, Outcome] = {}
-    entries: dict[str, tuple[Call, Replay, str]] = {}  # the call keeps the graph's tensors alive
-    for name, contender in contenders.items():
-        announce(name)
-        try:
-            call = contender.bind(problems[shape.asked_of(name)], pass_)
-            replay, outputs = timer.capture(call.run)
-            entries[name] = call, replay, checkers[shape.asked_of(name)].complaint(name, call, replay, outputs)
-        except Exception as error:
-            outcomes[name] = outcome_of(error)
-        timer.synchronize()
+class Entry(NamedTuple):
+    """A contender that is ready to be timed."""
 
-    announce("")
+    call: Call  # keeps the graph's tensors alive
+    replay: Replay
+    complaint: str
+
+
+def race(entries: Mapping[str, Entry], timer: Timer, rounds: int) -> dict[str, Outcome]:
     shuffler = random.Random(0)
     turns = [name for _ in range(WARM_UP_ROUNDS + rounds) for name in shuffler.sample(list(entries), len(entries))]
-    times = list(zip(turns, timer.time([entries[name][1] for name in turns]), strict=True))
+    times = list(zip(turns, timer.time([entries[name].replay for name in turns]), strict=True))
+    outcomes = {}
     for name, (call, _, complaint) in entries.items():
         us = median([us for turn, us in times if turn == name][WARM_UP_ROUNDS:])
         outcomes[name] = Outcome(WRONG, us, complaint) if complaint else Outcome(MEASURED, us, call.note)

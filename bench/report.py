@@ -1,21 +1,20 @@
 """The table of times and leads, and the chart."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench.results import DERIVED, FROM_RECORD, MEASURED, WRONG, Race
+from bench.peers import PEERS
+from bench.results import DECLINED, FROM_RECORD, MEASURED, WRONG, Race
 from bench.shapes import PASSES
 
-MARKS = {DERIVED: "~", FROM_RECORD: "*", WRONG: "!"}
+MARKS = {MEASURED: "", FROM_RECORD: "*", WRONG: "!"}
 LEGEND = {
-    DERIVED: "derived: cuDNN's time in this run, times the ratio recorded on an H100",
-    FROM_RECORD: "recorded earlier on an H100: not the same run",
+    FROM_RECORD: "is, or rests on, a time recorded earlier on an H100: not the same run",
     WRONG: "the result disagrees, so the time counts in no lead",
 }
-RATIOS = {"limit": "of limit", "plain": "vs plain"}
-NAMES = {"fa3": "FlashAttention-3", "cudnn": "cuDNN", "fa2": "FlashAttention-2"}
-COLOURS = {"fa3": "#2a6fbb", "cudnn": "#4f9a3c", "fa2": "#d9822b"}
+RATIOS = {"limit": "of limit", "plain": "vs plain", "baseline": "vs base"}
 
 
 def _groups(races: Sequence[Race]) -> dict[tuple[str, str], list[Race]]:
@@ -30,7 +29,7 @@ def _time_cell(race: Race, contender: str) -> str:
     outcome = race.outcomes.get(contender)
     if outcome is None:
         return "- "
-    return f"{outcome.us:.1f}{MARKS.get(outcome.status, ' ')}" if outcome.us else f"{outcome.status} "
+    return f"{outcome.us:.1f}{MARKS.get(outcome.status, '*'):1}" if outcome.us else f"{outcome.status} "
 
 
 def mean_lead(races: Sequence[Race], peers: Sequence[str]) -> str:
@@ -39,13 +38,13 @@ def mean_lead(races: Sequence[Race], peers: Sequence[str]) -> str:
     if not led:
         return "-"
     statuses = {race.outcomes[race.fastest(peers) or ""].status for race, _ in led}
-    marks = "".join(mark for status, mark in MARKS.items() if status in statuses)
+    marks = "" if statuses == {MEASURED} else MARKS[FROM_RECORD]
     coverage = f" ({len(led)} of {len(races)} rows)" if len(led) < len(races) else ""
     return f"{geometric_mean(lead for _, lead in led):.3f}{marks}{coverage}"
 
 
 def _ratio_cells(races: Sequence[Race], columns: Sequence[str]) -> list[str]:
-    """Geometric means: Regard's share of the card's limit, and how much longer it takes than on the plain row."""
+    """Geometric means: Regard's share of the card's limit, and how much longer it takes than another contender."""
     cells = []
     for column in columns:
         ratios = [ratio for race in races if (ratio := race.ratio(column))]
@@ -59,7 +58,7 @@ def _remarks(races: Sequence[Race], contenders: Sequence[str]) -> list[str]:
     rows: dict[str, list[str]] = {}
     statuses = set()
     for race in races:
-        for contender in set(contenders) & race.outcomes.keys():
+        for contender in filter(race.outcomes.__contains__, contenders):
             outcome = race.outcomes[contender]
             statuses.add(outcome.status)
             if outcome.status != MEASURED and outcome.note:
@@ -73,31 +72,43 @@ def _remarks(races: Sequence[Race], contenders: Sequence[str]) -> list[str]:
 
 
 def table(races: Sequence[Race], peers: Sequence[str]) -> str:
-    contenders = ["regard", *(peer for peer in peers if any(peer in race.outcomes for race in races))]
     width = max(len(text) for race in races for text in (race.name, f"{race.suite} {race.pass_}"))
     lines = [f"{races[0].device}; microseconds; a lead is the fastest peer's time divided by Regard's"]
     for (suite, pass_), group in _groups(races).items():
-        ratios = [name for name in RATIOS if any(name in race.outcomes for race in group)]
-        titles = "".join(f"{name:>9} " for name in (*contenders, *map(RATIOS.get, ratios)))
+        taken = {name for race in group for name, outcome in race.outcomes.items() if outcome.status != DECLINED}
+        rivals, ratios = [peer for peer in peers if peer in taken], [name for name in RATIOS if name in taken]
+        contenders = ["regard", *taken & {"baseline"}, *rivals]
+        titles = "".join(f"{name:>10} " for name in (*contenders, *map(RATIOS.get, ratios)))
         lines += ["", f"{suite} {pass_}".ljust(width) + f"{titles}  lead"]
         for race in group:
-            cells = "".join(_time_cell(race, name).rjust(10) for name in contenders)
-            cells += "".join(f"{cell:>9} " for cell in _ratio_cells([race], ratios))
+            cells = "".join(_time_cell(race, name).rjust(11) for name in contenders)
+            cells += "".join(f"{cell:>10} " for cell in _ratio_cells([race], ratios))
             lines.append(f"{race.name:{width}}{cells}  {mean_lead([race], peers)}")
-        each = ", ".join(f"{peer} {mean_lead(group, [peer])}" for peer in contenders[1:])
+        each = ", ".join(f"{peer} {mean_lead(group, [peer])}" for peer in rivals)
         means = [f"geometric mean lead {mean_lead(group, peers)}", *([f"over {each}"] if each else [])]
         means += [f"{cell} {RATIOS[name]}" for name, cell in zip(ratios, _ratio_cells(group, ratios), strict=True)]
         lines.append("; ".join(means))
-    return "\n".join([*lines, "", *_remarks(races, [*contenders, "plain"])]).rstrip()
+    return "\n".join([*lines, "", *_remarks(races, ["regard", "baseline", "plain", *peers])]).rstrip()
 
 
 def summary(races: Sequence[Race], peers: Sequence[str]) -> str:
     """A Markdown table with a line for each suite and pass."""
-    lines = [["suite", "pass", "rows", "lead", "lowest lead", *RATIOS.values()], ["---"] * (5 + len(RATIOS))]
+    ratios = [name for name in RATIOS if any(name in race.outcomes for race in races)]
+    titles = ["suite", "pass", "rows", "declined", "lead", "lowest lead", *(RATIOS[name] for name in ratios)]
+    lines = [[*titles, "worst vs base"] if "baseline" in ratios else titles]
+    lines.append(["---"] * len(lines[0]))
     for (suite, pass_), group in _groups(races).items():
+        declined = sum(
+            race.outcomes[name].status == DECLINED for race in group for name in race.outcomes.keys() & {"regard"}
+        )
         lowest = min((race for race in group if race.lead(peers)), key=lambda race: race.lead(peers) or 0, default=None)
         leads = [mean_lead(group, peers), f"{mean_lead([lowest], peers)} {lowest.name}" if lowest else "-"]
-        lines.append([suite, pass_, str(len(group)), *leads, *_ratio_cells(group, list(RATIOS))])
+        lines.append([suite, pass_, str(len(group)), str(declined), *leads, *_ratio_cells(group, ratios)])
+        if "baseline" in ratios:
+            worst = min(group, key=lambda race: race.ratio("baseline") or math.inf)
+            lines[-1].append(
+                f"{_ratio_cells([worst], ['baseline'])[0]} {worst.name}" if worst.ratio("baseline") else "-"
+            )
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -119,17 +130,20 @@ def draw_chart(races: Sequence[Race], peers: Sequence[str], path: Path) -> None:
             lead, peer, y = race.lead(peers) or 0, race.fastest(peers), names[suite].index(race.name)
             if lead and peer:
                 hatch = "" if race.outcomes[peer].status == MEASURED else "//"
-                axes.barh(y, lead, color=COLOURS[peer], hatch=hatch, edgecolor="white", linewidth=0)
-            axes.text(lead, y, f" {lead:.2f}" if lead else " no result", va="center", fontsize=8)
+                axes.barh(y, lead, color=PEERS[peer].colour, hatch=hatch, edgecolor="white", linewidth=0)
+            status = race.outcomes["regard"].status if "regard" in race.outcomes else "no result"
+            label = f"{lead:.2f}" if lead else "no peer" if status == MEASURED else status
+            axes.text(lead, y, f" {label}", va="center", fontsize=8)
         first = all((suite, earlier) not in groups for earlier in passes[: passes.index(pass_)])
-        axes.set_yticks(range(len(names[suite])), names[suite] if first else [], fontsize=8)
+        axes.set_yticks(range(len(names[suite])), names[suite] if first else [], fontsize=8, parse_math=False)
         axes.set_ylim(len(names[suite]) - 0.4, -0.6)
         axes.set_xlim(0, 1.18 * max(1, *(race.lead(peers) or 0 for race in group)))
         axes.axvline(1, color="black", linewidth=0.8)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.set_title(f"{suite} {pass_}: mean {mean_lead(group, peers)}", fontsize=10)
-    keys = [Patch(color=COLOURS[peer], label=NAMES[peer]) for peer in peers]
-    keys.append(Patch(facecolor="grey", edgecolor="white", hatch="//", label="derived (~) or recorded (*)"))
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), fontsize=8, frameon=False)
+        axes.set_title(f"{suite} {pass_}: mean {mean_lead(group, peers)}", fontsize=10, parse_math=False)
+    fastest = {race.fastest(peers) for race in races}
+    keys = [Patch(color=PEERS[peer].colour, label=PEERS[peer].title) for peer in peers if peer in fastest]
+    keys.append(Patch(facecolor="grey", edgecolor="white", hatch="//", label="recorded (*)"))
+    figure.legend(handles=keys, loc="outside lower center", ncols=min(5, len(keys)), fontsize=8, frameon=False)
     figure.suptitle(f"Fastest peer's time divided by Regard's, {races[0].device}")
     figure.savefig(path, dpi=110)

@@ -6,22 +6,25 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from bench.peers import PEERS
 from bench.shapes import PASSES, Shape, read_shapes
 from bench.sheet import SheetError, read_sheet
 
-PEERS = ("fa3", "cudnn", "fa2")
 RECORDED = Path(__file__).with_name("h100.csv")
+RECORDED_DEVICE = "NVIDIA H100 80GB HBM3"  # the PCIe and NVL cards are slower
 
 MEASURED = "measured"
-DERIVED = "derived"  # cuDNN's time in this run, times the recorded ratio
 FROM_RECORD = "recorded"  # not the same run
 WRONG = "wrong"  # timed, but its result disagrees, so it counts in no lead
 DECLINED = "declined"
 FAILED = "failed"
 BOUND = "bound"  # of the contender "limit": worked out from the card's limits
-COUNTED = (MEASURED, DERIVED, FROM_RECORD, BOUND)
 
 COLUMNS = ("suite", "name", "pass", "dtype", "contender", "status", "us", "tflops", "gb_per_s", "device", "note")
+
+# A spreadsheet runs a cell that starts with one of the first four, and read_sheet skips a row that starts with #.
+# A leading apostrophe keeps such a cell text.
+ESCAPED = ("=", "+", "-", "@", "#", "'")
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Race:
 
     def time(self, contender: str) -> float | None:
         outcome = self.outcomes.get(contender)
-        return outcome.us if outcome and outcome.status in COUNTED else None
+        return outcome.us if outcome and outcome.status != WRONG else None
 
     def fastest(self, peers: Iterable[str] = PEERS) -> str | None:
         times = {peer: us for peer in peers if (us := self.time(peer))}
@@ -91,19 +94,12 @@ def _recorded() -> dict[tuple[Shape, str], dict[str, float]]:
 
 def add_recorded(race: Race, shape: Shape) -> None:
     """Stands the H100's record in for peers that were not timed, so that a missing peer never inflates a lead."""
-    if "H100" not in race.device and "H200" not in race.device:
+    if race.device != RECORDED_DEVICE:
         return
-    recorded = _recorded().get((shape.origin or shape, race.pass_), {})
-    cudnn = race.time("cudnn")
-    for peer, us in recorded.items():
-        if race.time(peer):
-            continue
-        own = race.outcomes.get(peer)
-        note = f"{own.status} in this run: {own.note}" if own else ""
-        if peer == "fa3" and cudnn and "cudnn" in recorded:
-            race.outcomes[peer] = Outcome(DERIVED, cudnn * us / recorded["cudnn"], note)
-        elif "H100" in race.device:
-            race.outcomes[peer] = Outcome(FROM_RECORD, us, note)
+    for peer, us in _recorded().get((shape.origin or shape, race.pass_), {}).items():
+        if not race.time(peer):
+            own = race.outcomes.get(peer)
+            race.outcomes[peer] = Outcome(FROM_RECORD, us, f"{own.status} in this run: {own.note}" if own else "")
 
 
 class Writer:
@@ -124,7 +120,8 @@ class Writer:
                 us = outcome.us
                 figures = [f"{us:.2f}", f"{flop / us / 1e6:.1f}", f"{size / us / 1e3:.0f}"] if us else ["", "", ""]
                 where = [race.suite, race.name, race.pass_, race.dtype]
-                writer.writerow([*where, contender, outcome.status, *figures, race.device, outcome.note])
+                cells = [*where, contender, outcome.status, *figures, race.device, outcome.note]
+                writer.writerow(f"'{cell}" if cell.startswith(ESCAPED) else cell for cell in cells)
         self._started = True
 
 
@@ -138,7 +135,8 @@ def read_results(*paths: Path) -> list[Race]:
 
 def _read_races(path: Path) -> dict[tuple[str, ...], Race]:
     races: dict[tuple[str, ...], Race] = {}
-    for line, row in read_sheet(path, COLUMNS):
+    for line, cells in read_sheet(path, COLUMNS):
+        row = {column: cell.removeprefix("'") for column, cell in cells.items()}
         if row["pass"] not in PASSES:
             raise SheetError(f"{path}, line {line}: pass is {row['pass']!r}; it must be one of {', '.join(PASSES)}")
         try:

@@ -1,25 +1,30 @@
-"""Spreads the rows over worker processes.
+"""A worker process, which prepares, checks and times one row at a time. schedule.py says when."""
 
-Building a cuDNN plan takes up to a second and holds the GIL, and Regard compiles on first use, so the workers prepare
-their rows side by side. After that only one works at a time, and the others leave the GPU alone. A contender that
-hangs, crashes or ruins its CUDA context costs one worker, which is replaced.
-"""
-
+import math
 import multiprocessing
+import os
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from multiprocessing.connection import Connection
 from typing import Any
 
-# A process's first backward imports this, which takes seconds. Forked workers inherit it.
-import torch.fx.experimental.symbolic_shapes  # noqa: F401
+import torch
 
-from bench.contenders import Contender
-from bench.measure import Timer, outcome_of, race
-from bench.results import FAILED, Limits, Outcome, Race
-from bench.shapes import Job, Shape
+# A process's first backward imports this, which takes seconds. Forked workers inherit it.
+import torch.fx.experimental.symbolic_shapes
+
+from bench.contenders import Call, Contender
+from bench.measure import Checker, Entry, Timer, outcome_of, race
+from bench.problem import Problem
+from bench.results import Limits, Outcome
+from bench.shapes import Shape
+
+SLOW_COMPILERS = 10  # times the timeout: nvcc and torch.compile take minutes
+TINY = Shape("", "", ("fwd", "bwd"), "bf16", 1, 2, 1, 64, 64, 64, 64, 8, 0)
 
 
 @dataclass(frozen=True)
@@ -34,62 +39,105 @@ class Setup:
         return [*self.contenders, "plain"] if shape.origin else list(self.contenders)
 
 
+@dataclass
+class Task:
+    """A row, its passes that are still to time, and the contenders that will have no time, by name and pass."""
+
+    shape: Shape
+    passes: list[str]
+    untimed: dict[tuple[str, str], Outcome] = field(default_factory=dict)
+
+
 class WorkerLostError(RuntimeError):
-    def __init__(self, reason: str, culprit: str) -> None:
-        super().__init__(reason)
-        self.culprit = culprit
+    """The worker crashed, hung or lost the device, and has been ended."""
 
 
 class Server:
-    """The worker's side. It sends ("running", contender), then ("done", value) or ("lost", reason)."""
+    """The worker's side. Each request ends with the message "done" or "lost". Before that, `run` sends:
+
+    - "running", with whose code runs next, so that a hang or a crash can be laid at the right door;
+    - "prepared", and waits for its turn, since one row at a time may fill the device's memory;
+    - for each pass "checked", waits until the other workers are still, and sends "timed".
+    """
 
     def __init__(self, setup: Setup, pipe: Connection) -> None:
         self._setup, self._pipe = setup, pipe
         self._timer = setup.timer()
         self._contenders: dict[str, Contender] = {}
+        tiny = Problem(TINY, self._timer.device)  # loads the check's kernels now, and not during a turn
+        tiny.error("bwd", (tiny.q, tiny.k, tiny.v))
 
-    def device_name(self) -> str:
-        return self._timer.name()
+    def describe(self) -> tuple[str, int]:
+        return self._timer.name(), self._timer.memory()
 
     def limits(self) -> Limits | None:
-        return self._timer.limits()
+        limits = self._timer.limits()
+        self._timer.release()
+        return limits
 
-    def prepare(self, jobs: Sequence[Job]) -> None:
-        for shape, passes in jobs:
-            for name in self._setup.names(shape):
-                for pass_ in passes:
-                    self._announce(name)
-                    with suppress(Exception):  # the race meets the same error, and reports it
-                        self._contender(name).prepare(shape.asked_of(name), pass_)
-                    self._timer.synchronize()
-            self._timer.release()
+    def run(self, task: Task) -> None:
+        self._run(task)
+        self._timer.release()
 
-    def race(self, shape: Shape, pass_: str, names: Sequence[str]) -> dict[str, Outcome]:
-        outcomes, contenders = {}, {}
-        for name in names:
-            self._announce(name)
-            try:
-                contenders[name] = self._contender(name)
-            except Exception as error:
-                outcomes[name] = outcome_of(error)
-        self._announce("")
-        timer, rounds = self._timer, self._setup.rounds
-        outcomes |= race(shape, pass_, contenders, timer, rounds, self._announce)
-        timer.release()
-        return outcomes
+    def _run(self, task: Task) -> None:
+        problem = cache(lambda shape: Problem(shape, self._timer.device))
+        counted = problem(task.shape).counted()
+        for name in self._setup.names(task.shape):
+            for pass_ in task.passes:
+                if (name, pass_) not in task.untimed:
+                    self._prepare(task, name, problem(task.shape.asked_of(name)), pass_)
+        self._ask("prepared")
+        for pass_ in task.passes:
+            outcomes = self._race(task, problem, pass_)
+            outcomes |= {name: outcome for (name, which), outcome in task.untimed.items() if which == pass_}
+            self._pipe.send(("timed", (counted, outcomes)))
 
-    def _contender(self, name: str) -> Contender:
+    def _prepare(self, task: Task, name: str, problem: Problem, pass_: str) -> None:
+        slow = name == "flashinfer" or task.shape.flexible
+        self._announce(name, pass_, SLOW_COMPILERS if slow else 1)
+        try:
+            self._bind(name, problem, pass_).run()
+        except torch.OutOfMemoryError:  # there may be more in the row's turn
+            pass
+        except Exception as error:
+            task.untimed[name, pass_] = outcome_of(error)
+        self._timer.synchronize()
+        self._timer.release()
+
+    def _race(self, task: Task, problem: Callable[[Shape], Problem], pass_: str) -> dict[str, Outcome]:
+        """An error here ends the worker, since a capture that fails can spoil the next."""
+        checker = cache(lambda shape: Checker(problem(shape), pass_))
+        entries = {}
+        for name in self._setup.names(task.shape):
+            if (name, pass_) not in task.untimed:
+                self._announce(name, pass_)
+                asked = task.shape.asked_of(name)
+                call = self._bind(name, problem(asked), pass_)
+                replay, outputs = self._timer.capture(call.run)
+                entries[name] = Entry(call, replay, checker(asked).complaint(name, call, replay, outputs))
+                self._timer.synchronize()
+        self._announce("", pass_)
+        self._ask("checked")
+        return race(entries, self._timer, self._setup.rounds)
+
+    def _bind(self, name: str, problem: Problem, pass_: str) -> Call:
         if name not in self._contenders:
             self._contenders[name] = self._setup.contenders["regard" if name == "plain" else name]()
-        return self._contenders[name]
+        return self._contenders[name].bind(problem, pass_)
 
-    def _announce(self, name: str) -> None:
-        self._pipe.send(("running", name))
+    def _announce(self, name: str, pass_: str, patience: int = 1) -> None:
+        self._pipe.send(("running", (name, pass_, patience)))
+
+    def _ask(self, message: str) -> None:
+        self._pipe.send((message, None))
+        self._pipe.recv()
 
 
 def _serve(setup: Setup, pipe: Connection, parent_end: Connection) -> None:
     parent_end.close()  # so that the worker ends when its parent does
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    torch.set_num_threads(1)
     try:
         server = Server(setup, pipe)
         while True:
@@ -106,78 +154,59 @@ class Worker:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._process: multiprocessing.process.BaseProcess | None = None
+        self.running = "", ""  # a contender and a pass
+        self.hung = False
+        self.heard = 0.0  # the time of the last message either way
+        self.deadline = math.inf  # for the next message; infinite while the worker waits for the parent
 
     def send(self, method: str, *arguments: Any) -> None:
+        """Makes a request, or answers a worker that waits. A process is started if there is none."""
         if self._process is None:
             context = multiprocessing.get_context("fork")
-            self._pipe, theirs = context.Pipe()
-            self._process = context.Process(target=_serve, args=(self._setup, theirs, self._pipe), daemon=True)
+            self.pipe, theirs = context.Pipe()
+            self._process = context.Process(target=_serve, args=(self._setup, theirs, self.pipe), daemon=True)
             self._process.start()
             theirs.close()
+        self.running = "", ""
+        self._expect(1)
         with suppress(BrokenPipeError):  # receive() finds out why
-            self._pipe.send((method, arguments))
+            self.pipe.send((method, arguments))
 
-    def receive(self) -> Any:
-        culprit = ""
-        while True:
-            kind, value = "lost", f"no answer in {self._setup.timeout:g} s"
+    def receive(self) -> tuple[str, Any]:
+        """The next message, or WorkerLostError."""
+        value: Any
+        self.hung = not self.pipe.poll(max(0, self.deadline - time.monotonic()))
+        if self.hung:
+            kind, value = "lost", f"no answer in {self._patience:g} s"
+        else:
             try:
-                if self._pipe.poll(self._setup.timeout):
-                    kind, value = self._pipe.recv()
+                kind, value = self.pipe.recv()
             except (EOFError, ConnectionResetError):
-                value = "the process crashed"
-            if kind == "done":
-                return value
-            if kind == "lost":
-                self.stop()
-                raise WorkerLostError(value, culprit)
-            culprit = value
+                kind, value = "lost", "the process crashed"
+        if kind == "lost":
+            self.stop()
+            raise WorkerLostError(value)
+        if kind == "running":
+            self.running = value[:2]
+        self._expect(value[2] if kind == "running" else 1 if kind == "timed" else math.inf)
+        return kind, value
+
+    def call(self, method: str) -> Any:
+        self.send(method)
+        return self.receive()[1]
+
+    def signal(self, number: int) -> None:
+        if self._process is not None and self._process.pid and self._process.is_alive():
+            os.kill(self._process.pid, number)
 
     def stop(self) -> None:
+        self.deadline = math.inf
         if self._process is not None:
             self._process.kill()
             self._process.join()
-            self._pipe.close()
+            self.pipe.close()
             self._process = None
 
-
-def _race(worker: Worker, setup: Setup, shape: Shape, pass_: str) -> dict[str, Outcome]:
-    """Starts again without a contender that brings the worker down."""
-    failures: dict[str, Outcome] = {}
-    while names := [name for name in setup.names(shape) if name not in failures]:
-        worker.send("race", shape, pass_, names)
-        try:
-            return dict(worker.receive()) | failures
-        except WorkerLostError as lost:
-            failures |= dict.fromkeys([lost.culprit] if lost.culprit else names, Outcome(FAILED, note=str(lost)))
-    return failures
-
-
-def run_jobs(jobs: Sequence[Job], setup: Setup, worker_count: int) -> Iterator[tuple[Shape, Race]]:
-    """Raises WorkerLostError only if the device cannot be used at all."""
-    # Neighbouring rows tend to share kernels, so each worker gets a run of them.
-    count = min(worker_count, len(jobs))
-    shares = [jobs[len(jobs) * i // count : len(jobs) * (i + 1) // count] for i in range(count)]
-    workers = [Worker(setup) for _ in shares]
-    try:
-        workers[0].send("device_name")
-        for worker, share in zip(workers, shares, strict=True):
-            worker.send("prepare", share)
-        device = workers[0].receive()
-        for worker in workers:
-            with suppress(WorkerLostError):  # its replacement prepares as it goes
-                worker.receive()
-        limits = None
-        with suppress(WorkerLostError):  # as on a card with too little memory: the report then lacks that column
-            workers[0].send("limits")
-            limits = workers[0].receive()
-        for worker, share in zip(workers, shares, strict=True):
-            for shape, passes in share:
-                for pass_ in passes:
-                    outcomes = _race(worker, setup, shape, pass_)
-                    if limits and (least := limits.least_time(shape, pass_)):
-                        outcomes["limit"] = least
-                    yield shape, Race(shape.suite, shape.name, pass_, shape.dtype, device, outcomes)
-    finally:
-        for worker in workers:
-            worker.stop()
+    def _expect(self, timeouts: float) -> None:
+        self.heard, self._patience = time.monotonic(), timeouts * self._setup.timeout
+        self.deadline = self.heard + self._patience

@@ -3,26 +3,26 @@
 import multiprocessing
 import os
 import signal
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
-from bench.contenders import Call, Contender, FlashAttention2, Regard
-from bench.cudnn_peer import Graph, input_tensors
+import regard
+from bench import measure
+from bench.__main__ import main
+from bench.baseline import import_build
+from bench.contenders import Call, Contender, Regard
 from bench.problem import Problem
-from bench.results import Limits
-from bench.shapes import FEATURES, PASSES, VARIATIONS, Shape, read_shapes
-from bench.workers import Setup, WorkerLostError, run_jobs
-
-DENSE = Shape("test", "dense", PASSES, "bf16", 2, 4, 2, 40, 56, 16, 16, 15, 0)
-PACKED = replace(DENSE, name="packed", seq_kv=40, lengths=(40, 9), window_right=3)
-PAGED = replace(DENSE, name="paged", passes=("fwd",), seq_q=2, page_size=16)
-CACHE = replace(PAGED, name="cache", lengths_kv=(56, 19), cache_dtype="e4m3")
-FP8 = replace(DENSE, name="fp8", passes=("fwd",), dtype="e4m3")
-regard_on_cpu = partial(Regard, device="cpu")
+from bench.results import Limits, read_results
+from bench.schedule import run_jobs
+from bench.shapes import FEATURES, VARIATIONS
+from bench.workers import Setup, WorkerLostError
+from tests.bench.rows import BIASED, CACHE, DENSE, FP8, MASKED, MIXED, MLA, PACKED, PADDED, PAGED, SCORED
 
 
 class CountingTimer:
@@ -35,6 +35,9 @@ class CountingTimer:
 
     def name(self):
         return "CPU"
+
+    def memory(self):
+        return 1 << 40
 
     def limits(self):
         return Limits(1e6, None, 1e4)
@@ -60,7 +63,7 @@ class CountingTimer:
 
 class Faulty(Contender):
     def __init__(self, fault):
-        self.fault = fault
+        self.fault, self.binds = fault, 0
 
     def bind(self, problem, pass_):
         if self.fault == "declines":
@@ -71,9 +74,12 @@ class Faulty(Contender):
             os._exit(1)
         if self.fault == "hangs":
             signal.pause()
+        self.binds += 1
+        if self.fault == "fails in its turn" and self.binds == 2:
+            raise RuntimeError("late")
         if self.fault == "wide window":
             problem = Problem(replace(problem.shape, window_left=16), "cpu")
-        honest = regard_on_cpu().bind(problem, pass_)
+        honest = Regard().bind(problem, pass_)
 
         def run():
             results = honest.run()
@@ -98,10 +104,9 @@ def fresh():
 
 
 def test_regard_agrees_with_the_formula_on_every_kind_of_row(fresh):
-    races = fresh(
-        run, [(shape, shape.passes) for shape in (DENSE, PACKED, PAGED, CACHE, FP8)], {"regard": regard_on_cpu}
-    )
-    assert [race.name for race in races] == ["dense"] * 3 + ["packed"] * 3 + ["paged", "cache", "fp8"]
+    shapes = DENSE, PACKED, PAGED, CACHE, FP8, MIXED, MLA, MASKED, PADDED, BIASED
+    races = fresh(run, [(shape, shape.passes) for shape in shapes], {"regard": Regard})
+    assert sorted((race.name, race.pass_) for race in races) == sorted((s.name, p) for s in shapes for p in s.passes)
     for race in races:
         # The median of the third to the seventh turn: two warm the graph up.
         assert (race.outcomes["regard"].status, race.time("regard")) == ("measured", 5), race
@@ -116,14 +121,14 @@ def tensors(tmp_path_factory):
 
 def test_regard_agrees_with_the_formula_in_every_variation(fresh, tensors):
     shapes = [DENSE.varied(variation, tensors) for variation in VARIATIONS[1:]]
-    for race in fresh(run, [(shape, ("fwd", "bwd")) for shape in shapes], {"regard": regard_on_cpu}):
+    for race in fresh(run, [(shape, ("fwd", "bwd")) for shape in shapes], {"regard": Regard}):
         statuses = {name: outcome.status for name, outcome in race.outcomes.items()}
         assert statuses == {"regard": "measured", "plain": "measured", "limit": "bound"}, race
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_the_check_notices_a_feature_that_is_left_out(feature):
-    results = regard_on_cpu().bind(Problem(DENSE, "cpu"), "fwd").run()
+    results = Regard().bind(Problem(DENSE, "cpu"), "fwd").run()
     problem = Problem(DENSE.varied(feature), "cpu")
     assert problem.error("fwd", results) > problem.tolerance("fwd")
 
@@ -151,11 +156,12 @@ def test_each_fault_is_laid_at_its_contender(fresh):
         "raises": ("failed", "RuntimeError: broken"),
         "crashes": ("failed", "the process crashed"),
         "hangs": ("failed", "no answer in 4 s"),
+        "fails in its turn": ("failed", "RuntimeError: late"),
         "wide window": ("wrong", "differs from the formula"),
         "first head": ("wrong", "differs from regard"),
         "noisy": ("wrong", "two runs give different bits"),
     }
-    contenders = {"regard": regard_on_cpu} | {fault: partial(Faulty, fault) for fault in expected}
+    contenders = {"regard": Regard} | {fault: partial(Faulty, fault) for fault in expected}
     (race,) = fresh(run, [(DENSE, ("bwd-det",))], contenders, 4)
     assert race.outcomes["regard"].status == "measured"
     for fault, (status, note) in expected.items():
@@ -167,24 +173,91 @@ def test_a_missing_device_is_one_error():
         raise RuntimeError("no device")
 
     with pytest.raises(WorkerLostError, match="no device"):
-        list(run_jobs([(DENSE, ("fwd",))], Setup(timer, {"regard": regard_on_cpu}, 1, 30), 1))
+        list(run_jobs([(DENSE, ("fwd",))], Setup(timer, {"regard": Regard}, 1, 30), 1))
 
 
-@pytest.mark.parametrize("shape", [DENSE, PACKED], ids=lambda shape: shape.name)
-def test_flash_attention_2_calls_fit_the_operators(shape):
-    problem = Problem(shape, "cpu")
-    for name, tensor in vars(problem).items():
-        if isinstance(tensor, torch.Tensor):
-            setattr(problem, name, tensor.to("meta"))
-    gradients = FlashAttention2().bind(problem, "bwd-det").run()
-    assert [tensor.shape for tensor in gradients] == [problem.q.shape, problem.k.shape, problem.v.shape]
-    assert not torch.are_deterministic_algorithms_enabled()
+def test_a_row_that_regard_declines_is_reported_as_declined(fresh):
+    races = fresh(run, [(SCORED, SCORED.passes)], {"regard": Regard})
+    assert [(race.outcomes["regard"].status, race.lead()) for race in races] == [("declined", None)] * 2
 
 
-def test_cudnn_validates_every_rows_graph():
-    frontend = pytest.importorskip("cudnn", reason="nvidia-cudnn-frontend is not installed")
-    for shape in read_shapes():
-        small = PACKED if shape.lengths else PAGED if shape.page_size else FP8 if shape.fp8 else DENSE
-        filled = {*input_tensors(Problem(small, "cpu")), "o", "dQ", "dK", "dV"}
-        for pass_ in shape.passes:
-            assert set(Graph(frontend, shape, pass_, handle=0, sm_version=90).nodes) <= filled
+class HangsOnPacked(Contender):
+    def bind(self, problem, pass_):
+        if problem.shape.lengths:
+            signal.pause()
+        return Regard().bind(problem, pass_)
+
+
+def test_a_hang_holds_up_no_other_row_and_what_ran_beside_it_is_timed_again(fresh):
+    races = fresh(run, [(PACKED, ("fwd", "bwd")), (DENSE, ("fwd",))], {"peer": HangsOnPacked, "regard": Regard}, 4)
+    seen = [(race.name, race.outcomes["peer"].status, race.outcomes["regard"].status) for race in races]
+    assert seen[0] == ("dense", "measured", "measured")
+    assert sorted(seen[1:]) == [seen[0], *[("packed", "failed", "measured")] * 2]
+
+
+def stillness(folder):
+    """One worker prepares until the other has timed its row. Returns how far it got during that."""
+    ticks, timed = folder / "ticks", folder / "timed"
+
+    class Busy(Contender):
+        def bind(self, problem, pass_):
+            while problem.shape.lengths and not timed.exists():
+                with ticks.open("a") as file:
+                    file.write(".")
+                time.sleep(0.005)
+            while not ticks.exists():
+                time.sleep(0.005)
+            return Regard().bind(problem, pass_)
+
+    class Watch(CountingTimer):
+        def time(self, replays):
+            time.sleep(0.1)
+            before = ticks.stat().st_size
+            time.sleep(0.2)
+            timed.touch()
+            return [1 + ticks.stat().st_size - before] * len(replays)
+
+    jobs = [(PACKED, ("fwd",)), (DENSE, ("fwd",))]
+    return [
+        (race.name, race.time("regard") - 1) for _, race in run_jobs(jobs, Setup(Watch, {"regard": Busy}, 1, 30), 2)
+    ]
+
+
+def test_other_workers_are_still_while_a_row_is_timed(fresh, tmp_path):
+    assert fresh(stillness, tmp_path) == [("dense", 0), ("packed", 0)]
+
+
+def two_builds():
+    other = import_build(Path(regard.__file__).parent)
+    q = torch.randn(1, 8, 2, 16)
+    same = torch.equal(other.attention(q, q, q), regard.attention(q, q, q))
+    return (
+        same,
+        other._C.__file__ != regard._C.__file__,
+        other._operators.attention.name(),
+        __import__("regard") is regard,
+    )
+
+
+def test_a_baseline_shares_neither_its_library_nor_its_operators(fresh):
+    assert fresh(two_builds) == (True, True, "regard_baseline::attention", True)
+
+
+def command(*arguments):
+    measure.GraphTimer = CountingTimer
+    return main([str(argument) for argument in arguments])
+
+
+def test_the_command_from_a_shapes_file_to_its_results(fresh, tmp_path):
+    shapes, out = tmp_path / "shapes.csv", tmp_path / "out.csv"
+    shapes.write_text(
+        "name,passes,batch,heads_q,seq_q,dim_qk,pattern\n"
+        "a,fwd bwd,1,2,40,16,\nb,fwd,1,2,50,16,\n=1+1,fwd,1,1,64,16,prefix_lm 32\n$\\x$,fwd,1,1,64,16,capped_alibi 5\n"
+    )
+    build = Path(regard.__file__).parents[2]
+    assert fresh(command, shapes, "--peers", "sdpa", "--baseline", build, "--out", out, "--jobs", 2) == 0
+    races = read_results(out)
+    assert [race.name for race in races] == ["a", "a", "b", "=1+1", "$\\x$"]
+    assert [race.ratio("baseline") for race in races] == [1, 1, 1, 1, None]
+    assert [race.lead() for race in races] == [1, 1, 1, None, None]
+    assert out.with_suffix(".png").exists()

@@ -1,14 +1,16 @@
+import csv
 from dataclasses import replace
 
 import pytest
 
 from bench.__main__ import main
+from bench.peers import PEERS
 from bench.report import summary, table
-from bench.results import PEERS, Limits, Outcome, Race, Writer, add_recorded, read_results
+from bench.results import Limits, Outcome, Race, Writer, add_recorded, read_results
 from bench.shapes import read_shapes
 
 H100 = "NVIDIA H100 80GB HBM3"
-SHAPE = read_shapes()[0]  # recorded forward: cuDNN 107.3, FlashAttention-3 85.8, FlashAttention-2 176.6
+SHAPE = read_shapes()[0]  # recorded forward: cuDNN 108.9, FlashAttention-3 85.8, FlashAttention-4 86.5
 
 
 def race(shape=SHAPE, device=H100, **times):
@@ -18,11 +20,9 @@ def race(shape=SHAPE, device=H100, **times):
     return result
 
 
-def test_fa3_is_derived_from_this_runs_cudnn():
-    result = race(regard=100, cudnn=214.6, fa2=400)
-    assert result.outcomes["fa3"] == Outcome("derived", pytest.approx(171.6))
-    assert result.lead() == pytest.approx(1.716)
-    assert "1.716~" in table([result], PEERS)
+def test_only_a_lead_that_rests_on_the_record_is_marked():
+    assert "geometric mean lead 0.858*;" in table([race(regard=100, cudnn=214.6, fa4=90)], PEERS)
+    assert "geometric mean lead 0.800;" in table([race(regard=100, cudnn=214.6, fa4=80)], PEERS)
 
 
 def test_with_no_peers_the_lead_is_labelled_as_recorded():
@@ -41,7 +41,9 @@ def test_a_failed_peer_is_reported_beside_its_record():
     assert "1.000*" in text
 
 
-@pytest.mark.parametrize("other", [{"shape": replace(SHAPE, dtype="fp16")}, {"device": "NVIDIA A100"}])
+@pytest.mark.parametrize(
+    "other", [{"shape": replace(SHAPE, dtype="fp16")}, {"device": "NVIDIA H200"}, {"device": "NVIDIA H100 PCIe"}]
+)
 def test_the_record_is_only_for_its_own_problem_and_device(other):
     assert set(race(regard=1, cudnn=2, **other).outcomes) == {"regard", "cudnn"}
 
@@ -52,6 +54,27 @@ def test_the_mean_leaves_out_and_counts_rows_without_a_result():
     assert "geometric mean lead 4.000 (2 of 4 rows)" in text
     assert "regard wrong: differs" in text
     assert "regard declined: no such head dim" in text
+    assert "| window | fwd | 4 | 1 | 4.000 (2 of 4 rows) |" in summary(
+        [race(device="other", regard=us, fa2=200) for us in ours], PEERS
+    )
+
+
+def test_a_baseline_gives_each_suites_ratio_and_counts_in_no_lead():
+    races = [
+        race(replace(SHAPE, name=name), "other", regard=us, baseline=100, fa2=200)
+        for name, us in (("a", 100), ("b", 121))
+    ]
+    assert "| 1.818 | 1.653 b | +10.0% | +21.0% b |" in summary(races, PEERS)
+    assert "+10.0% vs base" in table(races, PEERS)
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1+1", "@sum(1)", "#1", "'x"])
+def test_a_name_stays_text_in_the_results(tmp_path, name):
+    original = race(replace(SHAPE, suite=name, name=name), "other", regard=Outcome("failed", note=name))
+    Writer(tmp_path / "run.csv").write(original, SHAPE)
+    (row,) = csv.DictReader((tmp_path / "run.csv").read_text().splitlines())
+    assert row["suite"] == row["name"] == row["note"] == "'" + name
+    assert read_results(tmp_path / "run.csv") == [original]
 
 
 def test_the_limit_is_the_slower_of_arithmetic_and_memory():
@@ -63,7 +86,7 @@ def test_the_limit_is_the_slower_of_arithmetic_and_memory():
 def test_a_variation_reports_its_cost_its_lead_and_its_share_of_the_limit():
     result = race(SHAPE.varied("softcap"), regard=110, plain=100, cudnn=214.6, limit=Outcome("bound", 55, "so fast"))
     assert "50% of limit; +10.0% vs plain" in table([result], PEERS)
-    assert f"| window+softcap | fwd | 1 | 1.560~ | 1.560~ {SHAPE.name} | 50% | +10.0% |" in summary([result], PEERS)
+    assert f"| window+softcap | fwd | 1 | 0 | 0.780* | 0.780* {SHAPE.name} | 50% | +10.0% |" in summary([result], PEERS)
 
 
 def test_a_later_file_replaces_a_race_whole(tmp_path):
@@ -87,8 +110,10 @@ def test_a_report_is_redrawn_from_its_csv(tmp_path, capsys):
     [
         ("--suite window", 51),
         ("--suite Window --rows b4-*-w255 --passes fwd bwd-det", 4),
-        ("--suite models decode --passes bwd-det", 10),
+        ("--suite models decode --passes bwd-det", 12),
         ("--suite window --dtype e4m3", 17),
+        ("--suite sweep", 96),
+        ("--suite sweep --seed 1 --rows *-w* --passes bwd", 16),
         ("--suite window --passes fwd --variations plain fp16 sinks", 51),
     ],
 )
@@ -101,6 +126,7 @@ def test_selection(capsys, arguments, count):
     ("arguments", "message"),
     [
         ("--suite windows", "the file's suites are window, grid"),
+        ("--seed 3", "only --suite sweep is drawn"),
         ("--rows nothing", "matches no row"),
         ("--suite fp8 --passes bwd", "only a forward"),
         ("--suite fp8 --variations alibi", "needs 16-bit rows"),

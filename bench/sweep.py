@@ -1,0 +1,77 @@
+"""Draws problems from a seed, so that speed is also measured where nobody has tuned."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import TypeVar
+
+from bench.shapes import Shape
+
+SWEEP = "sweep"
+COUNT = 48
+TOKENS = 100, 32768
+WINDOWS = 128, 8191
+MOST_HEADS = 64
+BATCH_TOKENS = 1024, 32768  # what a batch is filled to
+
+# Of one forward. They keep a sweep's timing to seconds.
+MOST_FLOP = 2e12
+MOST_BYTES = 7e8
+
+# Every sweep has the items of each list in these shares.
+MASKS = ("dense", "causal", "window")
+LAYOUTS = ("square", "square", "packed", "chunk")  # a chunk has fewer queries than keys
+GROUPS = range(1, 9)
+DIMS = (64, 64, 64, 80, 96, 128, 128, 128, 128, 192, 256, 256)
+
+T = TypeVar("T")
+
+
+def draw_sweep(seed: int) -> list[Shape]:
+    r = random.Random(seed)
+
+    def dealt(items: Sequence[T]) -> list[T]:
+        return r.sample(list(items) * (COUNT // len(items)), COUNT)
+
+    forms = dealt([(mask, layout) for mask in MASKS for layout in LAYOUTS])
+    shapes = []
+    for index, ((mask, layout), group, dim) in enumerate(zip(forms, dealt(GROUPS), dealt(DIMS), strict=True)):
+        while True:
+            shape = _draw(r, f"{seed}.{index:02}", mask, layout, group, dim)
+            if shape.flop("fwd") <= MOST_FLOP and shape.bytes("fwd") <= MOST_BYTES:
+                break
+        shapes.append(shape)
+    return shapes
+
+
+def _spread(r: random.Random, low: int, high: int) -> int:
+    """Each doubling from low to high is as likely as any other."""
+    return round(math.exp(r.uniform(math.log(low), math.log(high))))
+
+
+def _length(r: random.Random, low: int, high: int) -> int:
+    """Half are powers of two, where the range has one."""
+    length = _spread(r, low, high)
+    power = 2 ** round(math.log2(length))
+    return power if r.random() < 0.5 and low <= power <= high else length
+
+
+def _draw(r: random.Random, label: str, mask: str, layout: str, group: int, dim: int) -> Shape:
+    # The width counts a query's own key. A window hides at least a third of the longest sequence.
+    left = _length(r, WINDOWS[0] + 1, WINDOWS[1] + 1) - 1 if mask == "window" else -1
+    shortest = max(TOKENS[0] * (1 if layout == "square" else 2), left * 3 // 2)
+    keys = _length(r, shortest, TOKENS[1])
+    queries = _length(r, TOKENS[0], keys * 3 // 4) if layout == "chunk" else keys
+    heads_kv = _spread(r, 1, MOST_HEADS // group)
+    tokens = _spread(r, *BATCH_TOKENS)
+    lengths = [keys] if layout == "packed" else []
+    while lengths and (len(lengths) < 2 or sum(lengths) < tokens):
+        lengths.append(_spread(r, TOKENS[0], keys - 1))
+    r.shuffle(lengths)
+    batch = len(lengths) or max(1, tokens // keys)
+    size = {"square": f"s{keys}", "packed": f"packed{keys}", "chunk": f"q{queries}-kv{keys}"}[layout]
+    name = f"{label}-b{batch}-{size}-h{heads_kv * group}/{heads_kv}-d{dim}-{f'w{left}' if left >= 0 else mask}"
+    sizes = batch, heads_kv * group, heads_kv, queries, keys, dim, dim
+    return Shape(
+        SWEEP, name, ("fwd", "bwd"), "bf16", *sizes, left, -1 if mask == "dense" else 0, lengths=tuple(lengths)
+    )
