@@ -231,6 +231,8 @@ def random_case(backend, seed, kind="any", profiles=0):
         case = draw_shape(rng, profile, draw_forms(rng, profile, support, kind), backend.size, seed)
         mask = draw_mask(rng, max(case.lengths(case.keys)))
         case = case.but(seed=seed, **mask, **draw_values(rng, case, support))
+        if case.bias and case.bias_values == "normal" and seed % 2:
+            case = case.but(bias_values="lowest_row")
         return case.but(**draw_views(rng, case))
 
     return first_served(backend, kind, draw)
