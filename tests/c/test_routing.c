@@ -1,4 +1,5 @@
 /* The order of engines and their reasons, on a table made for the test and then on the library's own. */
+#include <stdio.h>
 #include <string.h>
 
 #include "api/route.h"
@@ -77,6 +78,65 @@ static void test_pinning(void) {
     ROUTE(&checker, "checker: chosen", on_cpu(), use_dtype(REGARD_F64));
 }
 
+static void paged(void) {
+    static const int32_t table[B * 3], lengths[B];
+    regard_tensor wide = problem.k;
+    use_pages(table, lengths);
+    problem.k = problem.v = wide;
+}
+
+static void use_fp8(void) { problem.q.dtype = problem.k.dtype = problem.v.dtype = REGARD_E4M3; }
+
+/* Every stride is then a multiple of 16 bytes, even in FP8. */
+static void widen(void) {
+    problem.dim_qk = problem.dim_v = 16;
+    problem.q = regard_bshd(memory.q, problem.q.dtype, SQ, HQ, 16);
+    problem.k = problem.v = regard_bshd(memory.k, problem.k.dtype, SKV, HKV, 16);
+}
+
+static void expect_reason(int line, const char *engine, const char *reason) {
+    regard_route route = {.size = sizeof route};
+    char words[256];
+    problem.engine = engine;
+    (void)snprintf(words, sizeof words, "%s: declines: %s\n", engine, reason);
+    CHECK(regard_forward_explain(&problem, NULL, &route) == REGARD_UNSUPPORTED);
+    check_text_at(__FILE__, line, route.text, words);
+}
+
+#define REASON(engine, reason, ...) (start(), widen(), __VA_ARGS__, expect_reason(__LINE__, engine, reason))
+
+static void test_pairs(void) {
+    static const char *const engines[] = {"hopper", "mma"};
+    for (int i = 0; i < 2; i++) {
+        REASON(engines[i], "it does not support paged (page_table) together with an FP8 q", use_fp8(), paged());
+        REASON(engines[i], "it does not support softcap together with an FP8 q", use_fp8(), problem.softcap = 1);
+        REASON(engines[i], "it does not support bias together with paged (page_table)", paged(), use_bias(),
+               problem.softcap = 1, problem.sinks = memory.values);
+        REASON(engines[i], "it does not support dropout together with FP8 k and v", problem.dropout_p = 0.5,
+               problem.k.dtype = problem.v.dtype = REGARD_E4M3);
+        REASON(engines[i],
+               "it does not support this head dim together with an FP8 q: dim_v is 8, and it takes head dims that are "
+               "multiples of 16",
+               use_fp8(), problem.dim_v = 8);
+    }
+    REASON("hopper", "it does not support bias together with batch_invariant", use_bias(),
+           problem.flags = REGARD_BATCH_INVARIANT);
+    REASON("hopper",
+           "it does not support softcap together with bias: it takes only one of softcap, bias, ALiBi and dropout at a "
+           "time",
+           use_bias(), problem.softcap = 1);
+    REASON("mma",
+           "it does not support paged (page_table) together with a strided layout: the layout of v is strided, and it "
+           "needs " RG_ALIGNED_RULE,
+           paged(), problem.v.data = &memory.v[1]);
+
+    /* An option that the engine lacks by itself is no part of a pair. */
+    REASON("hopper", "the layout of v is strided, and it needs " RG_ALIGNED_RULE, paged(), use_bias(),
+           problem.v.data = &memory.v[1]);
+    REASON("blackwell", "it does not support softcap", use_fp8(), problem.target = 100, problem.softcap = 1,
+           problem.dim_qk = problem.dim_v = 128);
+}
+
 static void test_explain(void) {
     regard_route route = {.size = sizeof route};
     reset_fixture();
@@ -119,6 +179,7 @@ static void test_describe_system(void) {
 int main(void) {
     test_reasons();
     test_pinning();
+    test_pairs();
     test_explain();
     test_describe_system();
     return check_summary();
