@@ -2,7 +2,7 @@
 
 import os
 
-from regard import _C
+from regard import _C, _flops  # noqa: F401 (it registers formulas)
 from regard._attention import attention
 from regard._explain import Route, explain
 from regard._merge import merge
