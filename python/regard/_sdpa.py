@@ -1,9 +1,12 @@
 """regard.scaled_dot_product_attention: torch's signature and meaning."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from regard._attention import attention
 
@@ -21,9 +24,14 @@ def autocast(x: Tensor) -> Tensor:
 def _leading_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[tuple[int, ...], int]:
     """The output's axes before the last two, of which the last counts heads, and the number of KV heads."""
     heads_q, heads_k, heads_v = (x.shape[-3] if x.ndim > 2 else 1 for x in (query, key, value))
-    if heads_k != heads_v and 1 not in (heads_k, heads_v):
-        raise NotImplementedError(f"key has {heads_k} heads and value has {heads_v}, but they must have the same")
     heads_kv = heads_v if heads_k == 1 else heads_k
+    if heads_k != heads_v and 1 not in (heads_k, heads_v):
+        if not enable_gqa or 0 in (heads_k, heads_v) or heads_q % heads_k or heads_q % heads_v:
+            raise ValueError(
+                f"key has {heads_k} heads and value has {heads_v}; they may differ only with enable_gqa=True, "
+                f"and if both divide query's {heads_q}"
+            )
+        heads_kv = math.lcm(int(heads_k), int(heads_v))
     if heads_q != heads_kv and 1 not in (heads_q, heads_kv) and not enable_gqa:
         raise ValueError(f"query has {heads_q} heads and key has {heads_kv}; they may differ only with enable_gqa=True")
     shapes = [tuple(x.shape[:-3]) for x in (query, key, value)]
@@ -37,6 +45,8 @@ def _leading_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool)
 def _four_axes(x: Tensor, leading: tuple[int, ...]) -> Tensor:
     """Broadcasts to `leading` and leaves one batch axis. Only several batch axes that cannot merge cost a copy."""
     if x.shape[:-2] != leading:
+        if x.ndim > 2 and x.shape[-3] not in (1, leading[-1]):  # key and value are grouped differently
+            x = x.repeat_interleave(leading[-1] // x.shape[-3], -3)
         x = x.expand(*leading, *x.shape[-2:])
     return x[None] if x.ndim == 3 else x.flatten(0, -4)
 
@@ -82,6 +92,23 @@ def translate(
     return (tensors, options), leading if max(query.ndim, key.ndim, value.ndim) > 2 else ()
 
 
+def attend_any_size(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    """torch takes no heads and head dims of 0, which the library refuses. A head or a dim of zeros stands in."""
+    _, _, heads, dim = q.shape
+    dim_v = v.shape[3]
+    if heads and dim and dim_v:
+        return attend(q, k, v, **options)
+    if k.shape[3] != dim:
+        raise ValueError(f"query has the head dim {dim} and key has {k.shape[3]}, but they must have the same")
+    q, k, v = (x if x.shape[3] else pad(x, (0, 1)) for x in (q, k, v))
+    if not heads:
+        q, k, v = (pad(x[:, :, :0], (0, 0, 0, 1)) for x in (q, k, v))
+        bias = options.get("bias")
+        if bias is not None and bias.ndim > 2 and not bias.shape[-3]:
+            options = options | {"bias": pad(bias, (0, 0, 0, 0, 0, 1))}
+    return attend(q, k, v, **options)[:, :, :heads, :dim_v]
+
+
 def restore(o: Tensor, leading: tuple[int, ...]) -> Tensor:
     o = o.transpose(1, 2)
     return o if len(leading) == 2 else o.view(*leading, *o.shape[-2:])
@@ -103,5 +130,5 @@ def scaled_dot_product_attention(
     The tensors are [..., heads, tokens, dim], their leading axes broadcast, `is_causal` is aligned top-left, and
     autocast applies. A call that no engine takes raises NotImplementedError with the reasons.
     """
-    (tensors, options), leading = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return restore(attention(*tensors, **options), leading)
+    ((q, k, v), options), leading = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return restore(attend_any_size(attention, q, k, v, options), leading)

@@ -1,12 +1,17 @@
 """Finds out ahead of a call whether an engine takes it, for callers that cannot undo what they do first."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from regard import _C
+from regard._call import Call
 from regard._explain import explain
+from regard._kernels import padded_dim
+from regard._layout import StandIn
 
 _served: set[tuple[Any, ...]] = set()
 
@@ -29,3 +34,23 @@ def require_engines(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *,
     if not route.engine or (backward and not route.backward_engine):
         raise NotImplementedError(str(route))
     _served.add(kind)
+
+
+def is_present(device: torch.device) -> bool:
+    """A graph may be traced for a device that is not there, of which routing knows nothing."""
+    return device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())
+
+
+@functools.cache
+def refusal(device: torch.device, backward: bool, *tensors: tuple[torch.dtype, int, int]) -> str | None:
+    """Why no engine takes plain attention over a q, k and v of these dtypes, head counts and head dims, or None."""
+    if device.type not in ("cpu", "cuda", "meta"):
+        return f"it has no engine for the device {device}"
+    if not is_present(device):
+        return None
+    stand_ins: list[Any] = []
+    for dtype, heads, dim in tensors:
+        code, dim = (-1, dim) if device.type == "cpu" else (device.index or 0, padded_dim(dim))
+        stand_ins.append(StandIn((1, 1, heads, dim), (heads * dim, heads * dim, dim, 1), dtype, device, code, 0))
+    routes = _C.explain(*Call(*stand_ins), False, False, 0)[: 1 + backward]
+    return next((text.rstrip() for engine, _, text in routes if not engine), None)

@@ -7,7 +7,8 @@ reaches every caller, whatever was imported first: other threads, torch.nn's lay
 import importlib
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,12 +20,15 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._contextlib import context_decorator
 
 from regard._attention import attention
-from regard._sdpa import restore, translate
-from regard._served import kind_of, require_engines
+from regard._call import make_call
+from regard._layout import empty_outputs
+from regard._sdpa import attend_any_size, restore, translate
+from regard._served import is_present, kind_of, require_engines
 
 # Inference mode skips the autograd keys.
 _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_TRACED_TYPES = (FakeTensor, FunctionalTensor)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, *_TRACED_TYPES)
 _CACHE_TAG = "+regard"
 
 _Parameters = ParamSpec("_Parameters")
@@ -36,17 +40,40 @@ _thread = threading.local()  # .in_torch: torch's own kernel is running, and may
 _warned: set[tuple[Any, ...]] = set()
 
 
+class _BadValues(Exception):
+    """Carries a ValueError about lengths, offsets or page ids past the turn to torch, whose kernels would not see it.
+
+    On a GPU they may be those of an earlier call, and the error comes only once.
+    """
+
+
+@contextmanager
+def in_torch() -> Iterator[None]:
+    """Keeps the switch from this thread's calls."""
+    before, _thread.in_torch = getattr(_thread, "in_torch", False), True
+    try:
+        yield
+    finally:
+        _thread.in_torch = before
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    """Refuses at once a call whose backward no engine takes, since by then it is too late to turn to torch."""
+    """Refuses at once what a backward or a compiled graph would refuse, since by then it is too late for torch."""
     tensors = (q, k, v, options.get("bias"))
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         require_engines(q, k, v, options, backward=True)
-    return attention(q, k, v, **options)
+    elif type(q) in _TRACED_TYPES and is_present(q.device):
+        require_engines(q, k, v, options, backward=False)
+    try:
+        return attention(q, k, v, **options)
+    except ValueError as error:
+        empty_outputs(make_call(q, k, v, **options))  # raises it again, unless it is about a tensor's values
+        raise _BadValues(error) from None
 
 
 def _dense(arguments: dict[str, Any]) -> Tensor:
-    (tensors, options), leading = translate(**arguments)
-    return restore(_attend(*tensors, **options), leading)
+    ((q, k, v), options), leading = translate(**arguments)
+    return restore(attend_any_size(_attend, q, k, v, options), leading)
 
 
 def _varlen(arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,13 +131,12 @@ def _kernel(operator: Any, key: str, name: str, ours: Callable[[dict[str, Any]],
                 if isinstance(x, Tensor) and type(x) not in _PLAIN_TYPES:
                     raise NotImplementedError(f"{argument} is a {type(x).__name__}, a tensor subclass")
             return ours(arguments)
+        except _BadValues as carrier:
+            raise carrier.args[0] from None
         except (NotImplementedError, ValueError) as error:
             reason = str(error)
-        _thread.in_torch = True
-        try:
+        with in_torch():
             result = theirs.call_boxed(keys, *args, **kwargs)  # bad input gets torch's own error, and no warning
-        finally:
-            _thread.in_torch = False
         tensors = [x for x in arguments.values() if isinstance(x, Tensor)]
         kind = (name, exception, kind_of(tensors), str(arguments["query"].shape[-1]))
         if kind not in _warned:

@@ -1,5 +1,6 @@
 import inspect
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -20,6 +21,8 @@ CALLS = {
     "causal is top-left": ([(2, 4, 33, D), (2, 4, 70, D), (2, 4, 70, D)], {"is_causal": True, "scale": 0.3}),
     "more queries": ([(1, 2, 70, D), (1, 2, 33, D), (1, 2, 33, D)], {"is_causal": True}),
     "grouped": ([(2, 6, 20, D), (2, 2, 20, D), (2, 2, 20, 32)], {"enable_gqa": True}),
+    "key and value grouped apart": ([(2, 12, 20, D), (2, 2, 30, D), (2, 3, 30, D)], {"enable_gqa": True}),
+    "value grouped less": ([(4, 20, D), (2, 30, D), (4, 30, D)], {"enable_gqa": True}),
     "two axes": ([(20, D), (30, D), (30, D)], {}),
     "three axes": ([(3, 20, D), (3, 30, D), (3, 30, D), (3, 1, 30)], {}),
     "five axes": ([(2, 3, 2, 20, D), (2, 1, 2, 30, D), (2, 1, 2, 30, D), (3, 1, 20, 30)], {}),
@@ -51,6 +54,19 @@ def test_has_torchs_meaning(device, function, name):
 
 
 @on_devices
+@pytest.mark.parametrize("function", [regard.scaled_dot_product_attention, switched], ids=["direct", "switched"])
+@pytest.mark.parametrize("empty", ["b", "h", "q", "k", "d", "v", "dv", "hd", "qk", "bhqkdv"])
+def test_sizes_of_zero(device, function, empty):
+    sizes = {"b": 2, "h": 3, "q": 5, "k": 7, "d": D, "v": 32} | dict.fromkeys(empty, 0)
+    q, k, v, mask = normal(device, *([sizes[axis] for axis in axes] for axes in ("bhqd", "bhkd", "bhkv", "bhqk")))
+    for inputs, options in (([q, k, v], {"is_causal": True}), ([q, k, v, mask], {})):
+        o, expected = function(*inputs, **options), math_attention(*inputs, **options)
+        theirs = torch.autograd.grad(expected.sum(), inputs, materialize_grads=True)
+        tolerance = {} if device == "cpu" else {"atol": 0.05, "rtol": 0.02}
+        torch.testing.assert_close((o, *torch.autograd.grad(o.sum(), inputs)), (expected, *theirs), **tolerance)
+
+
+@on_devices
 def test_boolean_masks_and_causal_biases(device):
     inputs = normal(device, *CALLS["plain"][0])
     keep = torch.rand(2, 1, 33, 70, device=device) < 0.5
@@ -75,6 +91,8 @@ def test_autocast_and_dropout(device, function):
     [
         ([(D,), (4, D), (4, D)], "query has 1 axes"),
         ([(1, 4, 8, D), (1, 2, 8, D), (1, 2, 8, D)], "only with enable_gqa=True"),
+        ([(1, 4, 8, D), (1, 2, 8, D), (1, 4, 8, D)], "key has 2 heads and value has 4"),
+        ([(1, 4, 8, 0), (1, 4, 8, 1), (1, 4, 8, D)], "head dim 0 and key has 1"),
         ([(2, 1, 8, D), (3, 1, 8, D), (3, 1, 8, D)], "must broadcast"),
     ],
 )
@@ -121,17 +139,21 @@ def test_the_switch_nests_and_turns_off():
     assert not is_on()
 
 
-@pytest.mark.parametrize(
-    ("device", "value_heads", "reason"),
-    [("cpu", 4, "key has 2 heads and value has 4"), pytest.param("cuda", 2, "[fF](loat|p)?32", marks=pytest.mark.gpu)],
-)
-def test_a_declined_call_goes_to_torch_with_one_warning(device, value_heads, reason):
-    q, k, v = (torch.randn(1, heads, 9, 24, device=device, requires_grad=True) for heads in (4, 2, value_heads))
+@on_devices
+def test_a_declined_call_goes_to_torch_with_one_warning(device):
+    """No GPU engine takes fp32. The CPU's takes every dense call, so there a refusal is put in its place."""
+    q, k, v = (torch.randn(1, heads, 9, 24, device=device, requires_grad=True) for heads in (4, 2, 2))
     call = partial(torch_attention, enable_gqa=True)
     expected = call(q, k, v)
-    with pytest.raises(NotImplementedError, match=reason):
-        regard.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-    with regard.use_in_torch(), pytest.warns(match=f"(?s)Regard declines.*{reason}") as caught:
+    if device == "cuda":
+        with pytest.raises(NotImplementedError, match="f32"):
+            regard.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    refusal = mock.patch("regard._switch.attention", side_effect=NotImplementedError("it takes no f32"))
+    with (
+        refusal if device == "cpu" else nullcontext(),
+        regard.use_in_torch(),
+        pytest.warns(match="(?s)Regard declines.*f32") as caught,
+    ):
         o = call(q, k, v)
         call(q[:, :, :5], k, v)
         with pytest.raises(RuntimeError):
@@ -139,6 +161,43 @@ def test_a_declined_call_goes_to_torch_with_one_warning(device, value_heads, rea
     assert len(caught) == 1
     assert torch.equal(o, expected)
     torch.testing.assert_close(torch.autograd.grad(o.sum(), k), torch.autograd.grad(expected.sum(), k))
+
+
+@on_devices
+@torch.no_grad()
+def test_a_declined_call_goes_to_torch_when_it_is_compiled(device):
+    x = torch.randn(1, 3, 9, 56, device=device)
+    refusal = mock.patch("regard._served.explain", partial(regard.explain, target=90))
+    with refusal, regard.use_in_torch(), pytest.warns(match="(?s)Regard declines.*f32"):
+        o = torch.compile(lambda x: torch_attention(x, x, x), backend="aot_eager", fullgraph=True)(x)
+    assert torch.equal(o, torch_attention(x, x, x))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_switch_passes_on_an_error_about_lengths(grad):
+    """On a GPU it may be that of an earlier call. A refusal of the call's own arguments is left to torch."""
+    (x,) = normal("cpu", (1, 2, 8, D), grad=grad)
+    earlier = mock.patch("regard._switch.attention", side_effect=ValueError("seqlens_kv[0] was 9"))
+    with regard.use_in_torch():
+        with earlier, pytest.raises(ValueError, match="seqlens_kv"):
+            torch_attention(x, x, x)
+        cu = torch.tensor([0, 6, 3], dtype=torch.int32)
+        with pytest.raises(ValueError, match="cu_seqlens"):
+            varlen_attn(*[x[0].transpose(0, 1)] * 3, cu, cu, 6, 6)
+        with pytest.raises(RuntimeError):
+            torch_attention(x, x[..., :8], x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [D, 20])
+def test_an_earlier_calls_bad_length_is_raised_through_the_switch(dim):
+    (x,) = normal("cuda", (1, 8, 8, dim), grad=False)
+    regard.attention(x, x, x, seqlens_kv=torch.tensor([9], dtype=torch.int32, device="cuda"))
+    torch.cuda.synchronize()
+    with regard.use_in_torch():
+        with pytest.raises(ValueError, match="seqlens_kv"):
+            torch_attention(x, x, x)
+        assert torch_attention(x, x, x).isfinite().all()
 
 
 def test_a_call_whose_backward_is_declined_goes_to_torch_at_once():
