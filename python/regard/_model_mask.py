@@ -1,105 +1,14 @@
 """Reduces the masks of Hugging Face transformers to a band, lengths and packing, once for all of a model's layers."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-
-@dataclasses.dataclass(eq=False)
-class Mask:
-    """Stands in for a [batch, 1, queries, keys] tensor, and becomes eager attention's if a model computes with it."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-    window: tuple[int | None, int | None] = (None, None)
-    align: str = "bottom_right"
-    seqlens_kv: Tensor | None = None
-    keep: Tensor | None = None  # bool: [batch, 1, 1, keys] for padding, and of the full shape for an unknown pattern
-    # Cuts the flattened batch into sequences. It says all that `keep` says of the rows that are not padding.
-    cu_seqlens: Tensor | None = None
-    longest: int | None = None
-
-    ndim = 4
-
-    def visible(self) -> Tensor:
-        """The whole mask, as bool."""
-        batch, _, queries, keys = self.shape
-        rows, columns = torch.arange(queries, device=self.device)[:, None], torch.arange(keys, device=self.device)
-        ends = keys if self.seqlens_kv is None else self.seqlens_kv.view(-1, 1, 1, 1)
-        diagonal = rows if self.align == "top_left" else rows + (ends - queries)
-        visible = columns < ends
-        if self.window[0] is not None:
-            visible = visible & (columns >= diagonal - self.window[0])
-        if self.window[1] is not None:
-            visible = visible & (columns <= diagonal + self.window[1])
-        if self.keep is not None:
-            visible = visible & self.keep
-        elif self.cu_seqlens is not None:
-            tokens = torch.arange(batch * keys, device=self.device, dtype=torch.int32)
-            sequences = torch.bucketize(tokens, self.cu_seqlens, right=True).view(batch, 1, 1, keys)
-            visible = visible & (sequences == sequences.mT)
-        return visible.expand(self.shape)
-
-    def additive(self) -> Tensor:
-        zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        return zeros.masked_fill_(~self.visible(), torch.finfo(self.dtype).min)
-
-    def to(self, target: Any = None, *args: Any, **kwargs: Any) -> "Mask | Tensor":
-        """A model that is spread over devices moves each layer's arguments with this."""
-        device = kwargs.get("device", target)
-        if args or kwargs.keys() - {"device", "non_blocking"} or not isinstance(device, (str, int, torch.device)):
-            moved: Tensor = self.additive().to(*([] if target is None else [target]), *args, **kwargs)
-            return moved
-        tensors: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return dataclasses.replace(self, device=torch.device(device), **tensors)
-
-    def dim(self) -> int:
-        return self.ndim
-
-    def contiguous(self) -> "Mask":
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.additive(), name)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Mask, Mask.additive, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-
-def _as_tensor_method(name: str) -> Callable[..., Any]:
-    return lambda mask, *args: getattr(mask.additive(), name)(*args)
-
-
-# Python looks operators up on the class, past __getattr__.
-for _name in (
-    "getitem",
-    "add",
-    "radd",
-    "sub",
-    "rsub",
-    "mul",
-    "rmul",
-    "truediv",
-    "neg",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-):
-    setattr(Mask, f"__{_name}__", _as_tensor_method(f"__{_name}__"))
+from regard._mask_stand_in import Mask
 
 
 def _tighter(a: int | None, b: int | None) -> int | None:
@@ -217,16 +126,25 @@ def describe(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
+    boolean: bool = False,
+    may_be_cross: bool = False,
+    has_samples: bool = False,
+    positions: Tensor | None = None,
     **_: Any,
 ) -> Mask:
     """Takes the arguments of a mask interface. Key j is at position kv_offset + j, and query i at q_offset + i."""
     pattern = Pattern()
     known = pattern.read(mask_function)
     shape = torch.Size((batch_size, 1, q_length, kv_length))
-    mask = Mask(shape, dtype, torch.device(device), (pattern.left, pattern.right))
-    shift = q_offset - kv_offset
+    mask = Mask(shape, torch.bool if boolean else dtype, dtype, torch.device(device), (pattern.left, pattern.right))
+    shift = mask.shift = q_offset - kv_offset
+    mask.may_be_cross, mask.positions = may_be_cross, positions
+    mask.has_samples = has_samples or pattern.sequence_ids is not None
+    if attention_mask is not None:
+        padded: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        mask.padding = padded[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
     if not known or not _is_compact(pattern, mask, shift, kv_offset, attention_mask is not None):
-        mask.window = None, None
+        mask.window, mask.is_band = (None, None), False
         mask.keep = masking_utils.sdpa_mask(
             batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
             allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
@@ -237,9 +155,8 @@ def describe(
         mask.seqlens_kv = (torch.full((batch_size,), q_length, device=device) + shift).int()
     if pattern.sequence_ids is not None:
         _pack(mask, pattern.sequence_ids)
-    elif attention_mask is not None:
-        keep: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        _add_padding(mask, keep[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1), shift)
+    elif mask.padding is not None:
+        _add_padding(mask, mask.padding, shift)
     return mask
 
 

@@ -1,14 +1,25 @@
 """Importing this module makes `attn_implementation="regard"` work in Hugging Face transformers."""
 
+import functools
 import warnings
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch.torch_version import TorchVersion
+
+# Earlier ones describe a mask by other arguments.
+if TorchVersion(transformers.__version__) < "5.4.0.dev0":
+    raise ImportError(f"regard.transformers needs transformers 5.4 or later, but this is {transformers.__version__}")
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from regard._attention import attention
-from regard._model_mask import Mask, describe_in_any_mode
+from regard._mask_stand_in import Mask
+from regard._model_in_torch import attend_in_torch, is_declined, join, kinds, warn_once
+from regard._model_mask import describe_in_any_mode
+from regard._model_samples import Options, packing, split_samples, take_positions, watch_positions
 from regard._sdpa import autocast
 
 __all__: list[str] = []
@@ -21,42 +32,85 @@ def _adds_keys(config: Any) -> bool:
     return getattr(config, "model_type", None) in _ADD_KEYS
 
 
+@functools.cache
+def _models_have_sdpa(config_class: type) -> bool:
+    """A part of a model may have a config but no model class of its own, and then it follows its package's."""
+    models, unseen = [], list[Any](PreTrainedModel.__subclasses__())
+    while unseen:
+        models.append(unseen.pop())
+        unseen += models[-1].__subclasses__()
+    for base in config_class.__mro__:
+        package = base.__module__.rpartition(".")[0]
+        own = [model for model in models if model.config_class is base]
+        if found := own or [model for model in models if package and model.__module__.rpartition(".")[0] == package]:
+            return any(model._supports_sdpa for model in found)
+    return False
+
+
+@torch.compiler.assume_constant_result
+def _defaults_to_sdpa(config_class: type) -> bool:
+    return _models_have_sdpa(config_class)
+
+
 def _make_mask(*, attention_mask: Any = None, config: Any = None, **arguments: Any) -> Mask | Tensor:
+    arguments |= take_positions()
     # For a static cache, generate() makes the mask ahead of the model, which then hands it in again.
     if isinstance(attention_mask, Mask):
         return attention_mask
+    arguments["boolean"] = _defaults_to_sdpa(type(config))
+    arguments["may_be_cross"] = getattr(config, "is_encoder_decoder", False) or getattr(config, "is_decoder", False)
     mask = describe_in_any_mode(attention_mask=attention_mask, **arguments)
-    return mask.additive() if _adds_keys(config) else mask
+    return mask.tensor() if _adds_keys(config) else mask
 
 
-def _mask_options(mask: Mask, may_pack: bool) -> dict[str, Any]:
+def _mask_options(mask: Mask, may_pack: bool) -> Options:
     if mask.cu_seqlens is not None and may_pack:
-        return _packing(mask.cu_seqlens, mask.cu_seqlens, mask.longest, mask.longest) | {"window": mask.window}
+        return packing(mask.cu_seqlens, mask.cu_seqlens, mask.longest, mask.longest) | {"window": mask.window}
     if mask.cu_seqlens is not None and mask.keep is None:
         return {"bias": mask.visible()}
     return {"window": mask.window, "align": mask.align, "seqlens_kv": mask.seqlens_kv, "bias": mask.keep}
 
 
-def _packing(cu_q: Tensor, cu_kv: Tensor, longest_q: int | None, longest_kv: int | None) -> dict[str, Any]:
-    return {"cu_seqlens_q": cu_q, "cu_seqlens_kv": cu_kv, "max_seqlen_q": longest_q, "max_seqlen_kv": longest_kv}
+def _own_mask(mask: Tensor, q: Tensor) -> Tensor:
+    """It broadcasts as under the default attention where it can. Otherwise its first axis is the batch."""
+    batch, queries, heads, _ = q.shape
+    if mask.ndim == 3 and mask.shape[0] != heads:
+        return mask[:, None]
+    if mask.ndim != 2:
+        return mask
+    is_padding = mask.shape[0] not in (1, queries) or (not mask.is_floating_point() and mask.shape[0] in (1, batch))
+    return mask[:, None, None].bool() if is_padding else mask[None, None]
 
 
-def _layer_options(module: torch.nn.Module, mask: Tensor | None, keywords: dict[str, Any]) -> dict[str, Any]:
+def _is_causal(module: Any, keywords: dict[str, Any]) -> bool:
+    """Only if the layer says so: eager attention hides nothing but what its mask does."""
+    return bool(getattr(module, "is_causal", False) if keywords.get("is_causal") is None else keywords["is_causal"])
+
+
+def _layer_options(module: Any, mask: Tensor | None, q: Tensor, keywords: dict[str, Any]) -> Options:
     """For a model that makes no mask, or its own."""
-    if mask is not None and mask.ndim > 2:
-        return {"bias": mask[:, None] if mask.ndim == 3 else mask}
-    causal = getattr(module, "is_causal", True) if keywords.get("is_causal") is None else keywords["is_causal"]
+    bias = None if mask is None else _own_mask(mask, q)
+    if mask is not None and bias is not None and (mask.ndim != 2 or bias.is_floating_point() or bias.shape[2] != 1):
+        return {"bias": bias}
     reach = None if keywords.get("sliding_window") is None else keywords["sliding_window"] - 1
-    return {"window": (reach, 0 if causal else reach), "bias": None if mask is None else mask[:, None, None].bool()}
+    return {"window": (reach, 0 if _is_causal(module, keywords) else reach), "bias": bias}
 
 
-def _join(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    """Each is a float that is added to the scores, or else keeps the keys where it is true."""
-    if a is None or b is None:
-        return b if a is None else a
-    if a.is_floating_point():
-        return a + b if b.is_floating_point() else a.where(b.bool(), -torch.inf)
-    return b.where(a.bool(), -torch.inf) if b.is_floating_point() else a.bool() & b.bool()
+def _fits_any_keys(mask: Mask) -> bool:
+    """Whether it is only a band at the end of a cache, whose layers may have been pruned to different lengths."""
+    _, _, queries, keys = mask.shape
+    is_plain = mask.keep is None and mask.seqlens_kv is None and mask.cu_seqlens is None
+    return is_plain and (queries == 1 or queries < keys)
+
+
+def _one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A norm or a rotation in fp32 may leave some of them wider than the model. FlashAttention casts those back too."""
+    if q.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(q.device.type):
+        return autocast(q), autocast(k), autocast(v)
+    if q.dtype != k.dtype or q.dtype != v.dtype:
+        halves = [x.dtype for x in (v, k, q) if x.dtype in (torch.float16, torch.bfloat16)]
+        q, k, v = (x.to(halves[0]) if halves and x.dtype == torch.float32 else x for x in (q, k, v))
+    return q, k, v
 
 
 def _readable(bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -96,6 +150,28 @@ def _same_sequence(cu_q: Tensor, cu_kv: Tensor, q: Tensor, k: Tensor, window: An
     return rows.view(batch, 1, queries, 1) == columns.view(batch, 1, 1, keys)
 
 
+def _attend_in_regard(q: Tensor, k: Tensor, v: Tensor, query_sinks: Tensor | None, options: Options) -> Tensor:
+    shape = (*q.shape[:3], v.shape[-1])
+    if "cu_seqlens_q" in options:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    if query_sinks is None:
+        o: Tensor = attention(q, k, v, **options)
+    else:
+        o, lse = attention(q, k, v, return_lse=True, **options)
+        share = (lse.mT.reshape(shape[:3])[..., None] - query_sinks.transpose(1, 2)).sigmoid()
+        o = (o.reshape(shape) * share).to(o.dtype)
+    return o.contiguous().view(shape)  # models merge the last two axes with view()
+
+
+def _attend_anywhere(q: Tensor, k: Tensor, v: Tensor, query_sinks: Tensor | None, options: Options) -> Tensor:
+    if not is_declined(q, k, v):
+        try:
+            return _attend_in_regard(q, k, v, query_sinks, options)
+        except NotImplementedError as error:  # for one of the options
+            warn_once(q.device, kinds(q, k, v), str(error))
+    return attend_in_torch(q, k, v, query_sinks, options).contiguous()
+
+
 def _attend(
     module: Any,
     query: Tensor,
@@ -115,48 +191,53 @@ def _attend(
     """`s_aux` is a sink for each head, and `sinks` one for each query: [batch, heads, queries, 1]."""
     if keywords.get("output_attentions"):
         warnings.warn('Regard never forms the attention weights: use attn_implementation="eager"', stacklevel=2)
-    q, k, v = (autocast(x).transpose(1, 2) for x in (query, key, value))
+    q, k, v = _one_dtype(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     if block_indices is not None and attention_mask is None:
         raise NotImplementedError("the model gives block_indices but no mask, so its padding is not known")
     # Sparse models put their choice of keys into the mask only for eager attention and sdpa.
     if (chosen := indices if block_indices is None else block_indices) is not None:
         chosen = _selection(chosen, 1 if block_indices is None else module.indexer.block_size, q.shape[2], k.shape[1])
-        position_bias = _join(position_bias, chosen)
+        position_bias = join(position_bias, chosen)
     # A padding-free collator gives the boundaries itself, and they may be in no mask.
     cu_q, cu_kv = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+    if isinstance(attention_mask, Mask) and attention_mask.edited is not None:
+        attention_mask = attention_mask.edited
     if isinstance(attention_mask, Mask):
-        if attention_mask.shape[2] != q.shape[1] or attention_mask.shape[3] != k.shape[1]:
+        _, _, queries, keys = attention_mask.shape
+        if queries != q.shape[1] or (keys != k.shape[1] and not _fits_any_keys(attention_mask)):
             raise ValueError(
                 f"the model made a mask of {tuple(attention_mask.shape)}, "
                 f"but the layer has {q.shape[1]} queries and {k.shape[1]} keys"
             )
         loses_padding = cu_q is not None and attention_mask.keep is not None  # its boundaries replace the mask's
-        options = _mask_options(attention_mask, may_pack=position_bias is None and not loses_padding)
+        calls = [_mask_options(attention_mask, may_pack=position_bias is None and not loses_padding)]
+        if cu_q is None:
+            causal, has_bias = _is_causal(module, keywords), position_bias is not None
+            calls = split_samples(attention_mask, keywords.get("position_ids"), calls[0], causal, has_bias)
     else:
-        options = _layer_options(module, attention_mask, keywords)
-    bias = _join(position_bias, options.pop("bias", None))
+        calls = [_layer_options(module, attention_mask, q, keywords)]
 
-    if cu_q is not None and cu_kv is not None:
-        if q.shape[1] != k.shape[1] and _adds_keys(getattr(module, "config", None)):
-            raise NotImplementedError("cu_seq_lens_k does not say to which sequence the model's compressed keys belong")
-        cu_q, cu_kv = cu_q.to(q.device, torch.int32), cu_kv.to(q.device, torch.int32)
-        if bias is None and options.get("seqlens_kv") is None:
-            options.update(_packing(cu_q, cu_kv, keywords.get("max_length_q"), keywords.get("max_length_k")))
-        else:
-            bias = _join(bias, _same_sequence(cu_q, cu_kv, q, k, options.get("window"), bias is not None))
-
-    shape = (*q.shape[:3], v.shape[-1])
-    if "cu_seqlens_q" in options:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    options.update(scale=scaling, softcap=softcap, bias=_readable(bias, q.dtype), sinks=s_aux, dropout_p=dropout)
-    if sinks is None:
-        o = attention(q, k, v, **options)
-    else:
-        o, lse = attention(q, k, v, return_lse=True, **options)
-        share = (lse.mT.reshape(shape[:3])[..., None] - sinks.transpose(1, 2)).sigmoid()
-        o = (o.reshape(shape) * share).to(o.dtype)
-    return o.contiguous().view(shape), None  # models merge the last two axes with view()
+    o = None
+    for call in calls:
+        options: Options = call | {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
+        bias = join(position_bias, options.get("bias"))
+        if cu_q is not None and cu_kv is not None:
+            if q.shape[1] != k.shape[1] and _adds_keys(getattr(module, "config", None)):
+                raise NotImplementedError(
+                    "cu_seq_lens_k does not say to which sequence the model's compressed keys belong"
+                )
+            cu_q, cu_kv = cu_q.to(q.device, torch.int32), cu_kv.to(q.device, torch.int32)
+            if bias is None and options.get("seqlens_kv") is None:
+                options.update(packing(cu_q, cu_kv, keywords.get("max_length_q"), keywords.get("max_length_k")))
+            else:
+                bias = join(bias, _same_sequence(cu_q, cu_kv, q, k, options.get("window"), bias is not None))
+        options["bias"] = _readable(bias, q.dtype)
+        part = _attend_anywhere(q, k, v, sinks, options)
+        o = part if o is None else o + part
+    assert o is not None
+    return o, None
 
 
+watch_positions()
 AttentionInterface.register("regard", _attend)
 AttentionMaskInterface.register("regard", _make_mask)

@@ -65,8 +65,19 @@ def batch(kind, device):
     return {name: x.to(device) for name, x in inputs.items()}
 
 
+def each_sample_alone(model, input_ids, position_ids):
+    def row(tokens, positions):
+        samples = tokens.tensor_split((positions == 0).nonzero()[1:, 0].tolist())
+        return torch.cat([model(sample[None], use_cache=False).logits[0] for sample in samples])
+
+    return torch.stack([row(*x) for x in zip(input_ids, position_ids, strict=True)])
+
+
 def logits_and_gradients(model, inputs):
-    logits = model(**inputs, use_cache=False).logits
+    if "position_ids" in inputs and model.config._attn_implementation != "regard":
+        logits = each_sample_alone(model, **inputs)
+    else:
+        logits = model(**inputs, use_cache=False).logits
     if "attention_mask" in inputs and inputs["attention_mask"].ndim == 2:
         logits = logits[inputs["attention_mask"].bool()]
     weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(logits)

@@ -90,7 +90,7 @@ def test_a_sink_for_each_query(device, packed):
     keep = torch.ones(30, 30, dtype=torch.bool, device=device).tril()
 
     def ours(q, k, v, sinks):
-        return _attend(None, q, k, v, None, sinks=sinks, cu_seq_lens_q=cu, cu_seq_lens_k=cu)[0]
+        return _attend(None, q, k, v, None, is_causal=True, sinks=sinks, cu_seq_lens_q=cu, cu_seq_lens_k=cu)[0]
 
     def expected(q, k, v, sinks):
         weights = torch.cat([(q @ k.mT / 8).where(keep, -torch.inf), sinks], -1).softmax(-1)
