@@ -86,6 +86,8 @@ static kernel *find_kernel(const char *name, int target) {
 }
 
 static regard_status explain_load_failure(const rg_program *program) {
+    char cause[256];
+    (void)snprintf(cause, sizeof cause, "%s", regard_last_error());
     int compiler = 0;
     int driver_major = rg_driver.version / 1000;
     if (rg_nvrtc_version(&compiler) == REGARD_OK && compiler / 1000 > driver_major)
@@ -93,7 +95,7 @@ static regard_status explain_load_failure(const rg_program *program) {
                        "the driver serves CUDA %d, and cannot load kernels from NVRTC %d: update the driver, or "
                        "install NVRTC %d and set REGARD_NVRTC to its file",
                        driver_major, compiler / 1000, driver_major);
-    return rg_fail(REGARD_DEVICE_ERROR, "cannot load %s: %s", program->name, regard_last_error());
+    return rg_fail(REGARD_DEVICE_ERROR, "cannot load %s: %s", program->name, cause);
 }
 
 static regard_status load_library(const rg_program *program, const void *code, void **handle) {

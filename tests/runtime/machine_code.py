@@ -24,6 +24,7 @@ class Code:
                 instructions.append((guard, opcode, operands.strip()))
         assert instructions, "the listing has no instructions"
         self.names = [opcode.split(".")[0] for _, opcode, _ in instructions]
+        self.opcodes = [opcode for _, opcode, _ in instructions]
         self.operands = [operands for _, _, operands in instructions]
         self.after, self.before = defaultdict(set), defaultdict(set)
         for at, (guard, opcode, operands) in enumerate(instructions):
@@ -81,6 +82,33 @@ def local_accesses_in_main_loops(code):
     return count
 
 
+def uniform_registers_written(opcode, operands):
+    first = re.match(r"(?:U?P\w+, )?UR(\d+)\b", operands)
+    parts = set(opcode.split("."))
+    count = 4 if "128" in parts else 2 if parts & {"64", "WIDE", "CS2UR"} else 1
+    return range(int(first[1]), int(first[1]) + count) if first else ()
+
+
+def bad_descriptors(code):
+    """An access to global memory names a pair of uniform registers, which must be even, and written on every path."""
+    readers, writers = defaultdict(set), defaultdict(set)
+    for at, (opcode, operands) in enumerate(zip(code.opcodes, code.operands, strict=True)):
+        for first in re.findall(r"\bdesc\[UR(\d+)\]", operands):
+            readers[int(first)].add(at)
+        for register in uniform_registers_written(opcode, operands):
+            writers[register].add(at)
+
+    def is_read_unwritten(first, register):
+        others = set(range(len(code.names))) - writers[register]
+        return 0 in others and readers[first] & ({0} | reachable(0, code.after, others))
+
+    return [
+        f"desc[UR{first}] is {'odd' if first % 2 else 'unwritten'}"
+        for first in sorted(readers)
+        if first % 2 or is_read_unwritten(first, first) or is_read_unwritten(first, first + 1)
+    ]
+
+
 def local_memory(log):
     """The bytes of the stack frame, of spill stores and of spill loads."""
     reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
@@ -93,14 +121,14 @@ def uses_local_memory(log):
 
 
 def find_faults(path, log):
+    code = Code(subprocess.run([nvdisasm_file(), "-c", path], capture_output=True, text=True, check=True).stdout)
     faults = [line for line in log.splitlines() if "Potential Performance Loss" in line]
+    faults += [f"{fault}; see nvdisasm -c {path}" for fault in bad_descriptors(code)]
     frame, stores, loads = local_memory(log)
-    if frame or stores or loads:
-        listing = subprocess.run([nvdisasm_file(), "-c", path], capture_output=True, text=True, check=True).stdout
-        if count := local_accesses_in_main_loops(Code(listing)):
-            faults.append(f"{count} loads and stores of local memory in a main loop; see nvdisasm -c {path}")
-        elif stores > COLD_SPILL_BYTES:
-            faults.append(f"{stores} bytes of spill stores and {loads} of spill loads")
+    if frame and (count := local_accesses_in_main_loops(code)):
+        faults.append(f"{count} loads and stores of local memory in a main loop; see nvdisasm -c {path}")
+    elif stores > COLD_SPILL_BYTES:
+        faults.append(f"{stores} bytes of spill stores and {loads} of spill loads")
     if frame > CARRY_BYTES + stores:
         faults.append(f"a stack frame of {frame} bytes, which is more than a carry")
     return faults

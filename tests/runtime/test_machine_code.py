@@ -1,6 +1,7 @@
-"""Compiles kernel variants, and fails on serialised wgmma or on spills in a main loop.
+"""Compiles kernel variants, and fails on a bad descriptor, serialised wgmma or spills.
 
-By default it takes a covering set. REGARD_TEST_ALL_VARIANTS=1 takes every variant for every target.
+By default it takes a covering set, under torch's NVRTC and under the newest.
+REGARD_TEST_ALL_VARIANTS=1 takes every variant for every target.
 """
 
 import functools
@@ -12,10 +13,18 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.runtime.machine_code import Code, find_faults, local_accesses_in_main_loops, uses_local_memory
-from tests.runtime.programs import COMMAND, TARGETS, entries, nvrtc_file, probe, run, skip_if_nvrtc_lacks
+from tests.runtime.machine_code import (
+    Code,
+    bad_descriptors,
+    find_faults,
+    local_accesses_in_main_loops,
+    uses_local_memory,
+)
+from tests.runtime.programs import COMMAND, TARGETS, entries, nvrtc_file, other_nvrtc, probe, run, skip_if_nvrtc_lacks
 
-MAX_PAIRS = 200
+MAX_PAIRS = 240
+COMMON_TARGETS = [80, 89, 90, 100, 120]
+RUNS = [("usual", target) for target in TARGETS] + [("newest", target) for target in [*COMMON_TARGETS, 107]]
 RARER = {"f16", "softcap", "bias", "alibi", "dropout"}  # every other hopper variant is compiled
 
 
@@ -63,6 +72,9 @@ def cover_family(pairs, chosen):
 
 def cover(pairs):
     chosen = {pair for pair in pairs if pair.family[0] == "hopper" and not pair.tokens & RARER}
+    # Decode asks for a cache hint, which only sm_90 may take: see kernels/ptx/memory.h.
+    decodes = [pair for pair in pairs if pair.family == ("gpu", "decode") and not pair.tokens & {"f16", "e5m2"}]
+    chosen |= {pair for pair in decodes if pair.target == 90 or pair.tokens == {"bf16", "d128", "m16"}}
     for target in {pair.target for pair in pairs}:
         chosen.add(max((pair for pair in pairs if pair.target == target), key=lambda pair: pair.shared_bytes))
     families = defaultdict(list)
@@ -78,9 +90,9 @@ def chosen_pairs():
     return all_pairs() if os.environ.get("REGARD_TEST_ALL_VARIANTS") == "1" else cover(all_pairs())
 
 
-def inspect(pair, cache):
+def inspect(pair, compiler, cache):
     """The entry that `regard compile` gives for the pair, judged."""
-    env = {"REGARD_NVRTC": nvrtc_file()} | ({"REGARD_CACHE_DIR": cache} if cache else {})
+    env = {"REGARD_NVRTC": compiler} | ({"REGARD_CACHE_DIR": cache} if cache else {})
     result = run(COMMAND, "compile", "--target", pair.target, "--verbose", pair.name, env=env)
     if result.returncode != 0:
         return [f"{pair.name}: {result.stderr}"]
@@ -89,16 +101,17 @@ def inspect(pair, cache):
     return [f"{pair.name}: {fault}" for fault in find_faults(path, log)]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_variants_compile_to_fast_code(target, tmp_path):
-    skip_if_nvrtc_lacks(target, tmp_path)
+@pytest.mark.parametrize(("nvrtc", "target"), RUNS)
+def test_variants_compile_to_sound_and_fast_code(nvrtc, target, tmp_path):
+    compiler = nvrtc_file() if nvrtc == "usual" else other_nvrtc("nvrtc")
+    skip_if_nvrtc_lacks(target, tmp_path, compiler)
     pairs = [pair for pair in chosen_pairs() if pair.target == target]
     if not pairs:
         pytest.skip(f"no variant runs on sm_{target}")
     # The usual cache makes a second run quick.
     usual_cache_works = entries(probe(os.environ.get("REGARD_CACHE_DIR")))[0][1] is not None
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = pool.map(lambda pair: inspect(pair, None if usual_cache_works else tmp_path), pairs)
+        results = pool.map(lambda pair: inspect(pair, compiler, None if usual_cache_works else tmp_path), pairs)
         faults = [fault for result in results for fault in result]
     assert not faults, "\n".join(faults)
 
@@ -219,3 +232,41 @@ def test_outer_loops_and_slow_paths_are_not_main_loops():
     assert spills("NOP", "@P3 STL [R1], R2") == 1
     assert spills("NOP", "STL [R7+0x4], R2") == 0
     assert spills("@P3 STL [R7+0x4], R2", "NOP") == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "faults"),
+    [
+        ("LDCU.64 UR4, c[0x0][0x358]|LDG.E R0, desc[UR4][R2.64]", []),
+        ("UMOV UR4, URZ|R2UR UR5, R1|LDG.E R0, desc[UR4][R2.64]", []),
+        ("LDCU.128 UR4, c[0x0][0x380]|LDG.E R0, desc[UR5][R2.64]", ["desc[UR5] is odd"]),
+        ("UMOV UR4, URZ|LDG.E R0, desc[UR4][R2.64]", ["desc[UR4] is unwritten"]),
+        ("LDG.E R0, desc[UR4][R2.64]|ULDC.64 UR4, c[0x0][0x208]", ["desc[UR4] is unwritten"]),
+        ("@P0 BRA `(.L_x)|ULDC.64 UR4, c[0x0][0x208]|.L_x:|STG.E desc[UR4][R2.64], R0", ["desc[UR4] is unwritten"]),
+    ],
+)
+def test_a_descriptor_must_be_even_and_written_on_every_path(steps, faults):
+    assert bad_descriptors(code_of([*steps.split("|"), "EXIT"])) == faults
+
+
+COPY_KERNEL = """
+extern "C" __global__ void kernel(const char *from, int steps) {
+    extern __shared__ char memory[];
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %%0, 1.0;" : "=l"(policy));
+#pragma unroll 1
+    for (int step = 0; step < steps; step++) {
+        unsigned to = (unsigned)__cvta_generic_to_shared(memory) + 4096 * (step & 3) + 16 * threadIdx.x;
+        asm volatile("%s" :: "r"(to), "l"(from + 4096 * step + 16 * threadIdx.x), "l"(policy) : "memory");
+    }
+}
+"""
+
+
+def test_a_miscompiled_cache_hint_is_found(tmp_path):
+    version = re.search(r"nvrtc: (\d+)\.(\d+)", probe(tmp_path, "system").stdout)
+    if not (13, 0) <= tuple(map(int, version.groups())) <= (13, 2):
+        pytest.skip("needs an NVRTC that has the fault: 13.0 to 13.2")
+    assert judge(tmp_path, COPY_KERNEL % "cp.async.cg.shared.global [%0], [%1], 16;", 120)[0] == []
+    [fault], _ = judge(tmp_path, COPY_KERNEL % "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;", 120)
+    assert "desc[UR1] is odd" in fault
