@@ -76,7 +76,8 @@ INLINE void copy_async(u32 to, const void *from, int valid) {
 }
 
 /* Before NVRTC 13.4, ptxas may give a cp.async with a cache hint a descriptor that nothing has written, if it also
- * keeps a part of the shared address in a uniform register. Only sm_90 gets the hint: no NVRTC does that to it. */
+ * keeps a part of the shared address in a uniform register. Only sm_90 gets the hint: its code is sound from 12.1 on.
+ */
 #if TARGET == 90
 /* For copy_async_with_policy. L2 drops what a streaming copy touches before anything else. */
 INLINE u64 copy_policy(int streams) {

@@ -5,6 +5,8 @@ import os
 import sys
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
+import pytest
+
 from tests.harness import binding
 
 TOKENS, HEADS, DIM = 256, 2, 64
@@ -41,12 +43,12 @@ def zeros(size):
 class Calls:
     """A forward and a backward in the current context's memory. With q and k of 0, o is v and dV is dO."""
 
-    def __init__(self, plans=None):
+    def __init__(self, plans=None, **lengths):
         def tensor():
             return binding.Tensor(zeros(BYTES), binding.DTYPES["bf16"], 0, BYTES // 2, HEADS * DIM, DIM, 1)
 
         self.context = handle("cuCtxGetCurrent")
-        sizes = {"batch": 1, "seq_q": TOKENS, "seq_kv": TOKENS, "heads_q": HEADS, "dim_qk": DIM}
+        sizes = {"batch": 1, "seq_q": TOKENS, "seq_kv": TOKENS, "heads_q": HEADS, "dim_qk": DIM, **lengths}
         self.problem = binding.Problem(device_type=binding.CUDA, q=tensor(), k=tensor(), v=tensor(), **sizes)
         lse = binding.Tensor(zeros(4 * TOKENS * HEADS), binding.DTYPES["f32"], 0, TOKENS * HEADS, 1, TOKENS, 1)
         self.forward = binding.ForwardArgs(o=tensor(), lse=lse)
@@ -78,6 +80,16 @@ class Calls:
                 assert set(found.raw) == {byte}, f"{set(found.raw)} in place of {byte}"
 
 
+def check_mailbox():
+    """A kernel reports a bad length through pinned memory, which the current context must reach."""
+    calls = Calls(seqlens_kv=zeros(4))
+    fill(calls.problem.seqlens_kv, 1, 4)
+    calls.plans[0].run(calls.problem, calls.forward)
+    drive("cuStreamSynchronize", None)
+    with pytest.raises(binding.RegardError, match=str(0x01010101)):
+        calls.plans[0].run(calls.problem, calls.forward)
+
+
 def enter_primary():
     drive("cuCtxSetCurrent", handle("cuDevicePrimaryCtxRetain", 0))
 
@@ -86,12 +98,14 @@ def check_another_context(enter):
     enter_primary()
     first = Calls()
     first.check()
+    check_mailbox()
     enter()
     Calls(first.plans).check()
     calls, stream = Calls(), handle("cuStreamCreate", NON_BLOCKING)
     calls.check()
     for context in (calls.context, first.context, c_void_p()):
         calls.check(stream, called_in=context)
+    check_mailbox()
 
 
 def created():
@@ -122,10 +136,12 @@ def reset():
     enter_primary()
     first = Calls()
     first.check()
+    check_mailbox()
     for plans in (None, first.plans):
         drive("cuDevicePrimaryCtxReset_v2", 0)
         enter_primary()
         Calls(plans).check()
+        check_mailbox()
 
 
 if __name__ == "__main__":
