@@ -11,7 +11,6 @@
  * No two products rely on running in order unless they have the same result. */
 #define BLACKWELL_FORWARD
 #include "blackwell/products.h"
-#include "tile/softmax.h"
 
 enum {
     PIECE = 32, /* columns of one load or store of tensor memory */
@@ -21,6 +20,9 @@ enum {
 
 /* A row's reference is raised only for a logit this far above it. Up to there, P stays within its type. */
 #define HEADROOM (FP8_DTYPE == DTYPE_E4M3 ? 2.5f : 5.25f)
+
+/* It falls when the mean weight of the run is below 2^-DEPTH of its own. In e4m3, less than 1% underflows till then. */
+#define DEPTH 8
 
 /* Lives in registers: every function is inlined, and every index is a constant. */
 typedef struct {
@@ -49,14 +51,15 @@ INLINE void mask_row(float *s, Band band, int row, int key) {
     }
 }
 
-/* Returns the factor by which the row's sums must shrink: mostly 1. */
-INLINE float raise_reference(Row *r, const float *s, float scale) {
+/* Returns the factor for the row's sums: mostly 1. `keys` counts those of the run, with this step's. */
+INLINE float move_reference(Row *r, const float *s, float scale, int keys) {
     float four[4] = {s[0], s[1], s[2], s[3]};
     UNROLL for (int i = 4; i < KEYS; i++) four[i % 4] = max_float(four[i % 4], s[i]);
     float largest = multiply_rounded(max_float(max_float(four[0], four[1]), max_float(four[2], four[3])), scale);
     float before = r->top;
     r->top = largest - before > HEADROOM ? largest : before;
-    return r->top == before ? 1 : fast_exp2((before - r->top) * LOG2_E);
+    if (r->sum < light_sum(keys, DEPTH)) r->top = max_float(largest, lowest_reference(before, r->sum));
+    return r->top == before ? 1 : reference_factor(before, r->top);
 }
 
 /* Makes P as rows_weight does, and returns its sum before rounding. */
@@ -94,8 +97,8 @@ INLINE void rescale_output(const Row *r, float factor) {
     }
 }
 
-/* The warp's rows start at `row`. The first P V of a tile overwrites o. */
-INLINE void take_step(Row *r, Band band, Fp8Scales scales, int row, int key, int is_first) {
+/* The warp's rows start at `row`. `index` counts the steps of a run, whose first P V overwrites o. */
+INLINE void take_step(Row *r, Band band, Fp8Scales scales, int row, int key, int index) {
     float s[KEYS];
     u32 p[KEYS / 4];
     take_scores(r, s);
@@ -103,15 +106,47 @@ INLINE void take_step(Row *r, Band band, Fp8Scales scales, int row, int key, int
         UNROLL for (int i = 0; i < KEYS; i++) s[i] *= scales.sign;
     }
     if (!band_covers(band, row, 32, key, KEYS)) mask_row(s, band, row + r->lane, key);
-    float factor = raise_reference(r, s, scales.scale);
+    float factor = move_reference(r, s, scales.scale, (index + 1) * KEYS);
     r->sum = multiply_add(r->sum, factor, exponentiate_row(p, s, r->top, scales.scale));
 
     await_previous_product(r);
     tensor_store(r->cells + P_CELLS + (u32)r->group * KEYS / 4, p);
-    if (warp_any(!is_first && factor != 1)) rescale_output(r, factor);
+    if (warp_any(index > 0 && factor != 1)) rescale_output(r, factor);
     tensor_wait_stores();
     give_cells(full_of(&r->shared->p_slots[r->group]));
     r->steps++;
+}
+
+/* The last run leaves the whole sum in o's cells. */
+INLINE void end_run(Row *r, Carried *carry, int is_first, int is_last) {
+    float o[DIM];
+    await_previous_product(r);
+    UNROLL for (int i = 0; i < DIM; i += PIECE) tensor_load(&o[i], output_cells(r) + i);
+    tensor_wait_loads();
+    if (!is_last) {
+        rows_carry_take(carry, &r->top, &r->sum, 1, o, DIM, is_first);
+        return;
+    }
+    rows_carry_return(carry, &r->top, &r->sum, 1, o, DIM);
+    UNROLL for (int column = 0; column < DIM; column += PIECE) {
+        u32 words[PIECE];
+        UNROLL for (int i = 0; i < PIECE; i++) words[i] = bits_of_float(o[column + i]);
+        tensor_store(output_cells(r) + column, words);
+    }
+    tensor_wait_stores();
+}
+
+INLINE void take_steps(Row *r, const Tile *tile, Fp8Scales scales, int row, int begin, int end) {
+    Carried carry[CARRIED_VALUES + DIM];
+    NO_UNROLL for (int first = begin;; first += RUN_STEPS) {
+        int left = end - first;
+        r->top = LOWEST_FLOAT;
+        r->sum = 0;
+        NO_UNROLL for (int i = 0; i < min_int(left, RUN_STEPS); i++)
+            take_step(r, tile->band, scales, row, tile->key + (first + i) * KEYS, i);
+        if (end - begin > RUN_STEPS) end_run(r, carry, first == begin, left <= RUN_STEPS);
+        if (left <= RUN_STEPS) return;
+    }
 }
 
 /* ---- The output ---- */
@@ -178,10 +213,7 @@ INLINE void attend(const BlackwellParams *p, Shared *shared, int warp) {
         int row = first_row(&tile, r.group) + 32 * r.warp;
         int begin = r.group ? tile.seen[1].begin : tile.seen[0].begin,
             end = r.group ? tile.seen[1].end : tile.seen[0].end;
-        r.top = LOWEST_FLOAT;
-        r.sum = 0;
-        NO_UNROLL for (int step = begin; step < end; step++)
-            take_step(&r, tile.band, scales, row, tile.key + step * KEYS, step == begin);
+        take_steps(&r, &tile, scales, row, begin, end);
         store_output(&r, p, &tile, scales, row, begin < end);
     }
     if (p->fp8.out_amax) report_magnitude(&p->fp8, r.magnitude);

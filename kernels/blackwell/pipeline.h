@@ -4,10 +4,12 @@
 
 #include "blackwell/spec.h"
 #include "hopper/ring.h"
+#include "tile/rows_carry.h"
 
 enum {
     DIM = BLACKWELL_DIM,
     KEYS = BLACKWELL_KEYS,
+    RUN_STEPS = RUN_KEYS(KEYS) / KEYS,
     GROUPS = BLACKWELL_GROUPS,
     GROUP_ROWS = BLACKWELL_GROUP_ROWS,
     Q_STAGES = BLACKWELL_Q_STAGES(OUT_DTYPE, KV_STAGES),

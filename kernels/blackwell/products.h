@@ -107,7 +107,7 @@ INLINE void multiply_keys(const BlackwellParams *p, const Shared *shared) {
     }
 }
 
-/* o += P V */
+/* o += P V, from nothing in each run */
 INLINE void multiply_values(const BlackwellParams *p, const Shared *shared) {
     Ring v = ring_make(shared->v_slots, KV_STAGES);
     u32 cells = shared->cells, issued[GROUPS] = {0};
@@ -119,7 +119,7 @@ INLINE void multiply_values(const BlackwellParams *p, const Shared *shared) {
                 if (!sees_step(&tile, group, step)) continue;
                 take_cells(full_of(&shared->p_slots[group]), issued[group]++);
                 UNROLL for (int i = 0; i < KEYS; i += PRODUCT_K) tensor_product_from_cells(
-                    cells + O_CELLS + group * DIM, i > 0 || step > tile.seen[group].begin,
+                    cells + O_CELLS + group * DIM, i > 0 || (u32)(step - tile.seen[group].begin) % RUN_STEPS > 0,
                     cells + P_CELLS + (group * KEYS + i) / 4,
                     matrix_descriptor(&shared->v[v.stage][i * DIM / 2], DIM / 2), FORM | FORM_B_TRANSPOSED);
                 tensor_commit(empty_of(&shared->p_slots[group]));

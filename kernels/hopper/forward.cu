@@ -12,7 +12,9 @@
  * done again from S, which is still in registers. So the time depends on the data, and the result does not. */
 #include "hopper/forward_traffic.h"
 #include "hopper/parts.h"
-#include "tile/softmax.h"
+#include "tile/rows_carry.h"
+
+enum { RUN_BLOCKS = (RUN_KEYS(BLOCK_N) + BLOCK_N - 1) / BLOCK_N };
 
 /* Lives in registers: every function is inlined, and every index is a constant. */
 typedef struct {
@@ -272,6 +274,32 @@ INLINE void next_block(Consumer *c, const ForwardParams *p) {
     c->rows.sum[1] += sums[1];
 }
 
+/* Between two blocks, o lacks the P V of the one before. That P is made again for the new reference. The carry has its
+ * sum already. */
+INLINE void end_run(Consumer *c, const ForwardParams *p, Carried *carry, int is_first) {
+    float counted[2] = {0, 0};
+    if (c->blocks > 0) {
+        rows_carry_take(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first);
+        rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, p->scale);
+    } else {
+        rows_carry_return(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2);
+    }
+    exponentiate(c->p, counted, &c->rows, c->s, 0, BLOCK_N, p->scale, 0);
+    drop_pairs(c->p, 0, BLOCK_N, c->kept);
+}
+
+/* A tile's blocks after its first, in runs that are counted from the end. */
+INLINE void later_blocks(Consumer *c, const ForwardParams *p) {
+    Carried carry[CARRIED_VALUES + DIM_V / 2];
+    int after = (int)((u32)(c->blocks - 1) / RUN_BLOCKS * RUN_BLOCKS);
+    for (int is_first = 1;; is_first = 0, after -= RUN_BLOCKS, c->blocks++) {
+        NO_UNROLL while (--c->blocks > after) next_block(c, p);
+        if (USUALLY(is_first && after == 0)) return;
+        end_run(c, p, carry, is_first);
+        if (after == 0) return;
+    }
+}
+
 INLINE void skip_keys(Consumer *c) {
     skip_block(&c->k_ring);
     turn_wait(c->group);
@@ -297,7 +325,7 @@ INLINE int run_tiles(Consumer *c, const ForwardParams *p) {
     int went_on;
     opening_block(c, p);
     for (;;) {
-        NO_UNROLL while (--c->blocks) next_block(c, p);
+        later_blocks(c, p);
         went_on = runs_on(p) && c->hidden == 0;
         if (!went_on) break;
         take_tile(c, p);

@@ -4,8 +4,8 @@
  * FP8 products take only K-major operands, so two producer warps transpose each block of V in shared memory. They
  * also widen K for a call that asks for lse: see tile/fp8_rows.h. One thread feeds all of Q, K and V.
  *
- * Only a tile's first block takes a maximum. If a later block's P reaches the top of its type, the block is done again
- * from S, which is still in registers. */
+ * Only the first block of a run of keys takes a maximum. If a later block's P reaches the top of its type, or the mean
+ * P sinks towards the bottom, the block is done again from S, which is still in registers. */
 #define HOPPER_FORWARD_FP8
 #include "tile/fp8_rows.h"
 
@@ -30,8 +30,11 @@ enum {
     K_BYTES = FP8_QK_BYTES(BLOCK_N, DIM_QK, QK_FORM),
     V_BYTES = FP8_MATRIX_BYTES(BLOCK_N, DIM_V),
     SLAB_BYTES = 32 * DIM_V, /* 32 keys of V, transposed: rows of 32 bytes, swizzled */
-    RUN_BLOCKS = (FP8_RUN_KEYS + BLOCK_N - 1) / BLOCK_N,
-    EARLY_KEYS = 32, /* keys of a block whose P is made while P V still runs */
+    STRETCH_BLOCKS = (FP8_STRETCH_KEYS + BLOCK_N - 1) / BLOCK_N,
+    RUN_BLOCKS = RUN_KEYS(BLOCK_N) / FP8_STRETCH_KEYS * STRETCH_BLOCKS,
+    EARLY_KEYS = 32, /* of a block; their part of P is free before P V ends */
+    /* Keys whose P is made while P V still runs: all of them, if that takes long and there are registers to spare. */
+    AHEAD_KEYS = DIM_V == 64 || (WIDENS && CONSUMERS == 3) ? EARLY_KEYS : BLOCK_N,
     PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40,
     CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232
 };
@@ -42,7 +45,7 @@ typedef struct {
     char v[STAGES][V_BYTES];
     char vt[STAGES][BLOCK_N / 32][SLAB_BYTES];
 #if FP8_CARRY_IS_SHARED(DIM_V)
-    Carry carries[4 * CONSUMERS];
+    NearCarry carries[4 * CONSUMERS];
 #endif
     TileQueue queue;
     Slot q_slots[CONSUMERS * Q_STAGES], k_slots[STAGES], v_slots[STAGES], vt_slots[STAGES];
@@ -188,8 +191,10 @@ typedef struct {
     float o[DIM_V / 2];
     Rows rows;
     float scale;
+    float least;     /* that a thread's sums should be by now */
     u32 tiles;       /* before the current one */
     int key, blocks; /* the current block's first key, and the blocks left with it that this warpgroup sees */
+    int stop;        /* the value of `blocks` at which the stretch ends */
     Range plain;     /* blocks that start here need neither a mask nor the scale's sign */
     Ring q_ring, k_ring, v_ring;
     int group, warp, lane;
@@ -207,12 +212,12 @@ INLINE u32 query_matrix(const Consumer *c) {
     return shared_address(c->shared->q[c->group]) + c->q_ring.stage * Q_BYTES;
 }
 
-INLINE Carry *own_carry(const Consumer *c, const Fp8ForwardParams *p) {
+INLINE NearCarry *own_carry(const Consumer *c, const Fp8ForwardParams *p) {
 #if FP8_CARRY_IS_SHARED(DIM_V)
     (void)p;
     return &c->shared->carries[c->warp];
 #else
-    return (Carry *)p->carries + block_index() * 4 * CONSUMERS + c->warp;
+    return (NearCarry *)p->carries + block_index() * 4 * CONSUMERS + c->warp;
 #endif
 }
 
@@ -305,7 +310,6 @@ INLINE void store_output(Consumer *c, const Fp8ForwardParams *p) {
     const Tile *tile = own_tile(c);
     const Call *call = &p->work.call;
     float lse[2], factor[2];
-    if (warp_uniform(tile->seen[c->group]) > RUN_BLOCKS) carry_add(own_carry(c, p), c->lane, &c->rows, c->o);
     rows_finish(lse, factor, &c->rows, call->sinks ? tile->extras.sinks[c->lane / 4] : MINUS_INFINITY);
 
     /* Lanes 0 and 1 of a quad write the lse of its two rows. */
@@ -317,19 +321,21 @@ INLINE void store_output(Consumer *c, const Fp8ForwardParams *p) {
     store_fp8_output(&p->fp8, tile->extras.scales, o, call->dim_v, c->o, DIM_V, factor);
 }
 
-INLINE void first_block(Consumer *c, const Fp8ForwardParams *p) {
-    take_queries(c, p);
+/* Of a run, which may be the tile's first. */
+INLINE void first_block(Consumer *c, const Fp8ForwardParams *p, int is_first) {
     start_qk(c);
     WGMMA_WAIT(0);
-    finish_qk(c, p, 1);
+    finish_qk(c, p, is_first);
     rows_begin(&c->rows, c->s, BLOCK_N, c->scale);
-    exponentiate_block(c->p, &c->rows, c->s, BLOCK_N, c->scale);
+    exponentiate_block(c->p, c->rows.sum, &c->rows, c->s, BLOCK_N, c->scale);
     accumulator_clear(c->o, DIM_V);
+    c->least = least_block_sum(BLOCK_N);
 }
 
 /* Any other block: the hot loop. */
 INLINE void next_block(Consumer *c, const Fp8ForwardParams *p) {
     float sums[2] = {0, 0};
+    u32 ahead[BLOCK_N / 8];
     c->key += BLOCK_N;
     pin_pv(c);
     start_qk(c);
@@ -337,40 +343,60 @@ INLINE void next_block(Consumer *c, const Fp8ForwardParams *p) {
     WGMMA_WAIT(1);
     finish_qk(c, p, 0);
     int saturates = exponentiate_fp8(c->p, sums, &c->rows, c->s, 0, EARLY_KEYS, c->scale, 1);
+    saturates |= exponentiate_fp8(ahead, sums, &c->rows, c->s, EARLY_KEYS, AHEAD_KEYS, c->scale, 1);
     /* ptxas lifts a wgmma wait above arithmetic, but not above a store that needs its result. */
     shared_store_volatile(shared_address(c->shared->unread), sums[0], sums[1]);
     finish_pv(c);
-    saturates |= exponentiate_fp8(c->p, sums, &c->rows, c->s, EARLY_KEYS, BLOCK_N, c->scale, 1);
-    if (warp_any(saturates | rows_are_large(&c->rows))) {
+    /* The key's sign is 0. ptxas would fold a plain copy into the making of P, and then serialise the products. */
+    UNROLL for (int i = EARLY_KEYS / 8; i < AHEAD_KEYS / 8; i++) c->p[i] = ahead[i] | (u32)c->key >> 31;
+    saturates |= exponentiate_fp8(c->p, sums, &c->rows, c->s, AHEAD_KEYS, BLOCK_N, c->scale, 1);
+    float totals[2] = {c->rows.sum[0] + sums[0], c->rows.sum[1] + sums[1]};
+    c->least += least_block_sum(BLOCK_N);
+    if (warp_any(saturates | rows_are_large(&c->rows) | (totals[0] < c->least) | (totals[1] < c->least))) {
+        float lowest[2];
+        /* A heavy key must also leave the accumulator, or it would cut the light ones short. */
+        if (warp_any(find_lowest(lowest, &c->rows, totals, c->least))) c->stop = c->blocks;
+        rows_move(&c->rows, lowest, c->o, DIM_V, c->s, BLOCK_N, c->scale);
         sums[0] = sums[1] = 0;
-        rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, c->scale);
         exponentiate_fp8(c->p, sums, &c->rows, c->s, 0, BLOCK_N, c->scale, 0);
     }
     UNROLL for (int r = 0; r < 2; r++) c->rows.sum[r] += sums[r];
 }
 
-/* A tile's blocks after its first, in runs that the tensor cores can add up. */
-INLINE void later_blocks(Consumer *c, const Fp8ForwardParams *p) {
-    for (int runs = 0; c->blocks > 1; runs++) {
-        int last = max_int((int)((u32)(c->blocks - 1) / RUN_BLOCKS * RUN_BLOCKS), 1);
+/* A run's blocks after its first, down to c->blocks == last, and its last P V. The tensor cores add up one stretch. */
+INLINE void later_blocks(Consumer *c, const Fp8ForwardParams *p, int last) {
+    int has_carry = 0;
+    while (c->blocks > last) {
+        c->stop = max_int((int)((u32)(c->blocks - 1) / STRETCH_BLOCKS * STRETCH_BLOCKS), last);
         NO_UNROLL do {
             c->blocks--;
             next_block(c, p);
         }
-        while (c->blocks > last)
+        while (c->blocks > c->stop)
             ;
-        if (last == 1) break;
-        if (runs > 0) carry_add(own_carry(c, p), c->lane, &c->rows, c->o);
-        carry_take(own_carry(c, p), c->lane, &c->rows, c->o);
+        if (c->blocks == last) break;
+        if (has_carry) near_carry_add(own_carry(c, p), c->lane, &c->rows, c->o);
+        near_carry_take(own_carry(c, p), c->lane, &c->rows, c->o);
+        has_carry = 1;
     }
-}
-
-INLINE void run_tile(Consumer *c, const Fp8ForwardParams *p) {
-    first_block(c, p);
-    later_blocks(c, p);
     pin_pv(c);
     start_pv(c, 0);
     finish_pv(c);
+    if (has_carry) near_carry_add(own_carry(c, p), c->lane, &c->rows, c->o);
+}
+
+/* Runs and stretches are counted from the tile's end. */
+INLINE void run_tile(Consumer *c, const Fp8ForwardParams *p) {
+    Carried carry[CARRIED_VALUES + DIM_V / 2];
+    int is_first = 1;
+    take_queries(c, p);
+    for (;; is_first = 0, c->blocks--, c->key += BLOCK_N) {
+        first_block(c, p, is_first);
+        later_blocks(c, p, (int)((u32)(c->blocks - 1) / RUN_BLOCKS * RUN_BLOCKS) + 1);
+        if (USUALLY(c->blocks == 1)) break;
+        rows_carry_take(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first);
+    }
+    if (!USUALLY(is_first)) rows_carry_return(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2);
     store_output(c, p);
 }
 

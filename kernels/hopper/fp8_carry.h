@@ -2,7 +2,10 @@
  * would wear away, and small terms would never reach it. Terms of one sign lose 1% for each 1,000 keys.
  *
  * From time to time a warp therefore adds accumulator and carry in fp32. The upper 16 bits of each total become the new
- * carry, and the rest, less than 2^-7 of it, stays in the accumulator. That loses nothing, in half the memory. */
+ * carry, and the rest, less than 2^-7 of it, stays in the accumulator. That loses nothing, in half the memory.
+ *
+ * The rest grows with the sum, and would itself hide small terms in the end. So this near carry serves one run of
+ * tile/rows_carry.h at a time. */
 #ifndef HOPPER_FP8_CARRY_H
 #define HOPPER_FP8_CARRY_H
 
@@ -17,17 +20,17 @@ typedef struct ALIGNED(16) {
 typedef struct {
     CarryPiece halves[DIM_V / 16][32];
     CarryPiece tops[32]; /* the rows' reference when the halves were written */
-} Carry;
+} NearCarry;
 
-STATIC_ASSERT(sizeof(Carry) == FP8_CARRY_BYTES(DIM_V), "the spec's size is wrong");
+STATIC_ASSERT(sizeof(NearCarry) == FP8_CARRY_BYTES(DIM_V), "the spec's size is wrong");
 
 /* A word holds two values. The second is the whole word as a float: the first's bits only add to its rounding. */
 INLINE float carried_value(u32 word, int which) { return float_of_bits(which ? word : word << 16); }
 
-INLINE void carry_add(const Carry *carry, int lane, const Rows *rows, float *o) {
+INLINE void near_carry_add(const NearCarry *carry, int lane, const Rows *rows, float *o) {
     CarryPiece tops = carry->tops[lane];
     float factor[2];
-    UNROLL for (int r = 0; r < 2; r++) factor[r] = fast_exp2((float_of_bits(tops.words[r]) - rows->top[r]) * LOG2_E);
+    UNROLL for (int r = 0; r < 2; r++) factor[r] = reference_factor(float_of_bits(tops.words[r]), rows->top[r]);
     UNROLL for (int i = 0; i < DIM_V / 16; i++) {
         CarryPiece piece = carry->halves[i][lane];
         UNROLL for (int j = 0; j < 8; j++) o[8 * i + j] =
@@ -35,7 +38,7 @@ INLINE void carry_add(const Carry *carry, int lane, const Rows *rows, float *o) 
     }
 }
 
-INLINE void carry_take(Carry *carry, int lane, const Rows *rows, float *o) {
+INLINE void near_carry_take(NearCarry *carry, int lane, const Rows *rows, float *o) {
     CarryPiece tops = {{bits_of_float(rows->top[0]), bits_of_float(rows->top[1]), 0, 0}};
     carry->tops[lane] = tops;
     UNROLL for (int i = 0; i < DIM_V / 16; i++) {

@@ -17,8 +17,8 @@
 #define FP8_MATRIX_BYTES(rows, dim) MATRIX_BYTES(rows, (dim) / 2)
 #define FP8_QK_BYTES(rows, dim, form) MATRIX_BYTES(rows, (form) == QK_WIDE ? (dim) : (dim) / 2)
 
-/* The tensor cores add up this many keys of P V, in whole blocks, before the sum moves to a carry: see fp8_carry.h. */
-#define FP8_RUN_KEYS 1024
+/* The tensor cores add up this many keys of P V at most, in whole blocks, before the sum moves: see fp8_carry.h. */
+#define FP8_STRETCH_KEYS 1024
 #define FP8_CARRY_BYTES(dim_v) (32 * ((dim_v) + 16)) /* of a warp */
 #define FP8_CARRY_IS_SHARED(dim_v) ((dim_v) <= 128)  /* or else it is in the workspace */
 
@@ -42,7 +42,7 @@ typedef struct {
     TileWork work;     /* first, so that the producers get from it to the rest */
     TensorMap q, k, v; /* boxes of 64 rows, and of BLOCK_N */
     Fp8Call fp8;
-    char *carries; /* one for each consumer warp of the grid, unless they are in shared memory or keys are few */
+    char *carries; /* one for each consumer warp of the grid, unless they are in shared memory */
 } Fp8ForwardParams;
 
 #ifdef HOPPER_FORWARD_FP8

@@ -8,8 +8,8 @@
 #define MMA_FORWARD
 #include "mma/matrix.h"
 #include "mma/spec.h"
+#include "tile/rows_carry.h"
 #include "tile/scores.h"
-#include "tile/softmax.h"
 
 #define HEADROOM 11.0f /* in powers of two */
 
@@ -20,10 +20,13 @@ enum {
     Q_BYTES = 2 * BLOCK_M * DIM_QK,
     K_BYTES = 2 * BLOCK_N * DIM_QK,
     STAGE_BYTES = 2 * BLOCK_N * (DIM_QK + DIM_V),
+    CARRY = CARRIED_VALUES + DIM_V / 2,   /* of 16 rows */
     SUMS = TILES * (DIM_V + BLOCK_N) / 2, /* registers for o and S */
     HOLDS_Q = SUMS + TILES * DIM_QK / 4 <= (SCORES ? 160 : 184),
     BLOCKS = SUMS + TILES * DIM_QK / 4 <= (SCORES ? 88 : 120) ? 3 : 2
 };
+
+STATIC_ASSERT((BLOCK_N & (BLOCK_N - 1)) == 0, "attend_until finds the end of a run by a mask");
 
 /* Lives in registers: every function is inlined, and every index is a constant. */
 typedef struct {
@@ -135,6 +138,13 @@ INLINE Rows rows_of(const Warp *w, int t) {
     return rows;
 }
 
+INLINE void keep_rows(Warp *w, int t, const Rows *rows) {
+    UNROLL for (int r = 0; r < 2; r++) {
+        if (thread_index_anew() % 4 == (u32)(2 * t + r)) w->top = rows->top[r];
+        w->sums[2 * t + r] = rows->sum[r];
+    }
+}
+
 INLINE int outgrows_reference(Warp *w) {
     int outgrows = w->large;
     UNROLL for (int i = 0; i < 2 * TILES; i++) outgrows |=
@@ -154,24 +164,21 @@ INLINE void raise_reference(Warp *w, float scale) {
     }
     w->large = warp_any(large);
     w->gain = w->large ? LOG2_E : scale * LOG2_E;
-    UNROLL for (int i = 0; i < 2 * TILES; i++) {
-        float top = rows[i / 2].top[i % 2];
-        if (thread_index_anew() % 4 == (u32)i) w->top = top;
-        w->sums[i] = rows[i / 2].sum[i % 2];
-        w->shifts[i] = multiply_add(w->large ? 0 : top, -LOG2_E, -P_SHIFT);
-    }
+    UNROLL for (int t = 0; t < TILES; t++) keep_rows(w, t, &rows[t]);
+    UNROLL for (int i = 0; i < 2 * TILES; i++) w->shifts[i] =
+        multiply_add(w->large ? 0 : rows[i / 2].top[i % 2], -LOG2_E, -P_SHIFT);
     if (!w->large) return;
     UNROLL for (int i = 0; i < TILES * BLOCK_N / 2; i++) w->s[i] =
         multiply_rounded(w->s[i], scale) - rows[i / (BLOCK_N / 2)].top[i / 2 % 2];
 }
 
-/* P of the k-th 16 keys of tile t. */
-INLINE void make_weights(u32 *four, Warp *w, int t, int k) {
+/* P of the k-th 16 keys of tile t. sums[2] are the block's own, since the rows' would drift over so many terms. */
+INLINE void make_weights(u32 *four, float *sums, Warp *w, int t, int k) {
     UNROLL for (int i = 0; i < 4; i++) {
         const float *s = scores_of(w, t) + 8 * k + 2 * i;
         float shift = w->shifts[2 * t + i % 2];
         float x = fast_exp2(multiply_add(s[0], w->gain, shift)), y = fast_exp2(multiply_add(s[1], w->gain, shift));
-        w->sums[2 * t + i % 2] += x + y;
+        sums[i % 2] = k == 0 && i < 2 ? x + y : sums[i % 2] + (x + y);
         four[i] = pack_pair(x, y);
     }
 }
@@ -184,18 +191,48 @@ INLINE void attend(Warp *w, const MmaForwardParams *p) {
     if (outgrows_reference(w)) raise_reference(w, MAKES_LOGITS ? logit_scale(call) : p->scale);
     UNROLL for (int t = 0; t < TILES; t++) kept[t] = kept_scores(call, w->dropout, &w->head, place_of(w, t));
 
+    float sums[2 * TILES];
     await_values(w);
     UNROLL for (int k = 0; k < BLOCK_N / 16; k++) {
         u32 weights[4 * TILES];
         UNROLL for (int t = 0; t < TILES; t++) {
-            make_weights(&weights[4 * t], w, t, k);
+            make_weights(&weights[4 * t], &sums[2 * t], w, t, k);
             drop_pairs(&weights[4 * t], 0, 16, kept[t] >> 8 * k);
         }
         multiply_down(w->o, DIM_V, weights, TILES, values(w->stage), 16 * k, 0);
     }
+    UNROLL for (int i = 0; i < 2 * TILES; i++) w->sums[i] += sums[i];
 }
 
 /* ---- The tile ---- */
+
+INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
+    UNROLL for (int t = 0; t < TILES; t++) {
+        Rows rows = rows_of(w, t);
+        if (is_last)
+            rows_carry_return(&carry[t * CARRY], rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2);
+        else
+            rows_carry_take(&carry[t * CARRY], rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2, is_first);
+        keep_rows(w, t, &rows);
+    }
+    w->large = 1;
+}
+
+/* The blocks that start before `end`, in runs that are counted from there. */
+INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
+    Carried carry[TILES * CARRY];
+    for (int is_first = 1;; is_first = 0) {
+        NO_UNROLL do {
+            attend(w, p);
+            advance(w);
+        }
+        while ((w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N))
+            ;
+        if (USUALLY(is_first && w->key >= end)) return;
+        end_run(w, carry, is_first, w->key >= end);
+        if (w->key >= end) return;
+    }
+}
 
 /* o leaves through the warp's own rows of Q. */
 INLINE void store_output(const Warp *w, const Call *call) {
@@ -237,7 +274,7 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     Range own = band_keys(w->band, w->row, w->row + WARP_ROWS);
     if (w->row < w->band.rows && own.begin < own.end) {
         skip_blocks(w, own.begin - BLOCK_N + 1);
-        NO_UNROLL for (; w->key < own.end; advance(w)) attend(w, p);
+        attend_until(w, p, own.end);
     }
     skip_blocks(w, w->end);
 }

@@ -22,6 +22,7 @@ enum { Q_BYTES = MMA_FP8_ROWS * DIM_QK, K_BYTES = BLOCK_N * DIM_QK, STAGE_BYTES 
 typedef struct {
     float o[DIM_V / 2];
     Rows rows;
+    float least; /* that a thread's sums should be by now */
     Fp8Scales scales;
     Band band;
     int first, row; /* the warp's first row, in the tile and in the sequence */
@@ -81,7 +82,7 @@ INLINE void multiply_values(float *o, const u32 *p, Matrix v) {
 }
 
 INLINE void attend(Warp *w, const Call *call, int key, u32 stage) {
-    float s[BLOCK_N / 2];
+    float s[BLOCK_N / 2], sums[2] = {0, 0};
     u32 p[BLOCK_N / 8];
     if (call->lse.data || !HAS_FP8_MMA)
         multiply_keys(s, w, keys(stage), 1);
@@ -91,8 +92,13 @@ INLINE void attend(Warp *w, const Call *call, int key, u32 stage) {
         UNROLL for (int i = 0; i < BLOCK_N / 2; i++) s[i] *= w->scales.sign;
         mask_keys(s, BLOCK_N, w->band, w->row, key, (int)own_lane(), MINUS_INFINITY);
     }
-    rows_raise(&w->rows, w->o, DIM_V, s, BLOCK_N, w->scales.scale);
-    exponentiate_block(p, &w->rows, s, BLOCK_N, w->scales.scale);
+    float lowest[2] = {w->rows.top[0], w->rows.top[1]};
+    if (warp_any(w->rows.sum[0] < w->least || w->rows.sum[1] < w->least))
+        find_lowest(lowest, &w->rows, w->rows.sum, w->least);
+    w->least += least_block_sum(BLOCK_N);
+    rows_move(&w->rows, lowest, w->o, DIM_V, s, BLOCK_N, w->scales.scale);
+    exponentiate_block(p, sums, &w->rows, s, BLOCK_N, w->scales.scale);
+    UNROLL for (int r = 0; r < 2; r++) w->rows.sum[r] += sums[r];
     multiply_values(w->o, p, values(stage));
 }
 
@@ -106,6 +112,15 @@ INLINE void load_block(u32 stage, Slab *k, Slab *v) {
     *v = slab_from(*v, BLOCK_N, 0);
 }
 
+INLINE void begin_run(Warp *w) {
+    floats_clear(w->o, DIM_V / 2);
+    UNROLL for (int r = 0; r < 2; r++) {
+        w->rows.top[r] = LOWEST_FLOAT;
+        w->rows.sum[r] = 0;
+    }
+    w->least = 0;
+}
+
 INLINE void run_tile(Warp *w, const Call *call, const Work *work, int kv_head, Range seen) {
     Slab q = slab_of(&call->q, work->sequence, work->q, w->row - w->first, work->head, call->dim_qk / 2);
     Slab k = slab_of(&call->k, work->sequence, work->kv, seen.begin, kv_head, call->dim_qk / 2);
@@ -114,13 +129,22 @@ INLINE void run_tile(Warp *w, const Call *call, const Work *work, int kv_head, R
     load_block(0, &k, &v);
 
     Range own = band_keys(w->band, w->row, w->row + 16);
+    Carried carry[CARRIED_VALUES + DIM_V / 2];
     u32 stage = 0;
-    NO_UNROLL for (int key = seen.begin; key < seen.end; key += BLOCK_N, stage ^= 1) {
-        COPY_WAIT(0);
-        sync_block();
-        if (key + BLOCK_N < seen.end) load_block(stage ^ 1, &k, &v);
-        if (w->row < w->band.rows && key < own.end && key + BLOCK_N > own.begin) attend(w, call, key, stage);
+    for (int key = seen.begin;;) {
+        int stop = min_int(key + RUN_KEYS(BLOCK_N), seen.end);
+        NO_UNROLL for (; key < stop; key += BLOCK_N, stage ^= 1) {
+            COPY_WAIT(0);
+            sync_block();
+            if (key + BLOCK_N < seen.end) load_block(stage ^ 1, &k, &v);
+            if (w->row < w->band.rows && key < own.end && key + BLOCK_N > own.begin) attend(w, call, key, stage);
+        }
+        if (stop == seen.end) break;
+        rows_carry_take(carry, w->rows.top, w->rows.sum, 2, w->o, DIM_V / 2, key == seen.begin + RUN_KEYS(BLOCK_N));
+        begin_run(w);
     }
+    if (seen.end - seen.begin > RUN_KEYS(BLOCK_N))
+        rows_carry_return(carry, w->rows.top, w->rows.sum, 2, w->o, DIM_V / 2);
 }
 
 INLINE void store_output(Warp *w, const MmaForwardParams *p, const Work *work) {
@@ -150,11 +174,7 @@ KERNEL(regard_mma_forward_fp8, MMA_FP8_THREADS, HAS_FP8_MMA &&DIM_QK == 64 ? 2 :
     w.scales = fp8_scales(call, &params.fp8, work.sequence, kv_head);
     w.first = 16 * warp_uniform((int)(thread_index() / 32));
     w.row = row + w.first;
-    floats_clear(w.o, DIM_V / 2);
-    UNROLL for (int r = 0; r < 2; r++) {
-        w.rows.top[r] = LOWEST_FLOAT;
-        w.rows.sum[r] = 0;
-    }
+    begin_run(&w);
     Range seen = band_keys(w.band, row, row + MMA_FP8_ROWS);
     if (seen.begin < seen.end) run_tile(&w, call, &work, kv_head, seen);
     store_output(&w, &params, &work);

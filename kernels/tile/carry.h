@@ -12,10 +12,13 @@
 /* The most terms in a run, for a result of type DTYPE. They lose a fifth of its epsilon, or less. */
 #define RUN_TERMS (DTYPE == DTYPE_F16 ? 1 << 15 : 1 << 17)
 
+/* Keeps the end of a run out of the way of a short sum's code and registers. */
+#define USUALLY(condition) __builtin_expect(condition, 1)
+
 typedef volatile float Carried;
 
 /* 0, which no compiler can know. With constant indices alone, ptxas would keep a carry in registers. */
-INLINE int hidden_zero(void) { return (block_index() & thread_index_anew()) >= block_count(); }
+INLINE int hidden_zero(void) { return (int)((block_index() & thread_index_anew()) / block_count()); }
 
 /* Sets *total to before + term, and returns what that lost in rounding. */
 INLINE float add_keeping_rest(Carried *total, float before, float term) {

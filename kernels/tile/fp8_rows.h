@@ -14,7 +14,7 @@
 #define DTYPE DTYPE_F16
 #define FP8_WEIGHTS
 #include "tile/fp8.h"
-#include "tile/softmax.h"
+#include "tile/rows_carry.h"
 
 /* ---- Q and K ---- */
 
@@ -51,11 +51,31 @@ INLINE int exponentiate_fp8(u32 *p, float *sums, const Rows *rows, const float *
 }
 
 /* The same for a whole block whose maximum the rows have taken. */
-INLINE void exponentiate_block(u32 *p, Rows *rows, const float *s, int columns, float scale) {
+INLINE void exponentiate_block(u32 *p, float *sums, const Rows *rows, const float *s, int columns, float scale) {
     if (warp_any(rows_are_large(rows)))
-        exponentiate_fp8(p, rows->sum, rows, s, 0, columns, scale, 0);
+        exponentiate_fp8(p, sums, rows, s, 0, columns, scale, 0);
     else
-        exponentiate_fp8(p, rows->sum, rows, s, 0, columns, scale, 1);
+        exponentiate_fp8(p, sums, rows, s, 0, columns, scale, 1);
+}
+
+/* The least that a thread's sum should grow by in a block of `columns` keys, on average over a run. At that mean, what
+ * underflows in e4m3 is at most 3% of the sum. Behind one heavy key, three threads of four fall short at once. */
+INLINE float least_block_sum(int columns) { return light_sum(columns / 4, 10); }
+
+/* Gives lowest[2] for rows_move: a row's reference may fall if one of its threads has sums[r] below `least`. The
+ * threads then share their sums, so that a heavy key has this effect only once. Returns whether either row's may fall.
+ */
+INLINE int find_lowest(float *lowest, Rows *rows, const float *sums, float least) {
+    int falls = 0;
+    UNROLL for (int r = 0; r < 2; r++) {
+        int is_light = quad_max(least - sums[r]) > 0;
+        float whole = quad_sum(rows->sum[r]);
+        float fallen = lowest_reference(rows->top[r], whole);
+        lowest[r] = is_light ? fallen : rows->top[r];
+        rows->sum[r] = is_light ? whole / 4 : rows->sum[r];
+        falls |= is_light;
+    }
+    return falls;
 }
 
 /* ---- V ---- */

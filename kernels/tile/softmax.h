@@ -59,16 +59,34 @@ INLINE void rows_begin(Rows *rows, const float *s, int columns, float scale) {
     }
 }
 
-/* Raises the reference to the block's maximum, and rescales the sums and the accumulator of `dim` columns. */
-INLINE void rows_raise(Rows *rows, float *o, int dim, const float *s, int columns, float scale) {
+/* What a sum is multiplied by when its reference changes. */
+INLINE float reference_factor(float from, float to) { return fast_exp2((from - to) * LOG2_E); }
+
+/* Moves the reference to the block's maximum, but not below lowest[2]. Rescales the sums, and the accumulator of `dim`
+ * columns. */
+INLINE void rows_move(Rows *rows, const float *lowest, float *o, int dim, const float *s, int columns, float scale) {
     float factor[2];
     UNROLL for (int r = 0; r < 2; r++) {
-        float raised = max_float(largest_logit(s, columns, r, scale), rows->top[r]);
-        factor[r] = fast_exp2((rows->top[r] - raised) * LOG2_E);
-        rows->top[r] = raised;
+        float moved = max_float(largest_logit(s, columns, r, scale), lowest[r]);
+        factor[r] = reference_factor(rows->top[r], moved);
+        rows->top[r] = moved;
         rows->sum[r] *= factor[r];
     }
     UNROLL for (int i = 0; i < dim / 2; i++) o[i] *= factor[i / 2 % 2];
+}
+
+INLINE void rows_raise(Rows *rows, float *o, int dim, const float *s, int columns, float scale) {
+    rows_move(rows, rows->top, o, dim, s, columns, scale);
+}
+
+/* Behind a heavy key, FP8 weights underflow. So a reference that has come to lie far above the row's mean weight must
+ * fall. This is the sum of `keys` weights whose mean is 2^-depth of the reference's. */
+INLINE float light_sum(int keys, int depth) { return (float)keys * float_of_bits((u32)(127 - P_SHIFT - depth) << 23); }
+
+/* How far it may fall: to 2^-20 of the whole row's sum. No weight that underflows then matters. */
+INLINE float lowest_reference(float top, float sum) {
+    float fall = fast_log2(sum) + (P_SHIFT - 20);
+    return max_float(multiply_add(fall < 0 ? fall : 0, LN_2, top), LOWEST_FLOAT);
 }
 
 /* If so, P must be made with `fused` false. */

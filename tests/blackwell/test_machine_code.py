@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.harness.binding import BUILD
-from tests.runtime.machine_code import LINE, uses_local_memory
+from tests.runtime.machine_code import LINE
 from tests.runtime.programs import COMMAND, nvdisasm_file, nvrtc_file, run
 from tests.variants.registry import variants
 
@@ -30,7 +30,7 @@ def test_machine_code(target, name):
     assert result.returncode == 0, result.stderr
     _, path, log = result.stdout.split("\n", 2)
     assert f"for 'sm_{target}a'" in log
-    assert not uses_local_memory(log), log
+    assert " 0 bytes spill stores, 0 bytes spill loads" in log, log
     assert "Potential Performance Loss" not in log
     assert "Used 168 registers" in log  # setmaxnreg shares out exactly so many
 

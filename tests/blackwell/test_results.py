@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.blackwell.engines import BACKENDS, FAR, NAMED, in_fp8, random_case
+from tests.engines import long_sums
 from tests.engines.spoiling import BAD_LENGTHS, check_spoilt
 from tests.engines.suites import PACKED, SCALE
 from tests.engines.support import over_backends
-from tests.harness.case import Case, Packed, Padded
+from tests.harness.case import FP8, Case, Packed, Padded
 from tests.harness.problem import Problem, check
 
 SEEDS = {
@@ -120,3 +121,24 @@ def test_one_hot_rows_are_exact(backend, dtype):
     q.copy_(signs[picked])
     problem.run("forward")
     assert torch.equal(problem.tensors["o"][0, :, 0].float().cpu(), v.float().cpu()[picked])
+
+
+def fp8_types(backend):
+    """The simulator's two geometries take one each."""
+    return FP8 if backend.marker == "gpu" else [FP8[backend.target == 107]]
+
+
+@over("dtype", fp8_types)
+def test_light_keys_count(backend, dtype):
+    long_sums.check_light_keys_count(backend, dtype, 2**17 if backend.marker == "gpu" else 2**15 + 200, lse=True)
+
+
+@over("dtype", fp8_types)
+def test_any_gap(backend, dtype):
+    for keys in (1056, 2**21 if backend.marker == "gpu" else 5000):
+        long_sums.check_any_gap(backend, dtype, keys, (9.1, 10.5, 17.5, 200))
+
+
+@over("dtype", fp8_types, ["gpu-blackwell"])
+def test_equal_keys(backend, dtype):
+    long_sums.check_equal_keys(backend, long_sums.fp8_case(dtype, 2**26, lse=True))

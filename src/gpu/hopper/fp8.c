@@ -73,7 +73,7 @@ static size_t lay_out(const rg_gpu_plan *plan, const rg_call *call, rg_work *wor
     p->work.list.section_heads = order.section_heads;
     p->work.list.section_keys = order.section_keys;
     if (tickets > 2 * most) p->work.counter = rg_arena_take(&arena, 1, sizeof(TicketCounter));
-    if (!FP8_CARRY_IS_SHARED(values[RG_H_DIM_V]) && call->problem.seq_kv > FP8_RUN_KEYS)
+    if (!FP8_CARRY_IS_SHARED(values[RG_H_DIM_V]))
         p->carries = rg_arena_take(&arena, (uint64_t)*blocks * 4 * (uint64_t)values[RG_H_CONSUMERS],
                                    FP8_CARRY_BYTES((size_t)values[RG_H_DIM_V]));
     return rg_arena_bytes(&arena);

@@ -7,6 +7,9 @@ enum { M = 16, MAX_K = 32, MAX_N = 256, FP8_SUM_BITS = 13 };
 
 #define INNER static inline __attribute__((always_inline))
 
+typedef float Two __attribute__((vector_size(8), aligned(4)));
+typedef float Four __attribute__((vector_size(16), aligned(4)));
+
 /* d = a b, for one warp. Along M, the two rows that a lane holds are neighbours. b lies as it does in memory. */
 static _Alignas(64) struct { float a[MAX_K][M], b[MAX_K * MAX_N], d[MAX_N][M]; } tile;
 
@@ -79,18 +82,23 @@ INNER void accumulate_narrowly(size_t n, float least) {
     }
 }
 
+/* d + product, rounded towards zero, as the tensor cores round an fp32 accumulator. */
+INNER Four add_truncating(Four d, Four product) {
+    typedef int Signs __attribute__((vector_size(16)));
+    Four sum = d + product, part = sum - d, rest = (d - (sum - part)) + (product - part);
+    return (Four)((Signs)sum + (((rest < 0) & (sum > 0)) | ((rest > 0) & (sum < 0))));
+}
+
 INNER void load_d_fragment(size_t lane, const float *d, size_t n, bool add) {
     for (size_t i = 0; i < n / 2; i++)
         tile.d[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 * 2 + i / 2 % 2] = add ? d[i] : 0;
 }
 
 INNER void store_d_fragment(size_t lane, float *d, size_t n, bool add) {
-    typedef float Two __attribute__((vector_size(8), aligned(4)));
-    typedef float Four __attribute__((vector_size(16), aligned(4)));
     for (size_t column = lane % 4 * 2; column < n; column += 8, d += 4) {
         Two left = *(Two *)&tile.d[column][lane / 4 * 2], right = *(Two *)&tile.d[column + 1][lane / 4 * 2];
         Four product = {left[0], right[0], left[1], right[1]};
-        *(Four *)d = add ? *(Four *)d + product : product;
+        *(Four *)d = add ? add_truncating(*(Four *)d, product) : product;
     }
 }
 
@@ -98,7 +106,7 @@ INNER void store_d_fragment(size_t lane, float *d, size_t n, bool add) {
 
 /* Along k, the products are taken in the order of the registers. `each` is the number of elements in one. */
 INNER void multiply_fragments(Warp *warp, int dtype, size_t each) {
-    typedef float Two __attribute__((vector_size(8), aligned(4)));
+    Two sums[2][LANES];
     float a[LANES][16], wide[16];
     Floats b[MAX_K];
     EACH_LANE(lane) {
@@ -114,9 +122,11 @@ INNER void multiply_fragments(Warp *warp, int dtype, size_t each) {
             size_t lane = k / (2 * each), element = (k / each % 2 * 2 + half) * each + k % each;
             for (size_t row = 0; row < 8; row++) rows[row] += b[k] * a[4 * row + lane][element];
         }
-        Two sums[LANES];
-        memcpy(sums, rows, sizeof sums);
-        EACH_LANE(lane)((Two *)warp->lanes[lane].operands.out)[half] += sums[lane];
+        memcpy(sums[half], rows, sizeof rows);
+    }
+    EACH_LANE(lane) {
+        Four *d = warp->lanes[lane].operands.out;
+        *d = add_truncating(*d, (Four){sums[0][lane][0], sums[0][lane][1], sums[1][lane][0], sums[1][lane][1]});
     }
 }
 
