@@ -36,7 +36,7 @@ class Mask:
     padding: Tensor | None = None  # bool [batch, keys]: true for tokens
     shift: int | Tensor = 0  # the first query's key
     may_be_cross: bool = False
-    samples: tuple[Tensor, Any, list[dict[str, Any]]] | None = None  # the last answer, after its question
+    samples: tuple[Any, Any, list[dict[str, Any]]] | None = None  # the last answer, after its question
 
     ndim = 4
 

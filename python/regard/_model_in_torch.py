@@ -22,8 +22,8 @@ def warn_once(device: torch.device, tensors: tuple[Any, ...], reason: str) -> No
 
 
 @torch.compiler.assume_constant_result
-def _is_declined(device: torch.device, backward: bool, tensors: tuple[Any, ...]) -> bool:
-    reason = _served.refusal(device, backward, *tensors)
+def _is_declined(device: torch.device, tensors: tuple[Any, ...]) -> bool:
+    reason = _served.refusal(device, *tensors)
     if reason:
         warn_once(device, tensors, reason)
     return bool(reason)
@@ -34,9 +34,10 @@ def kinds(*tensors: Tensor) -> tuple[tuple[torch.dtype, int, int], ...]:
 
 
 def is_declined(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Asks ahead of the call, because a backward and a compiled graph would refuse too late."""
-    backward = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    return _is_declined(q.device, backward, kinds(q, k, v))
+    """Asks ahead of the call, because a graph would refuse only when it runs."""
+    if not is_dynamo_compiling() and type(q) is Tensor and (q.is_cuda or q.is_cpu):
+        return False  # the call itself will tell
+    return _is_declined(q.device, kinds(q, k, v))
 
 
 def join(a: Tensor | None, b: Tensor | None) -> Tensor | None:

@@ -115,26 +115,29 @@ def _split_blindly(
     return [options | {"seqlens_q": (~split * queries).int().view(1)}, _packed(mask, restarts, real, split)]
 
 
-def split_samples(mask: Mask, positions: Any, options: Options, causal: bool, has_bias: bool) -> list[Options]:
-    """The calls whose results add up to the layer's. `options` are the mask's, and `has_bias` says if more is added."""
+def _split(mask: Mask, positions: Any, options: Options, causal: bool, has_bias: bool) -> list[Options]:
     _, _, queries, keys = mask.shape
-    if mask.positions is not None and mask.takes_positions(mask.positions):
+    if mask.takes_positions(mask.positions):
         positions = mask.positions
     elif not mask.takes_positions(positions):
         return [options]
     if not (queries <= keys if causal or mask.window[1] == 0 else queries == keys and not mask.may_be_cross):
         return [options]
-    traced, compiling = is_tracing(positions), torch.compiler.is_dynamo_compiling()
-    if not compiling and mask.samples and mask.samples[0] is positions and mask.samples[1] == (traced, has_bias):
-        return mask.samples[2]
     real, restarts = mask.real_queries(), mask.restarts(positions)
     may_pack = not has_bias and queries == keys and (mask.keep is None or mask.cu_seqlens is not None)
-    if not traced:
-        calls = [_split_now(mask, restarts, real, options, may_pack)]
-    elif has_bias and queries == keys:
-        calls = [_with_bias(mask, restarts, options)]
-    else:
-        calls = _split_blindly(mask, restarts, real, options, may_pack)
-    if not compiling:  # one look at the positions serves all layers
-        mask.samples = positions, (traced, has_bias), calls
-    return calls
+    if not is_tracing(positions):
+        return [_split_now(mask, restarts, real, options, may_pack)]
+    if has_bias and queries == keys:
+        return [_with_bias(mask, restarts, options)]
+    return _split_blindly(mask, restarts, real, options, may_pack)
+
+
+def split_samples(mask: Mask, positions: Any, options: Options, causal: bool, has_bias: bool) -> list[Options]:
+    """The calls whose results add up to the layer's. `options` are the mask's, and `has_bias` says if more is added."""
+    if torch.compiler.is_dynamo_compiling():
+        return _split(mask, positions, options, causal, has_bias)
+    # One look at the positions serves all layers.
+    question = causal, has_bias, torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    if mask.samples is None or mask.samples[0] is not positions or mask.samples[1] != question:
+        mask.samples = positions, question, _split(mask, positions, options, causal, has_bias)
+    return mask.samples[2]

@@ -1,6 +1,7 @@
 """regard.scaled_dot_product_attention: torch's signature and meaning."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,8 @@ Arguments = tuple[list[Tensor], dict[str, Any]]  # q, k and v, and the keywords 
 
 def autocast(x: Tensor) -> Tensor:
     """Casts an input as torch.autocast casts those of torch's own attention."""
-    device = x.device.type
-    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and x.is_floating_point():
+    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
+    if device and torch.is_autocast_enabled(device) and x.is_floating_point():
         return x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device))
     return x
 
@@ -31,7 +32,7 @@ def _leading_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool)
                 f"key has {heads_k} heads and value has {heads_v}; they may differ only with enable_gqa=True, "
                 f"and if both divide query's {heads_q}"
             )
-        heads_kv = math.lcm(int(heads_k), int(heads_v))
+        heads_kv = math.lcm(operator.index(heads_k), operator.index(heads_v))
     if heads_q != heads_kv and 1 not in (heads_q, heads_kv) and not enable_gqa:
         raise ValueError(f"query has {heads_q} heads and key has {heads_kv}; they may differ only with enable_gqa=True")
     shapes = [tuple(x.shape[:-3]) for x in (query, key, value)]

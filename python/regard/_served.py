@@ -42,7 +42,7 @@ def is_present(device: torch.device) -> bool:
 
 
 @functools.cache
-def refusal(device: torch.device, backward: bool, *tensors: tuple[torch.dtype, int, int]) -> str | None:
+def refusal(device: torch.device, *tensors: tuple[torch.dtype, int, int]) -> str | None:
     """Why no engine takes plain attention over a q, k and v of these dtypes, head counts and head dims, or None."""
     if device.type not in ("cpu", "cuda", "meta"):
         return f"it has no engine for the device {device}"
@@ -52,5 +52,5 @@ def refusal(device: torch.device, backward: bool, *tensors: tuple[torch.dtype, i
     for dtype, heads, dim in tensors:
         code, dim = (-1, dim) if device.type == "cpu" else (device.index or 0, padded_dim(dim))
         stand_ins.append(StandIn((1, 1, heads, dim), (heads * dim, heads * dim, dim, 1), dtype, device, code, 0))
-    routes = _C.explain(*Call(*stand_ins), False, False, 0)[: 1 + backward]
-    return next((text.rstrip() for engine, _, text in routes if not engine), None)
+    engine, _, text = _C.explain(*Call(*stand_ins), False, False, 0)[0]
+    return None if engine else text.rstrip()

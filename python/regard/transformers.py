@@ -105,7 +105,7 @@ def _fits_any_keys(mask: Mask) -> bool:
 
 def _one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A norm or a rotation in fp32 may leave some of them wider than the model. FlashAttention casts those back too."""
-    if q.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(q.device.type):
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         return autocast(q), autocast(k), autocast(v)
     if q.dtype != k.dtype or q.dtype != v.dtype:
         halves = [x.dtype for x in (v, k, q) if x.dtype in (torch.float16, torch.bfloat16)]
@@ -167,7 +167,7 @@ def _attend_anywhere(q: Tensor, k: Tensor, v: Tensor, query_sinks: Tensor | None
     if not is_declined(q, k, v):
         try:
             return _attend_in_regard(q, k, v, query_sinks, options)
-        except NotImplementedError as error:  # for one of the options
+        except NotImplementedError as error:
             warn_once(q.device, kinds(q, k, v), str(error))
     return attend_in_torch(q, k, v, query_sinks, options).contiguous()
 
@@ -211,7 +211,7 @@ def _attend(
             )
         loses_padding = cu_q is not None and attention_mask.keep is not None  # its boundaries replace the mask's
         calls = [_mask_options(attention_mask, may_pack=position_bias is None and not loses_padding)]
-        if cu_q is None:
+        if cu_q is None and not attention_mask.has_samples and queries != 1:
             causal, has_bias = _is_causal(module, keywords), position_bias is not None
             calls = split_samples(attention_mask, keywords.get("position_ids"), calls[0], causal, has_bias)
     else:

@@ -21,11 +21,11 @@ SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "nu
 SMALL |= {"initializer_range": 0.2}
 
 
-def pair(model_type, options):
-    """The same weights on Regard, and on the default attention."""
+def pair(model_type, options, **other):
+    """The same weights on Regard, and on the default attention or the `other` one."""
     config = transformers.AutoConfig.for_model(model_type, **SMALL | options)
     ours = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation="regard").eval()
-    default = transformers.AutoModel.from_config(config).eval()
+    default = transformers.AutoModel.from_config(config, **other).eval()
     default.load_state_dict(ours.state_dict())
     return ours, default
 
@@ -48,9 +48,9 @@ def test_mllamas_cross_attention(queries, keys):
 @pytest.mark.parametrize("name", ["splinter", "layoutlm", "markuplm"])
 @torch.no_grad()
 def test_encoders_that_do_not_say_if_they_are_causal(name):
-    (ours, default), hidden = pair(name, {}), torch.randn(2, 9, 32)
+    (ours, eager), hidden = pair(name, {}, attn_implementation="eager"), torch.randn(2, 9, 32)
     with calls_from("transformers") as calls:
-        assert_close(ours.encoder(hidden).last_hidden_state, default.encoder(hidden).last_hidden_state, None)
+        assert_close(ours.encoder(hidden).last_hidden_state, eager.encoder(hidden).last_hidden_state, None)
     assert len(calls) == 2
 
 
@@ -179,7 +179,12 @@ def no_engine(monkeypatch):
         gpu = {"device": torch.device("cuda", 0), "device_code": 0}
         return explain(*(x._replace(**gpu) if hasattr(x, "device_code") else x for x in call[:-1]), 90)
 
+    def refuse(*tensors, **options):
+        raise NotImplementedError(str(regard.explain(*tensors, **options)))
+
     monkeypatch.setattr("regard._C.explain", on_a_gpu)
+    for name in ("regard.attention", "regard.transformers.attention"):
+        monkeypatch.setattr(name, refuse)
     monkeypatch.setattr("regard._model_in_torch._warned", set())
     regard._served.refusal.cache_clear()
     yield
