@@ -1,9 +1,13 @@
 /* The forward over a KV cache. spec.h explains items, workers and pieces. */
 #include "decode/cache.h"
 #include "decode/faults.h"
-#include "tile/softmax.h"
+#include "tile/rows_carry.h"
 
 #define HEADROOM 6.0f
+
+/* A piece is summed in runs of so many keys: see tile/rows_carry.h. Each tile may round a row's sum by 2^-24. */
+enum { RUN = 128 * KEYS };
+STATIC_ASSERT(RUN <= RUN_KEYS(KEYS) && (RUN & (RUN - 1)) == 0, "a run is short enough, and a mask finds its end");
 
 /* ---- Rows ---- */
 
@@ -110,8 +114,17 @@ INLINE void take_tile(float *o, Rows *rows, const DecodeParams *p, const Piece *
     if (warp_any(rise > HEADROOM)) rows_raise(rows, o, DIM, s, KEYS, 1);
     const Rows at_zero = {{0, 0}, {0, 0}};
     UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] -= rows->top[i / 2 % 2];
-    exponentiate(weights, rows->sum, &at_zero, s, 0, KEYS, 1, 1);
+    float sums[2] = {-0.0f, -0.0f}; /* to which adding costs nothing */
+    exponentiate(weights, sums, &at_zero, s, 0, KEYS, 1, 1);
+    UNROLL for (int r = 0; r < 2; r++) rows->sum[r] += sums[r];
     multiply_by_values(o, weights, tile, lane);
+}
+
+INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {
+    if (is_last)
+        rows_carry_return(carry, rows->top, rows->sum, 2, o, DIM / 2);
+    else
+        rows_carry_take(carry, rows->top, rows->sum, 2, o, DIM / 2, is_first);
 }
 
 /* ---- Results ---- */
@@ -203,15 +216,22 @@ INLINE void attend(const DecodeParams *p, const Piece *piece, int warp, int *kep
     float o[DIM / 2];
     UNROLL for (int i = 0; i < DIM / 2; i++) o[i] = 0;
     int key = piece->keys.begin - (DECODE_STAGES - 1) * KEYS;
-    NO_UNROLL do {
-        COPY_WAIT(DECODE_STAGES - 2);
-        sync_worker();
-        request_tile(p, &feed, kept_tiles, lane);
-        if (key >= piece->keys.begin && own_rows > 0) take_tile(o, &rows, p, piece, &queries, feed.tile, key, lane);
-        key += KEYS;
+    Carried carry[CARRIED_VALUES + DIM / 2];
+    NO_UNROLL for (;;) { /* runs are counted from the end */
+        NO_UNROLL do {
+            COPY_WAIT(DECODE_STAGES - 2);
+            sync_worker();
+            request_tile(p, &feed, kept_tiles, lane);
+            if (key >= piece->keys.begin && own_rows > 0) take_tile(o, &rows, p, piece, &queries, feed.tile, key, lane);
+            key += KEYS;
+        }
+        while ((key - piece->keys.end) & (RUN - KEYS))
+            ;
+        int is_first = key - piece->keys.begin <= RUN, is_last = key >= piece->keys.end;
+        if (USUALLY(is_first && is_last)) break;
+        if (key > piece->keys.begin && own_rows > 0) end_run(carry, o, &rows, is_first, is_last);
+        if (is_last) break;
     }
-    while (key < piece->keys.end)
-        ;
 
     /* The worker has met since its last copy began, so every warp sees the mark. */
     int is_marked = warp_any(*mark == sequence->index);
@@ -239,5 +259,9 @@ KERNEL(regard_decode, THREADS, DECODE_BLOCKS(DIM), DecodeParams) {
     *mark_of(warp / WORKER_WARPS) = -1;
     int kept_tiles = share.size < params.division.long_share ? 0 : params.division.kept_tiles;
     Piece piece;
-    NO_UNROLL while (next_piece(&params, &share, &piece)) attend(&params, &piece, warp, &kept_tiles);
+    NO_UNROLL while (next_piece(&params, &share, &piece)) {
+        set_share_aside(&share, warp);
+        attend(&params, &piece, warp, &kept_tiles);
+        share = resume_share(piece.sequence, warp);
+    }
 }

@@ -24,7 +24,8 @@ enum {
     /* In shared memory. */
     NOTES_OFFSET = WORKERS * RING_BYTES,
     SUMS_OFFSET = NOTES_OFFSET + 4 * THREADS,
-    MARKS_OFFSET = SUMS_OFFSET + 8 * THREADS
+    WAYS_OFFSET = SUMS_OFFSET + 8 * THREADS,
+    MARKS_OFFSET = WAYS_OFFSET + THREADS / 32 * DECODE_WAY_BYTES
 };
 
 STATIC_ASSERT(DIM == 64 || DIM == 128 || DIM == 256, "unsupported head dim");

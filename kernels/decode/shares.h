@@ -166,10 +166,34 @@ INLINE int take_piece(const DecodeParams *p, Share *share, Piece *piece) {
     }
     piece->is_first = first == 0;
     piece->keys.begin = keys.begin + min_int(first, tiles) * KEYS;
-    piece->keys.end = min_int(keys.begin + min_int(first + step, tiles) * KEYS, keys.end);
+    piece->keys.end = max_int(min_int(keys.begin + min_int(first + step, tiles) * KEYS, keys.end), piece->keys.begin);
     share->tile = first + step;
     if (share->tile >= end) pass_items(d, share, 1, places);
     return first < end;
+}
+
+/* What of a share waits in shared memory during a piece, so as to leave its registers to the hot loop. */
+typedef struct {
+    i64 size, at;
+    int index, member, next_sequence, token, bundle, tile;
+} Way;
+
+STATIC_ASSERT(sizeof(Way) == DECODE_WAY_BYTES, "a way has its room");
+
+INLINE Way *way_of(int warp) { return (Way *)((char *)shared_memory() + WAYS_OFFSET) + warp; }
+
+INLINE void set_share_aside(const Share *share, int warp) {
+    Way way = {share->size,          share->at,    share->index,  share->member,
+               share->next_sequence, share->token, share->bundle, share->tile};
+    sync_warp();
+    *way_of(warp) = way;
+}
+
+INLINE Share resume_share(Sequence sequence, int warp) {
+    Way way = *way_of(warp);
+    Share share = {way.index, way.member, way.size, way.next_sequence, sequence,
+                   way.token, way.bundle, way.at,   way.tile};
+    return share;
 }
 
 /* One flat loop. In nested ones the compiler lifts all of a piece's addresses ahead of its first load. */

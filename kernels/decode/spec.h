@@ -24,10 +24,12 @@
 #define DECODE_RING_BYTES(row_bytes, dim, worker_warps)                                                                \
     (DECODE_STAGES * DECODE_KEYS(row_bytes, dim, worker_warps) * 2 * (row_bytes))
 
-/* The rings, then for each four threads four words about their rows, for each thread a sum, and for each worker a
- * word about bad pages. */
+/* The rings, then for each four threads four words about their rows, for each thread a sum, for each warp its way
+ * through its share, and for each worker a word about bad pages. */
+#define DECODE_WAY_BYTES 40
 #define DECODE_SHARED(row_bytes, dim, worker_warps)                                                                    \
-    (DECODE_WORKERS(row_bytes, worker_warps) * (DECODE_RING_BYTES(row_bytes, dim, worker_warps) + 4) +                 \
+    (DECODE_WORKERS(row_bytes, worker_warps) *                                                                         \
+         (DECODE_RING_BYTES(row_bytes, dim, worker_warps) + (worker_warps)*DECODE_WAY_BYTES + 4) +                     \
      (4 + 8) * DECODE_THREADS(row_bytes, worker_warps))
 
 /* The blocks that an SM's registers must hold. */
