@@ -61,12 +61,13 @@ INLINE void finish_loads(void) {
     barrier_sync(1, THREADS);
 }
 
-/* Every warp calls these two for every block, whether it sees the block or not. */
+/* Every warp calls these two for every block, whether it sees the block or not. After the last block they load zeros,
+ * which spares the hot loop a register. */
 INLINE void await_keys(Warp *w) {
     finish_loads();
     if (STAGES == 1) {
         load_block(values(0), &w->v);
-    } else if (w->key + BLOCK_N < w->end) {
+    } else {
         load_block(keys(w->stage ^ 1), &w->k);
         load_block(values(w->stage ^ 1), &w->v);
     }
@@ -75,7 +76,7 @@ INLINE void await_keys(Warp *w) {
 INLINE void await_values(Warp *w) {
     if (STAGES == 2) return;
     finish_loads();
-    if (w->key + BLOCK_N < w->end) load_block(keys(0), &w->k);
+    load_block(keys(0), &w->k);
 }
 
 INLINE void advance(Warp *w) {
@@ -228,9 +229,11 @@ INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
         }
         while ((w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N))
             ;
-        if (USUALLY(is_first && w->key >= end)) return;
-        end_run(w, carry, is_first, w->key >= end);
-        if (w->key >= end) return;
+        if (USUALLY(w->key >= end)) {
+            if (!is_first) end_run(w, carry, 0, 1);
+            return;
+        }
+        end_run(w, carry, is_first, 0);
     }
 }
 
@@ -260,8 +263,9 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     matrix_load(queries(), slab_of(&call->q, work->sequence, work->q, w->row - w->first, work->head, call->dim_qk),
                 THREADS);
     int kv_head = (int)((u32)work->head / (u32)call->group);
-    w->k = own_part(keys(0), slab_of(&call->k, work->sequence, work->kv, w->key, kv_head, call->dim_qk), THREADS);
-    w->v = own_part(values(0), slab_of(&call->v, work->sequence, work->kv, w->key, kv_head, call->dim_v), THREADS);
+    Span kv = {work->kv.start, w->end};
+    w->k = own_part(keys(0), slab_of(&call->k, work->sequence, kv, w->key, kv_head, call->dim_qk), THREADS);
+    w->v = own_part(values(0), slab_of(&call->v, work->sequence, kv, w->key, kv_head, call->dim_v), THREADS);
     load_block(keys(0), &w->k);
     if (STAGES == 2) load_block(values(0), &w->v);
     w->head = score_head(call, work->sequence, work->head, work->q.length, work->kv.length);
@@ -277,6 +281,8 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
         attend_until(w, p, own.end);
     }
     skip_blocks(w, w->end);
+    copy_commit();
+    COPY_WAIT(0);
 }
 
 KERNEL(regard_mma_forward, THREADS, BLOCKS, MmaForwardParams) {

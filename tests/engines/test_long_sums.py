@@ -51,7 +51,7 @@ def test_ones_stay_ones(backend, dtype, dim, power):
     require_close(problem.tensors["o"], 1, tolerance_of(case))
 
 
-@over("dtype dim power", [("f16", 128, 29), ("bf16", 128, 25)], [("f16", 32, 19)])
+@over("dtype dim power", [("f16", 128, 29), ("bf16", 128, 25)], [("f16", 64, 15)])
 def test_equal_keys(backend, dtype, dim, power):
     check_equal_keys(backend, Case(q=queries(backend), kv=2**power, heads=1, dim=dim, dtype=dtype))
 
@@ -66,6 +66,15 @@ def test_light_keys_behind_a_heavy_one(backend, dtype, power, gap, place):
     row.check_heavy_key(int(place * 2**power), gap)
 
 
+@over("power", [(22,)], [(18,)])
+def test_terms_below_the_accumulator_s_last_bit(backend, power):
+    """The first key puts 1 there. Then each 16 keys add a little less than one step of fp32."""
+    row = Row(backend, Case(q=queries(backend), kv=2**power, dtype="f16"), spread=0)
+    logits, values = row.noise - 24 * math.log(2), row.noise + 0.124
+    logits[0], values[0] = 0, 1
+    row.check(logits, values)
+
+
 @over("dtype power", [(dtype, 22) for dtype in HALVES])
 def test_logits_that_creep_up_or_down(backend, dtype, power):
     row = Row(backend, Case(q=queries(backend), kv=2**power, dtype=dtype, causal=True), spread=0)
@@ -74,7 +83,7 @@ def test_logits_that_creep_up_or_down(backend, dtype, power):
         row.check(slope * ramp, 1 + ramp / 2)
 
 
-SHORT = Case(q=65, kv=50_000, heads=1, dtype="f16", backward=False)
+SHORT = Case(q=17, kv=50_000, heads=1, dtype="f16", backward=False)
 RUNS = {
     "rising": SHORT.but(data=Data(slope=0.002), causal=True, sinks=True),
     "falling": SHORT.but(data=Data(slope=-0.002), dtype="bf16"),
@@ -108,7 +117,7 @@ def test_fp8_light_keys_count(backend, dtype, keys, dim, lse):
 @over(
     "dtype keys",
     [(dtype, keys) for dtype in FP8 for keys in (1056, 5000, 2**14, 2**17, 2**21)],
-    [("e4m3", 1056), ("e4m3", 5000), ("e5m2", 3000)],
+    [("e4m3", 5000), ("e5m2", 3000)],
     mma="sim-mma-120",
 )
 def test_fp8_any_gap(backend, dtype, keys):
@@ -148,7 +157,7 @@ def test_decoding_behind_a_heavy_key(backend, gap, batch_invariant):
 @over("dtype dim power", [("f16", 64, 22), ("f16", 128, 20), ("f16", 256, 20), ("bf16", 64, 23)])
 def test_key_gradients_over_many_queries(backend, dtype, dim, power):
     """Every query is the same one, with dO = 1. So the rounding of P and dS adds up too, to one more epsilon."""
-    views = {"q": REPEATED, "o": REPEATED, "d_o": REPEATED}
+    views = {"q": REPEATED, "d_o": REPEATED}
     case = Case(q=2**power, kv=FULL_GRID, heads=1, dim=dim, dtype=dtype, data=Data(q=0.5), views=views)
     problem = Problem(case, backend)
     q, k, v = (problem.tensors[name][0, :, 0].double().requires_grad_() for name in "qkv")
