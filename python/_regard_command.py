@@ -9,7 +9,7 @@ from pathlib import Path
 def main() -> None:
     package = Path(__file__).with_name("regard")
     folders = runpy.run_path(str(package / "_nvrtc.py"))["nvrtc_folders"]()
-    # The NVRTC that the package would choose, so that `regard compile` fills the cache that Python reads.
-    if folders:
-        os.environ.setdefault("REGARD_NVRTC", str(max(folders[0].glob("libnvrtc.so.*"))))
+    # The library then chooses as it does for the package, so `regard compile` fills the cache that Python reads.
+    listed = os.environ.get("REGARD_NVRTC_FOLDERS", "")
+    os.environ["REGARD_NVRTC_FOLDERS"] = ":".join([*map(str, folders), listed])
     os.execv(package / "bin" / "regard", ["regard", *sys.argv[1:]])
