@@ -81,9 +81,6 @@ typedef struct {
     X(cuLibraryGetKernel, (void **kernel, void *library, const char *name))                                            \
     X(cuKernelSetAttribute, (int attribute, int value, void *kernel, int device))                                      \
     X(cuKernelGetFunction, (void **function, void *kernel))                                                            \
-    X(cuModuleLoadData, (void **module, const void *image))                                                            \
-    X(cuModuleGetFunction, (void **function, void *module, const char *name))                                          \
-    X(cuFuncSetAttribute, (void *function, int attribute, int value))                                                  \
     X(cuLaunchKernelEx, (const rg_cu_launch_config *config, void *function, void **parameters, void **extra))          \
     X(cuMemsetD8Async, (uint64_t address, unsigned char value, size_t bytes, void *stream))                            \
     X(cuTensorMapEncodeTiled,                                                                                          \

@@ -1,5 +1,5 @@
 /* A driver with two GPUs that runs nothing and prints what it is asked. Like the real one, it needs a current context,
- * and as during a stream capture it allocates only in the relaxed mode. A module lives in one context, until a reset.
+ * and as during a stream capture it allocates only in the relaxed mode.
  * A stream is the name of its context.
  *
  * Threads start in the context that MOCK_CONTEXT names, or else in that of a third GPU.
@@ -24,17 +24,12 @@ typedef struct {
     int resets, is_destroyed;
 } mock_context;
 
-/* A module, a library or the kernel in one. A library has no context. */
-typedef struct {
-    const mock_context *context;
-    int resets;
-} mock_code;
-
 static mock_context contexts[] = {{.name = "primary0"},
                                   {.name = "primary1", .device = 1},
                                   {.name = "green1", .device = 1},
                                   {.name = "created1", .device = 1},
                                   {.name = "foreign", .device = 2}};
+static char any_library;
 static _Thread_local mock_context *chosen;
 static _Thread_local int has_chosen;
 static _Thread_local int capture_mode = RG_CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -136,35 +131,21 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return give(mode, before);
 }
 
-static int load(void **handle, const void *image, const mock_context *context) {
-    if (capture_mode != RG_CU_STREAM_CAPTURE_MODE_RELAXED) return CAPTURE_UNSUPPORTED;
-    const char *ptx_target = strstr(image, ".target");
-    if ((memcmp(image, "\177ELF", 4) != 0 && !ptx_target) || setting("MOCK_VERSION", 99000) < 12000)
-        return INVALID_IMAGE;
-    mock_code *code = malloc(sizeof *code);
-    if (!code) abort();
-    *code = (mock_code){context, context ? context->resets : 0};
-    printf("%s\n", context ? "module" : "library");
-    if (ptx_target) printf("%.*s\n", (int)strcspn(ptx_target, "\n"), ptx_target);
-    return give_handle(handle, code);
-}
-
-int cuModuleLoadData(void **module, const void *image) {
-    return check_context() ? check_context() : load(module, image, current());
-}
-
 int cuLibraryLoadData(void **library, const void *code, int *jit_options, void **jit_values, unsigned jit_count,
                       int *options, void **values, unsigned count) {
-    return jit_options || jit_values || jit_count || options || values || count ? 1 : load(library, code, NULL);
-}
-
-int cuModuleGetFunction(void **function, void *module, const char *name) {
-    printf("function %s\n", name);
-    return give_handle(function, module);
+    if (jit_options || jit_values || jit_count || options || values || count) return 1;
+    if (capture_mode != RG_CU_STREAM_CAPTURE_MODE_RELAXED) return CAPTURE_UNSUPPORTED;
+    const char *ptx_target = strstr(code, ".target");
+    if ((memcmp(code, "\177ELF", 4) != 0 && !ptx_target) || setting("MOCK_VERSION", 99000) < 12000)
+        return INVALID_IMAGE;
+    puts("library");
+    if (ptx_target) printf("%.*s\n", (int)strcspn(ptx_target, "\n"), ptx_target);
+    return give_handle(library, &any_library);
 }
 
 int cuLibraryGetKernel(void **kernel, void *library, const char *name) {
-    return cuModuleGetFunction(kernel, library, name);
+    printf("function %s\n", name);
+    return give_handle(kernel, library);
 }
 
 int cuKernelGetFunction(void **function, void *kernel) {
@@ -172,15 +153,6 @@ int cuKernelGetFunction(void **function, void *kernel) {
     if (check_context()) return check_context();
     printf("into %s\n", current()->name);
     return give_handle(function, kernel);
-}
-
-static int check_code(const mock_code *code, const mock_context *context) {
-    return !code->context || (code->context == context && code->resets == context->resets) ? 0 : INVALID_HANDLE;
-}
-
-int cuFuncSetAttribute(void *function, int attribute, int value) {
-    printf("attribute %d = %d\n", attribute, value);
-    return check_code(function, current());
 }
 
 int cuKernelSetAttribute(int attribute, int value, void *kernel, int device) {
@@ -200,7 +172,7 @@ int cuLaunchKernelEx(const rg_cu_launch_config *config, void *function, void **p
         unsigned more = config->attributes[i].id == RG_CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ? words[1] * words[2] : 1;
         printf("with %d = %u\n", config->attributes[i].id, words[0] * more);
     }
-    return extra ? 1 : check_code(function, context);
+    return function == &any_library && !extra ? 0 : INVALID_HANDLE;
 }
 
 int cuMemsetD8Async(uint64_t address, unsigned char value, size_t bytes, void *stream) {

@@ -22,16 +22,16 @@ regard_status rig_compile(const char *path, const char *source, int target, rg_b
     return rg_nvrtc_compile(&(rg_program){.name = path, .path = path}, source, target, binary);
 }
 
-regard_status rig_launch(void *module, const char *entry, unsigned blocks, unsigned threads, int shared_bytes,
+regard_status rig_launch(void *library, const char *entry, unsigned blocks, unsigned threads, int shared_bytes,
                          int overlap, unsigned cluster, const void *parameters) {
     rg_launch launch = {.grid = {blocks, 1, 1},
                         .cluster = cluster,
                         .threads = threads,
                         .shared_bytes = (unsigned)shared_bytes,
                         .overlap = overlap};
-    RG_TRY(RG_DRIVER(cuModuleGetFunction, &launch.function, module, entry));
-    RG_TRY(RG_DRIVER(cuFuncSetAttribute, launch.function, RG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                     shared_bytes));
+    RG_TRY(RG_DRIVER(cuLibraryGetKernel, &launch.function, library, entry));
+    RG_TRY(RG_DRIVER(cuKernelSetAttribute, RG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes,
+                     launch.function, 0));
     return rg_cuda_launch(&launch, parameters);
 }
 

@@ -106,7 +106,8 @@ class Device(Compiler):
     def module(self, file, dtype):
         if (file, dtype) not in self.modules:
             module = c_void_p()
-            self.drive("cuModuleLoadData", byref(module), c_void_p(self.compile(file, self.target.value, dtype).data))
+            code = c_void_p(self.compile(file, self.target.value, dtype).data)
+            self.drive("cuLibraryLoadData", byref(module), code, None, None, 0, None, None, 0)
             self.modules[file, dtype] = module
         return self.modules[file, dtype]
 

@@ -113,30 +113,6 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return 0;
 }
 
-/* ---- Libraries: a module serves in every context here, so a library is one ---- */
-
-int cuLibraryLoadData(void **library, const void *code, int *jit_options, void **jit_values, unsigned jit_count,
-                      int *options, void **values, unsigned count) {
-    lock();
-    if (jit_options || jit_values || jit_count || options || values || count)
-        return unlock(refuse(ERROR_INVALID_VALUE, "options for a library are not simulated"));
-    return unlock(module_load(code, (Module **)library));
-}
-
-int cuLibraryGetKernel(void **kernel, void *library, const char *name) {
-    return cuModuleGetFunction(kernel, library, name);
-}
-
-int cuKernelSetAttribute(int attribute, int value, void *kernel, int device) {
-    int error = check_device(device);
-    return error ? error : cuFuncSetAttribute(kernel, attribute, value);
-}
-
-int cuKernelGetFunction(void **function, void *kernel) {
-    *function = kernel;
-    return unlock(lock_in_context());
-}
-
 /* ---- Memory ---- */
 
 int check_host_access(const char *what, const void *address, size_t bytes, bool writes) {

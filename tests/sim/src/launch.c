@@ -32,12 +32,15 @@ static struct {
 
 /* ---- Kernels ---- */
 
-int cuModuleLoadData(void **module, const void *image) {
-    int error = lock_in_context();
-    return unlock(error ? error : module_load(image, (Module **)module));
+int cuLibraryLoadData(void **library, const void *code, int *jit_options, void **jit_values, unsigned jit_count,
+                      int *options, void **values, unsigned count) {
+    lock();
+    if (jit_options || jit_values || jit_count || options || values || count)
+        return unlock(refuse(ERROR_INVALID_VALUE, "options for a library are not simulated"));
+    return unlock(module_load(code, (Module **)library));
 }
 
-int cuModuleGetFunction(void **function, void *module, const char *name) {
+int cuLibraryGetKernel(void **function, void *module, const char *name) {
     lock();
     const SimKernel *kernel = module_kernel(module, name);
     if (!kernel) return unlock(refuse(ERROR_NOT_FOUND, "the module has no kernel %s", name));
@@ -52,8 +55,14 @@ int cuModuleGetFunction(void **function, void *module, const char *name) {
     return unlock(0);
 }
 
-int cuFuncSetAttribute(void *function, int attribute, int value) {
+int cuKernelGetFunction(void **function, void *kernel) {
+    *function = kernel;
+    return unlock(lock_in_context());
+}
+
+int cuKernelSetAttribute(int attribute, int value, void *function, int device) {
     lock();
+    if (device != 0) return unlock(refuse(ERROR_INVALID_DEVICE, "there is no device %d", device));
     if (attribute != RG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
         return unlock(refuse(ERROR_INVALID_VALUE, "function attribute %d is not simulated", attribute));
     if (value < 0 || value > block_shared_limit())
