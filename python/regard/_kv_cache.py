@@ -24,7 +24,7 @@ def _host_reads(x: Tensor) -> bool:
 
 
 def _check_range(name: str, values: int | Tensor | None, most: int, rule: str) -> None:
-    """A GPU's values are not read: attention reports a read outside the cache, and a write fails an assertion."""
+    """A GPU's values are not read: an append skips a place outside the cache, and attention reports it."""
     if isinstance(values, Tensor) and not _host_reads(values):
         return
     for value in values.tolist() if isinstance(values, Tensor) else [values or 0]:
@@ -52,7 +52,7 @@ class Cache(NamedTuple):
         _check_tensor("q", q, ("batch", "tokens", "heads", "dim"), q, None)
         _check_tensor("k_cache", self.k, ("rows", "slots", "heads", "dim"), q, None)
         _check_tensor("v_cache", self.v, (*self.k.shape[:3], "dim"), q, None)
-        batch, capacity = len(q), self.k.shape[1]
+        batch = len(q)
         for name, x in (("cache_batch_idx", self.rows), ("cache_leftpad", self.leftpad)):
             if x is not None:
                 _check_tensor(name, x, (batch,), q, torch.int32)
@@ -60,9 +60,9 @@ class Cache(NamedTuple):
                     raise ValueError(f"{name} is given, but it cannot be used with block_table")
         if self.table is not None:
             _check_tensor("block_table", self.table, (batch, "pages"), q, torch.int32)
-            capacity *= self.table.shape[1]
         elif self.rows is None and len(self.k) < batch:
             raise ValueError(f"k_cache has {len(self.k)} rows, but without cache_batch_idx it needs q's {batch}")
+        capacity = self._capacity()
         _check_range("cache_batch_idx", self.rows, max(len(self.k) - 1, 0), "it names a row of the cache")
         _check_range("cache_leftpad", self.leftpad, capacity, "it names a slot of the cache")
 
@@ -78,9 +78,22 @@ class Cache(NamedTuple):
         if not isinstance(lengths, int):
             _check_tensor("cache_seqlens", lengths, (batch,), q, torch.int32)
         new = 0 if k is None else k.shape[1]
+        if new > capacity:
+            raise ValueError(f"k has {new} tokens, but the cache has room for {capacity} in each sequence")
         rule = f"k_cache{'' if self.table is None else ' and block_table'} must have room for it and {new} new tokens"
         _check_range("cache_seqlens", lengths, capacity - new, rule)
-        return q.new_full((batch,), lengths, dtype=torch.int32) if isinstance(lengths, int) else lengths.contiguous()
+        if isinstance(lengths, int):
+            return q.new_full((batch,), lengths, dtype=torch.int32)
+        if new and not _host_reads(lengths):  # a negative one must still be so when the new tokens are added
+            return torch.add(lengths, lengths >> 31, alpha=new)
+        return lengths.contiguous()
+
+    def places(self, lengths: Tensor, new: int) -> Tensor:
+        """Where each sequence's new tokens start, or for a bad length some place that is in the cache."""
+        return lengths.clamp(0, self._capacity() - new)
+
+    def _capacity(self) -> int:
+        return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
     def _rows(self, batch: int) -> Tensor:
         return (torch.arange(batch, device=self.k.device) if self.rows is None else self.rows.long())[:, None]
@@ -123,22 +136,28 @@ class Cache(NamedTuple):
         table = starts + _positions(self.leftpad, slots).clamp(max=slots - 1) * slot_tokens
         return k[:, None], v[:, None], used | {"page_table": table.int()}
 
-    def append(self, k: Tensor, v: Tensor, lengths: Tensor) -> None:
-        slots = _positions(lengths, k.shape[1])
+    def append(self, k: Tensor, v: Tensor, lengths: Tensor, places: Tensor) -> None:
+        slots = _positions(places, k.shape[1])
         if self.table is None:
-            rows = self._rows(len(k))
+            rows = self._rows(len(k)).expand_as(slots)
         else:
             if _host_reads(self.table):  # attention would refuse only after the write
                 starts = torch.arange(self.table.shape[1], device="cpu") * self.k.shape[1]
                 used = starts < lengths[:, None] + k.shape[1]
                 _check_range("block_table", self.table[used], len(self.k) - 1, "it names a page that is in use")
-            rows = self.table.gather(1, slots // self.k.shape[1])
-        if not _host_reads(slots):  # indexing would count a negative one from the end, and write into another sequence
-            torch._assert_async((torch.minimum(rows, slots) >= 0).all(), "an append's row, page or slot is negative")
-        if self.table is not None:
-            slots = slots % self.k.shape[1]
-        self.k[rows, slots] = k
-        self.v[rows, slots] = v
+            rows, slots = self.table.gather(1, slots // self.k.shape[1]), slots % self.k.shape[1]
+        if _host_reads(slots) or not slots.numel():
+            self.k[rows, slots], self.v[rows, slots] = k, v
+            return
+        # Indexing cannot skip a token. So one with a bad place repeats the write of a good one, or if there is none,
+        # all write back what one slot holds.
+        safe_rows = rows.clamp(0, len(self.k) - 1)
+        good = ((safe_rows == rows) & (places == lengths)[:, None]).flatten()
+        any_good, a_good_one = good.max(0)
+        tokens = torch.where(good, torch.arange(len(good), device=good.device), a_good_one)
+        at = safe_rows.flatten()[tokens], slots.flatten()[tokens]
+        for cache, new in ((self.k, k), (self.v, v)):
+            cache[at] = torch.where(any_good, new.flatten(0, 1)[tokens], cache[at])
 
 
 def check_rotary(cos: Tensor | None, sin: Tensor | None, k: Tensor | None) -> None:

@@ -270,11 +270,12 @@ def flash_attn_with_kvcache(
         if not torch.compiler.is_compiling():
             empty_outputs(make_call(q, keys, values, **options))
             require_engines(q, keys, values, options, backward=False)
+        places = cache.places(lengths, k.shape[1])
         if rotary_cos is not None and rotary_sin is not None:
             advance = options["causal"] or options["window"] != (None, None)
-            q = _kv_cache.rotate(q, rotary_cos, rotary_sin, lengths, advance, rotary_interleaved)
-            k = _kv_cache.rotate(k, rotary_cos, rotary_sin, lengths, True, rotary_interleaved)
-        cache.append(k, v, lengths)
+            q = _kv_cache.rotate(q, rotary_cos, rotary_sin, places, advance, rotary_interleaved)
+            k = _kv_cache.rotate(k, rotary_cos, rotary_sin, places, True, rotary_interleaved)
+        cache.append(k, v, lengths, places)
     if not return_softmax_lse:
         return attention(q, keys, values, **options)
     o, lse = attention(q, keys, values, return_lse=True, **options)

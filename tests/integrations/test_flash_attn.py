@@ -196,11 +196,11 @@ def test_a_declined_call_leaves_the_cache_alone():
 )
 @torch.no_grad()
 def test_a_negative_place_that_the_host_does_not_read_is_not_written(given):
-    """Compiled code reads no values, as on a GPU, where the failed assertion would end the process's use of it."""
+    """Compiled code reads no values before the append, as on a GPU."""
     new, cache = torch.ones(1, 1, 2, D), torch.zeros(2, 4 if "block_table" in given else 8, 2, D)
     options = {name: ints(values, "cpu") for name, values in ({"cache_seqlens": [4]} | given).items()}
     compiled = torch.compile(fa.flash_attn_with_kvcache, backend="eager", fullgraph=True)
-    with pytest.raises(RuntimeError, match="row, page or slot is negative"):
+    with pytest.raises(ValueError, match=r"\] is -1; it must be"):
         compiled(new, cache, cache, new, new, **options)
     assert not cache.any()
     options = {name: x.abs() for name, x in options.items()}

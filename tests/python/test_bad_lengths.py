@@ -96,3 +96,26 @@ def test_a_bad_place_in_a_left_padded_cache_is_reported(device, change):
     o = flash_attn.flash_attn_with_kvcache(q, cache, cache, **options)
     assert o[1].isnan().all() and o[::2].isfinite().all()
     assert_told_once(r"seqlens_kv\[1\] is -1")
+
+
+@on_devices
+@pytest.mark.parametrize(
+    ("length", "page", "words"),
+    [(-1, 3, r"seqlens_kv\[1\] is -1"), (7, 3, r"seqlens_kv\[1\] is 9"), (4, 6, r"page_table\[1, 1\] is 6")],
+)
+@torch.no_grad()
+def test_an_append_skips_a_bad_place_and_writes_the_others(device, length, page, words):
+    new, cache = normal(device, 3, 2, 2, 64)[0], normal(device, 6, 4, 2, 64)[0]
+    table, wanted = lengths(device, 0, 1, 2, page, 4, 5).view(3, 2), cache.clone()
+    wanted[0, 1:3], wanted[5, 2:] = new[0], new[2]
+    arguments = new, cache, cache, new, new
+    options = {"cache_seqlens": lengths(device, 1, length, 6), "block_table": table}
+    if device == "cpu":
+        torch.compiler.reset()
+        with pytest.raises(ValueError, match=words):
+            torch.compile(flash_attn.flash_attn_with_kvcache, backend="eager", fullgraph=True)(*arguments, **options)
+    else:
+        o = flash_attn.flash_attn_with_kvcache(*arguments, **options)
+        assert o[1].isnan().all() and o[::2].isfinite().all()
+        assert_told_once(words)
+    assert torch.equal(cache, wanted)
