@@ -37,12 +37,19 @@ const char *rg_strided_tensor(const rg_call *call) {
     return is_strided(&call->dv) ? "dv" : NULL;
 }
 
+/* Thousands of unused offsets make a batch look like one of tiny sequences. Its keys tell it from a decode. */
+static bool has_few_keys(const regard_problem *p) {
+    return p->cu_seqlens_kv && p->seq_kv < MOST_DECODE_QUERIES * p->seq_q;
+}
+
 static rg_size_class size_class_of(const regard_problem *p) {
     int64_t longest = p->seq_q;
-    if (p->cu_seqlens_q && p->max_seqlen_q)
+    if (p->cu_seqlens_q && p->max_seqlen_q) {
         longest = p->max_seqlen_q;
-    else if (p->cu_seqlens_q && p->batch > 4)
-        longest = (4 * p->seq_q + p->batch - 1) / p->batch;
+    } else if (p->cu_seqlens_q && p->batch > 4) {
+        int64_t guess = (4 * p->seq_q + p->batch - 1) / p->batch;
+        if (guess > MOST_DECODE_QUERIES || !has_few_keys(p)) longest = guess;
+    }
     if (longest <= MOST_DECODE_QUERIES) return RG_DECODE;
     return longest <= MOST_SHORT_QUERIES ? RG_SHORT : RG_LONG;
 }
