@@ -13,7 +13,7 @@
 /* There are none to load the deltas ahead of their use. */
 #define CRAMPED (DIM_QK > 96 && SCORES)
 
-enum { DS_STAGES = 2, DS_BYTES = MATRIX_BYTES(64, 64) };
+enum { DS_STAGES = 2, DS_BYTES = MATRIX_BYTES(64, 64), DV = DIM_QK / 2, GRADIENTS = DV + DIM_V / 2 };
 
 /* Indices of 2 are the halves of an item's keys. */
 typedef struct {
@@ -35,7 +35,7 @@ INLINE u32 held_of(const Shared *shared, u32 n, int half, int is_keys) {
 
 /* Lives in registers: every function is inlined, and every index is a constant. */
 typedef struct {
-    float dk[DIM_QK / 2], dv[DIM_V / 2];
+    float gradients[GRADIENTS]; /* dK, then dV from DV on */
     u32 k[DIM_QK / 4], v[DIM_V / 4];
     u32 items, sent; /* so far; the second counts dS */
     Ring stages;
@@ -72,7 +72,7 @@ INLINE void run_step(Math *m, const BackwardParams *p) {
     if (ROOMY) start_product(m, dp, 0, d_o);
     WGMMA_WAIT(ROOMY);
     pin_floats(s, 32);
-    weigh(probabilities, s, lse, &m->weighing, m->unmasked, (int)large);
+    weigh(probabilities, s, lse, &m->weighing, m->unmasked, stats, (int)large);
 
     /* dP = V dO^T, dV += P dO, and dS = P (dP - delta) */
     if (!CRAMPED) load_columns(deltas, stats + 256);
@@ -80,7 +80,7 @@ INLINE void run_step(Math *m, const BackwardParams *p) {
         pack_weights(weights, probabilities, s);
         start_product(m, dp, 0, d_o);
     }
-    start_key_gradient(m->dv, 0, probabilities, d_o);
+    start_key_gradient(&m->gradients[DV], 0, probabilities, d_o);
     WGMMA_WAIT(1);
     pin_floats(dp, 32);
     UNROLL for (int i = 0; i < 4; i++) {
@@ -90,7 +90,7 @@ INLINE void run_step(Math *m, const BackwardParams *p) {
     }
 
     /* dK += dS Q, and dS goes to the third warpgroup */
-    start_key_gradient(m->dk, 1, ds, q);
+    start_key_gradient(m->gradients, 1, ds, q);
     await(empty_of(slot), m->sent / DS_STAGES - 1);
     u32 matrix = shared_address(shared->ds[m->half][m->sent++ % DS_STAGES]);
     UNROLL for (int i = 0; i < 4; i++) store_matrices(fragment_address(matrix, m->warp, i), &ds[4 * i]);
@@ -102,7 +102,7 @@ INLINE void run_step(Math *m, const BackwardParams *p) {
 }
 
 INLINE void skip_steps(Math *m, const BackwardParams *p, int count) {
-    NO_UNROLL for (; count > 0; count--, m->weighing.step = next_step(p, m->weighing.step)) skip_block(&m->stages);
+    NO_UNROLL for (; count > 0; count--, advance(&m->weighing, p)) skip_block(&m->stages);
 }
 
 INLINE void take_keys(Math *m) {
@@ -115,32 +115,46 @@ INLINE void take_keys(Math *m) {
     }
 }
 
+/* `first` is the count of dS at the item's start. */
+INLINE void run_steps(Math *m, const BackwardParams *p, Carried *carry, u32 first, int left) {
+    NO_UNROLL for (; left > 0; left--, advance(&m->weighing, p)) {
+        run_step(m, p);
+        end_step(carry, m->gradients, GRADIENTS, m->sent - first, 64);
+    }
+}
+
 /* dK takes K's place once the last dS has been multiplied by it. */
 INLINE void send_gradients(Math *m, const BackwardParams *p) {
     Shared *shared = m->shared;
-    pin_floats(m->dv, DIM_V / 2);
-    pin_floats(m->dk, DIM_QK / 2);
-    send_gradient(p, &shared->matrices, &shared->control, m->items, held_index(m->half, 0), 0, m->warp, m->dv,
-                  keep_scale(&p->call));
+    send_gradient(p, &shared->matrices, &shared->control, m->items, held_index(m->half, 0), 0, m->warp,
+                  &m->gradients[DV], keep_scale(&p->call));
     await(empty_of(ds_slot(shared, m->half, m->sent - 1)), (m->sent - 1) / DS_STAGES);
-    send_gradient(p, &shared->matrices, &shared->control, m->items, held_index(m->half, 1), 1, m->warp, m->dk,
+    send_gradient(p, &shared->matrices, &shared->control, m->items, held_index(m->half, 1), 1, m->warp, m->gradients,
                   p->call.scale);
 }
 
-INLINE void run_item(Math *m, const BackwardParams *p, const Item *item) {
-    Range active = uniform_range(item->active[m->half]);
-    int left = active.end - active.begin;
-    m->weighing.item = item;
-    m->weighing.step = first_step(item);
-    m->unmasked = unmasked_rows(item->band, item->key + 64 * m->half);
-    accumulator_clear(m->dk, DIM_QK);
-    accumulator_clear(m->dv, DIM_V);
-    skip_steps(m, p, active.begin);
-    take_keys(m);
+INLINE int steps_after(const Math *m, const Item *item) {
+    return warp_uniform(item->steps - item->active[m->half].end);
+}
 
-    NO_UNROLL for (; left > 0; left--, m->weighing.step = next_step(p, m->weighing.step)) run_step(m, p);
+/* The steps that follow the last one to see these keys are passed only once the gradients are on their way. */
+INLINE void run_item(Math *m, const BackwardParams *p, const Item *item) {
+    Carried carry[GRADIENTS];
+    m->unmasked = unmasked_rows(item->band, item->key + 64 * m->half);
+    accumulator_clear(m->gradients, DIM_QK + DIM_V);
+    u32 first = m->sent;
+    NO_UNROLL for (int pass = 0;;) {
+        Range active = uniform_range(item->active[m->half]);
+        begin_pass(&m->weighing, item, pass);
+        skip_steps(m, p, active.begin);
+        take_keys(m);
+        run_steps(m, p, carry, first, active.end - active.begin);
+        if (++pass == warp_uniform(item->passes)) break;
+        skip_steps(m, p, steps_after(m, item));
+    }
+    end_sum(carry, m->gradients, GRADIENTS, m->sent - first, 64);
     send_gradients(m, p);
-    skip_steps(m, p, warp_uniform(item->steps - item->active[m->half].end));
+    skip_steps(m, p, steps_after(m, item));
 }
 
 INLINE void run_math(const BackwardParams *p, Shared *shared, int warp) {
@@ -202,30 +216,37 @@ INLINE void multiply_panel(float *dq, Shared *shared, const Chain *chain, const 
     pin_floats(dq, panel_width(panel) / 2);
 }
 
+INLINE void run_query_pass(const BackwardParams *p, Shared *shared, Chain *chain, u32 *taken, const Item *item) {
+    Range ranges[2] = {uniform_range(item->active[0]), uniform_range(item->active[1])};
+    NO_UNROLL for (int i = 0; i < max_int(ranges[0].end, ranges[1].end); i++, chain_advance(chain, p)) {
+        int active[2];
+        UNROLL for (int half = 0; half < 2; half++) {
+            active[half] = i >= ranges[half].begin && i < ranges[half].end;
+            if (active[half]) await(full_of(ds_slot(shared, half, taken[half])), taken[half] / DS_STAGES);
+        }
+        fence_async_shared();
+        float first[32], dq[LAST_PANEL / 2];
+        if (DQ_PANELS == 2) {
+            multiply_panel(first, shared, chain, taken, active, 0);
+            send_panel(p, shared->boxes, &shared->chain, chain, 0, first);
+        }
+        multiply_panel(dq, shared, chain, taken, active, DQ_PANELS - 1);
+        UNROLL for (int half = 0; half < 2; half++) {
+            if (active[half]) mbarrier_arrive_warp(empty_of(ds_slot(shared, half, taken[half]++)));
+        }
+        send_panel(p, shared->boxes, &shared->chain, chain, DQ_PANELS - 1, dq);
+    }
+}
+
 INLINE void run_query_gradients(const BackwardParams *p, Shared *shared) {
     u32 taken[2] = {0, 0};
     Chain chain = {0};
     for (;; chain.items++) {
         const Item *item = await_item(&shared->control, chain.items);
         if (warp_uniform(item->steps) < 0) return;
-        Range ranges[2] = {uniform_range(item->active[0]), uniform_range(item->active[1])};
-        chain_begin_item(&chain, item);
-        NO_UNROLL for (int i = 0; i < max_int(ranges[0].end, ranges[1].end); i++, chain_advance(&chain, p)) {
-            int active[2];
-            UNROLL for (int half = 0; half < 2; half++) {
-                active[half] = i >= ranges[half].begin && i < ranges[half].end;
-                if (active[half]) await(full_of(ds_slot(shared, half, taken[half])), taken[half] / DS_STAGES);
-            }
-            fence_async_shared();
-            float first[32], dq[LAST_PANEL / 2];
-            if (DQ_PANELS == 2) {
-                multiply_panel(first, shared, &chain, taken, active, 0);
-                send_panel(p, shared->boxes, &shared->chain, &chain, item, 0, first);
-            }
-            multiply_panel(dq, shared, &chain, taken, active, DQ_PANELS - 1);
-            UNROLL for (int half = 0; half < 2; half++) if (active[half])
-                mbarrier_arrive_warp(empty_of(ds_slot(shared, half, taken[half]++)));
-            send_panel(p, shared->boxes, &shared->chain, &chain, item, DQ_PANELS - 1, dq);
+        NO_UNROLL for (int pass = 0; pass < warp_uniform(item->passes); pass++) {
+            chain_begin_pass(&chain, item, pass);
+            run_query_pass(p, shared, &chain, taken, item);
         }
         hand_over(item_release_barrier(&shared->control, chain.items));
     }

@@ -11,19 +11,21 @@
 
 #include "hopper/items.h"
 
-enum {
-    DQ_PANELS = PANELS(DIM_QK),
-    BOX_SETS = BACKWARD_BOX_SETS(DIM_QK),
-    BOX_BYTES = BACKWARD_SUM_BYTES(64),
-    SUM_BYTES = BACKWARD_SUM_BYTES(DIM_QK)
-};
+enum { DQ_PANELS = PANELS(DIM_QK), BOX_SETS = BACKWARD_BOX_SETS(DIM_QK), BOX_BYTES = 32 * BACKWARD_PAIR_BYTES(64) };
 
 typedef char Boxes[BOX_SETS][DQ_PANELS * BOX_BYTES];
+
+/* Where a panel of a sum came from. */
+typedef struct ALIGNED(16) {
+    char *data;
+    u32 bytes;
+} Source;
 
 /* By courier and panel. */
 typedef struct {
     Slot slots[2][DQ_PANELS];
     u64 sum_arrived[2][DQ_PANELS];
+    Source sources[2][DQ_PANELS];
 } ChainControl;
 
 INLINE void chain_init(ChainControl *chain) {
@@ -44,23 +46,24 @@ INLINE void await_box(const ChainControl *chain, u32 n, int panel) {
     await(empty_of(&chain->slots[(n - BOX_SETS) % 2][panel]), (n - BOX_SETS) / 2);
 }
 
-INLINE char *sum_of(const BackwardParams *p, u32 tile, int panel) {
-    return p->sums + (u64)tile * SUM_BYTES + (u64)panel * BOX_BYTES;
-}
-
 /* ---- The warpgroup that computes dQ ---- */
 
-INLINE u32 piece_address(u32 box, int i) { return box + 2048 * i + thread_index() % 128 * 16; }
+/* A quad holds a pair of rows, and a thread its piece i of 8 columns. Odd pairs swap pieces, to use the other banks. */
+INLINE u32 piece_address(u32 box, int panel, int i) {
+    u32 pair = thread_index() % 128 / 4;
+    return box + pair * BACKWARD_PAIR_BYTES(panel_width(panel)) + ((thread_index() % 8 * 16) ^ (i % 2 * 64)) +
+           i / 2 * 128;
+}
 
-INLINE void add_sum(float *dq, u32 box, char *sum, int panel) {
+INLINE void add_sum(float *dq, u32 box, const Source *source, int panel) {
     UNROLL for (int i = 0; i < panel_width(panel) / 8; i++) {
         float piece[4];
-        shared_load_floats(piece, piece_address(box, i));
+        shared_load_floats(piece, piece_address(box, panel, i));
         UNROLL for (int j = 0; j < 4; j++) dq[4 * i + j] += piece[j];
     }
 
     /* The sum is spent: spare it the trip to DRAM. */
-    discard_line(sum + (u64)(thread_index() % 128 % (2 * panel_width(panel))) * 128);
+    discard_line(source->data + min_int((int)(thread_index_anew() % 128 * 128), (int)source->bytes - 128));
     barrier_sync(1, 128); /* dQ is about to overwrite what other warps read */
 }
 
@@ -68,12 +71,13 @@ INLINE void add_sum(float *dq, u32 box, char *sum, int panel) {
 typedef struct {
     u32 items, steps; /* so far */
     u32 sums_got;     /* for each courier a bit: the parity of the sums that it has brought */
-    Step step;
+    Step step, stride;
     int opens_from, closes_below;
 } Chain;
 
-INLINE void chain_begin_item(Chain *c, const Item *item) {
-    c->step = first_step(item);
+INLINE void chain_begin_pass(Chain *c, const Item *item, int pass) {
+    c->step = pass_start(uniform_step(item->first), pass);
+    c->stride = uniform_step(item->stride);
     c->opens_from = warp_uniform(item->opens_from);
     c->closes_below = warp_uniform(item->closes_below);
 }
@@ -81,19 +85,20 @@ INLINE void chain_begin_item(Chain *c, const Item *item) {
 INLINE void chain_advance(Chain *c, const BackwardParams *p) {
     if (c->step.row < c->closes_below && c->step.row < c->opens_from) c->sums_got ^= 1 << c->steps % 2;
     c->steps++;
-    c->step = next_step(p, c->step);
+    c->step = next_step(p, c->step, c->stride);
 }
 
-INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Chain *c, const Item *item,
-                       int panel, float *dq) {
+INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Chain *c, int panel,
+                       float *dq) {
     u32 box = box_of(boxes, c->steps, panel), courier = c->steps % 2;
     await_box(chain, c->steps, panel);
     if (c->step.row >= c->closes_below) {
-        UNROLL for (int i = 0; i < panel_width(panel) / 8; i++) shared_store_floats(piece_address(box, i), &dq[4 * i]);
+        UNROLL for (int i = 0; i < panel_width(panel) / 8; i++)
+            shared_store_floats(piece_address(box, panel, i), &dq[4 * i]);
     } else {
         if (c->step.row < c->opens_from) {
             await(shared_address(&chain->sum_arrived[courier][panel]), c->sums_got >> courier);
-            add_sum(dq, box, sum_of(p, step_tile(p, item, c->step), panel), panel);
+            add_sum(dq, box, &chain->sources[courier][panel], panel);
         }
         accumulator_store(box, (int)thread_index() % 128 / 32, dq, panel_width(panel), p->call.scale, p->call.scale);
     }
@@ -102,12 +107,30 @@ INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain
 
 /* ---- The couriers ---- */
 
-INLINE void fetch_sum(const BackwardParams *p, Boxes boxes, ChainControl *chain, u32 tile, u32 n) {
+/* A tile's sum, one panel after the other. The last tile of a sequence has only the pairs of rows that it needs. */
+typedef struct {
+    char *data;
+    u32 pairs;
+} Sum;
+
+INLINE Sum sum_of(const BackwardParams *p, const Item *item, Step step) {
+    u32 pairs = sum_pairs(min_int(item->band.rows - step.row, 64));
+    u64 before = (u64)((u32)step.row / 2) * (u32)p->call.heads_q + (u64)(u32)(item->q.head + step.head) * pairs;
+    Sum sum = {item->sums + before * BACKWARD_PAIR_BYTES(DIM_QK), pairs};
+    return sum;
+}
+
+INLINE char *panel_of(Sum sum, int panel) { return sum.data + (u64)(sum.pairs * BACKWARD_PAIR_BYTES(64 * panel)); }
+INLINE u32 panel_bytes(Sum sum, int panel) { return sum.pairs * BACKWARD_PAIR_BYTES(panel_width(panel)); }
+
+INLINE void fetch_sum(Boxes boxes, ChainControl *chain, Sum sum, u32 n) {
     UNROLL for (int panel = 0; panel < DQ_PANELS; panel++) {
-        u32 arrived = shared_address(&chain->sum_arrived[n % 2][panel]), bytes = BACKWARD_SUM_BYTES(panel_width(panel));
+        u32 arrived = shared_address(&chain->sum_arrived[n % 2][panel]), bytes = panel_bytes(sum, panel);
         await_box(chain, n, panel);
+        Source source = {panel_of(sum, panel), bytes};
+        chain->sources[n % 2][panel] = source;
         mbarrier_arrive_expect(arrived, bytes);
-        bulk_load(box_of(boxes, n, panel), sum_of(p, tile, panel), bytes, arrived, evict_first());
+        bulk_load(box_of(boxes, n, panel), source.data, bytes, arrived, evict_first());
     }
 }
 
@@ -117,21 +140,22 @@ INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, c
     u32 tile = step_tile(p, item, step);
     u32 turn = (u32)item->key / ITEM_KEYS - (u32)max_int(step.row + item->band.first, 0) / ITEM_KEYS;
     int closes = step.row < item->closes_below;
+    Sum sum = sum_of(p, item, step);
     for (u32 needed = closes || p->deterministic || turn == 0 ? turn : 1; counted < needed;)
         counted = load_acquire(&p->turns[tile]);
     fence_async_global();
-    if (closes && turn > 0) fetch_sum(p, boxes, chain, tile, n);
+    if (closes && turn > 0) fetch_sum(boxes, chain, sum, n);
 
     UNROLL for (int panel = 0; panel < DQ_PANELS; panel++) {
-        u32 box = box_of(boxes, n, panel), bytes = BACKWARD_SUM_BYTES(panel_width(panel));
+        u32 box = box_of(boxes, n, panel), bytes = panel_bytes(sum, panel);
         await(full_of(&chain->slots[n % 2][panel]), n / 2);
         fence_async_shared();
         if (closes)
             panel_store(box, panel, &p->dq, origin_at(item->dq, step), step.row, evict_first());
         else if (turn > 0)
-            bulk_add_floats(sum_of(p, tile, panel), box, bytes);
+            bulk_add_floats(panel_of(sum, panel), box, bytes);
         else
-            bulk_store(sum_of(p, tile, panel), box, bytes);
+            bulk_store(panel_of(sum, panel), box, bytes);
         bulk_commit();
         bulk_wait_read();
         mbarrier_arrive(empty_of(&chain->slots[n % 2][panel]));
@@ -148,21 +172,29 @@ INLINE u32 count_and_look(const BackwardParams *p, u32 tile, u32 other) {
     return counted;
 }
 
+/* `before` counts the block's steps before this pass. */
+INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, int pass,
+                         u32 before, u32 courier) {
+    u32 own = before + (before + courier) % 2, end = before + (u32)item->steps, counted = 0;
+    Step step = pass_start(item->first, pass);
+    if (own != before) step = next_step(p, step, item->stride);
+    NO_UNROLL for (; (int)(end - own) > 0; own += 2) {
+        deliver(p, boxes, chain, item, step, own, counted);
+        u32 tile = step_tile(p, item, step);
+        int closes = step.row < item->closes_below;
+        step = next_step(p, next_step(p, step, item->stride), item->stride);
+        counted = closes ? 0 : count_and_look(p, tile, end - own > 2 ? step_tile(p, item, step) : tile);
+    }
+}
+
 INLINE void run_courier(const BackwardParams *p, Boxes boxes, ChainControl *chain, const ItemControl *control,
                         u32 courier) {
-    u32 before = 0; /* steps */
+    u32 steps = 0;
     for (u32 n = 0;; n++) {
         const Item *item = await_item(control, n);
         if (item->steps < 0) return;
-        u32 own = before + (before + courier) % 2, counted = 0;
-        Step step = own == before ? item->first : next_step(p, item->first);
-        before += (u32)item->steps;
-        NO_UNROLL for (; (int)(before - own) > 0; own += 2) {
-            deliver(p, boxes, chain, item, step, own, counted);
-            u32 tile = step_tile(p, item, step);
-            int closes = step.row < item->closes_below;
-            step = next_step(p, next_step(p, step));
-            counted = closes ? 0 : count_and_look(p, tile, before - own > 2 ? step_tile(p, item, step) : tile);
+        NO_UNROLL for (int pass = 0; pass < item->passes; pass++, steps += (u32)item->steps) {
+            deliver_pass(p, boxes, chain, item, pass, steps, courier);
         }
         mbarrier_arrive(item_release_barrier(control, n));
     }

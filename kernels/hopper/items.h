@@ -1,8 +1,9 @@
 /* The producers of a kernel that walks the queries for a block of keys: a loader and a keeper, one thread each.
  *
  * An item is ITEM_KEYS keys of one KV head. Persistent blocks draw items by ticket, key blocks ascending. An item's
- * steps walk down the tiles of 64 queries that see it, and each tile through the query heads of the group, so dK and dV
- * are complete when they leave the registers. With parts, a ticket takes every parts-th of those steps. */
+ * steps walk down the tiles of 64 queries that see it, for all query heads of the group, so dK and dV are complete when
+ * they leave the registers. It makes either a pass down the tiles for each head, or one pass that takes each tile
+ * through the heads: see key_order.h. With parts, a ticket takes every parts-th step of a pass. */
 #ifndef HOPPER_ITEMS_H
 #define HOPPER_ITEMS_H
 
@@ -30,14 +31,16 @@ typedef struct {
 typedef struct ALIGNED(16) {
     Band band;
     int key;   /* the first */
-    int steps; /* negative when no work is left */
-    Step first;
-    Range active[2];  /* the steps that see the first 64 keys, and the others */
-    int opens_from;   /* this item is the first to add to the dQ of the tiles from this row up, */
-    int closes_below; /* and the last to add to those below this row */
-    u32 tile;         /* index of the stats of row 0 of the group's first head */
+    int steps; /* of each pass; negative when no work is left */
+    int passes;
+    Step first, stride; /* the first pass's first step, and what each step takes off the one before */
+    Range active[2];    /* the steps of a pass that see the first 64 keys, and the others */
+    int opens_from;     /* this item is the first to add to the dQ of the tiles from this row up, */
+    int closes_below;   /* and the last to add to those below this row */
+    u32 tile;           /* index of the stats of row 0 of the group's first head */
     u32 ticket;
     int sequence, key_start;
+    char *sums;        /* of dQ: where the sequence's begin */
     Origin q, d_o, dq; /* of the group's first head */
     Origin k, v, dk, dv;
 } Item;
@@ -51,6 +54,7 @@ typedef struct {
 typedef struct {
     char stats[STAGES][STATS_BYTES(64)]; /* they come with Q */
     Item items[ITEMS];
+    Step last_step; /* the loader's, while it needs its registers for the next item */
     Slot item_slots[ITEMS], q_slots[STAGES];
     Slot d_o_slots[STAGES];           /* if WIDE; otherwise dO comes with Q */
     Slot held_slots[HELD_SETS][HELD]; /* "empty" means that a gradient is in it */
@@ -77,8 +81,13 @@ INLINE const Item *await_item(const ItemControl *control, u32 n) {
 
 INLINE u32 item_release_barrier(const ItemControl *control, u32 n) { return empty_of(&control->item_slots[n % ITEMS]); }
 
-INLINE Step next_step(const BackwardParams *p, Step step) {
-    Step next = {step.row - p->step_rows, step.head - p->step_heads};
+INLINE Step pass_start(Step first, int pass) {
+    first.head += pass;
+    return first;
+}
+
+INLINE Step next_step(const BackwardParams *p, Step step, Step stride) {
+    Step next = {step.row - stride.row, step.head - stride.head};
     if (next.head < 0) {
         next.head += p->call.group;
         next.row -= 64;
@@ -104,24 +113,28 @@ INLINE Range tiles_seeing(Band band, int key, int keys) {
     return key < band.keys && rows.begin < rows.end ? tiles : none;
 }
 
-/* Step tile * group + head belongs to the part that is its remainder. This counts a part's steps below a tile. */
-INLINE int steps_below(const BackwardParams *p, int tile, u32 part) {
-    u32 all = (u32)(tile * p->call.group);
+/* In a pass over so many heads, step tile * heads + head belongs to the part that is its remainder. This counts a
+ * part's steps below a tile. */
+INLINE int steps_below(const BackwardParams *p, int heads, int tile, u32 part) {
+    u32 all = (u32)(tile * heads);
     return (int)(p->parts > 1 ? (all + p->parts - 1 - part) / p->parts : all);
 }
 
-INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int key, u32 part) {
+INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int key, int heads, u32 part) {
     Range tiles = tiles_seeing(band, key, ITEM_KEYS);
-    int end = steps_below(p, tiles.end, part), top = max_int(end - 1, 0) * (int)p->parts + (int)part;
-    int top_tile = p->call.group > 1 ? (int)((u32)top / (u32)p->call.group) : top;
-    item->steps = end - steps_below(p, tiles.begin, part);
+    int end = steps_below(p, heads, tiles.end, part), top = max_int(end - 1, 0) * (int)p->parts + (int)part;
+    int top_tile = heads > 1 ? (int)((u32)top / (u32)heads) : top;
+    int whole_tiles = (int)(heads > 1 ? p->parts / (u32)heads : p->parts);
+    item->steps = end - steps_below(p, heads, tiles.begin, part);
     item->first.row = 64 * top_tile;
-    item->first.head = top - top_tile * p->call.group;
+    item->first.head = top - top_tile * heads;
+    item->stride.row = 64 * whole_tiles;
+    item->stride.head = (int)p->parts - whole_tiles * heads;
     if (WIDE) return;
     UNROLL for (int half = 0; half < 2; half++) {
         Range own = tiles_seeing(band, key + 64 * half, 64);
-        item->active[half].begin = own.end ? end - steps_below(p, own.end, part) : 0;
-        item->active[half].end = own.end ? end - steps_below(p, own.begin, part) : 0;
+        item->active[half].begin = own.end ? end - steps_below(p, heads, own.end, part) : 0;
+        item->active[half].end = own.end ? end - steps_below(p, heads, own.begin, part) : 0;
     }
 
     /* The first row that sees a later block, if one does, is in the first tile that this item leaves open. */
@@ -133,13 +146,19 @@ INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int k
 INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
     const Call *call = &p->call;
     u32 whole = p->parts > 1 ? ticket / p->parts : ticket;
-    Work work = work_of_ticket(call, &p->list, whole);
+    KeyWork found = key_work_of_ticket(call, &p->list, p->order, ITEM_KEYS, whole);
+    Work work = found.work;
     int head = work.head * call->group;
     item->key = work.rank * ITEM_KEYS;
     item->tile = work.first_query_tile * (u32)call->heads_q + (u32)head;
     item->ticket = ticket;
     item->sequence = work.sequence;
     item->key_start = work.kv.start;
+    item->passes = found.by_head ? call->group : 1;
+    if (!WIDE)
+        item->sums =
+            p->sums + sum_pairs_before(&call->queries, &call->keys, work.sequence, work.q.start, work.kv.start) *
+                          (u32)call->heads_q * BACKWARD_PAIR_BYTES(DIM_QK);
     item->q = origin_of(&call->q, work.sequence, work.q, head);
     item->d_o = origin_of(&call->d_o, work.sequence, work.q, head);
     if (!WIDE) item->dq = origin_of(&call->dq, work.sequence, work.q, head);
@@ -149,7 +168,7 @@ INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
     item->dv = origin_of(&call->dv, work.sequence, work.kv, work.head);
     Band band = band_make(call->window, work.q.length, work.kv.length);
     item->band = band;
-    describe_steps(item, p, band, work.rank * ITEM_KEYS, ticket - whole * p->parts);
+    describe_steps(item, p, band, work.rank * ITEM_KEYS, found.by_head ? 1 : call->group, ticket - whole * p->parts);
 }
 
 /* Even the first item is drawn, so that an item's predecessors are always in blocks that have started. */
@@ -202,16 +221,20 @@ INLINE void load_step(const BackwardParams *p, ItemMatrices *matrices, ItemContr
 /* The next item is drawn late, for balance: just before this one's last step, while that waits for a stage. */
 INLINE void run_loader(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control) {
     Ring ring = ring_make(control->q_slots, STAGES);
-    Step step = {0, 0};
-    int left = 0;
     for (u32 n = 0;; n++) {
         draw_item(p, control, n);
-        if (left > 0) load_step(p, matrices, control, &control->items[(n - 1) % ITEMS], step, &ring);
+        const Item *before = &control->items[(n - 1) % ITEMS], *item = &control->items[n % ITEMS];
+        if (n > 0 && before->steps > 0) load_step(p, matrices, control, before, control->last_step, &ring);
         if (n > 0) mbarrier_arrive(item_release_barrier(control, n - 1));
-        const Item *item = &control->items[n % ITEMS];
         if (item->steps < 0) return;
-        NO_UNROLL for (step = item->first, left = item->steps; left > 1; left--, step = next_step(p, step))
-            load_step(p, matrices, control, item, step, &ring);
+        NO_UNROLL for (int pass = 0; pass < item->passes; pass++) {
+            Step step = pass_start(item->first, pass), stride = item->stride;
+            NO_UNROLL for (int left = item->steps - (pass + 1 == item->passes); left > 0; left--) {
+                load_step(p, matrices, control, item, step, &ring);
+                step = next_step(p, step, stride);
+            }
+            control->last_step = step;
+        }
     }
 }
 
@@ -258,9 +281,9 @@ INLINE void run_keeper(const BackwardParams *p, ItemMatrices *matrices, ItemCont
 
 /* ---- For the math warpgroups ---- */
 
-INLINE Step first_step(const Item *item) {
-    Step step = {warp_uniform(item->first.row), warp_uniform(item->first.head)};
-    return step;
+INLINE Step uniform_step(Step step) {
+    Step uniform = {warp_uniform(step.row), warp_uniform(step.head)};
+    return uniform;
 }
 
 INLINE Range uniform_range(Range range) {

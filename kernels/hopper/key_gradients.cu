@@ -52,7 +52,7 @@ INLINE void value_step(Math *m) {
     start_scores(s, DIM_QK, m->held_matrix, ROOMY ? m->held : 0, queries_of(m));
     WGMMA_WAIT(0);
     pin_floats(s, 32);
-    weigh(p, s, lse, &m->weighing, m->unmasked, warp_any((int)large));
+    weigh(p, s, lse, &m->weighing, m->unmasked, stats_of(m), warp_any((int)large));
     release_after_reading(&m->q);
 
     pack_weights(weights, p, s);
@@ -101,7 +101,7 @@ INLINE void key_step(Math *m) {
 }
 
 /* `is_keys` is a constant: this warpgroup holds V and makes dK, or else holds K and makes dV. */
-INLINE void run_math(const BackwardParams *p, Shared *shared, int is_keys, int warp) {
+INLINE void run_math(const BackwardParams *p, Shared *shared, Carried *carry, int is_keys, int warp) {
     Math math, *m = &math;
     ItemControl *control = &shared->control;
     int index = held_index(0, !is_keys), dim = is_keys ? DIM_QK : DIM_V;
@@ -114,22 +114,24 @@ INLINE void run_math(const BackwardParams *p, Shared *shared, int is_keys, int w
 
     for (u32 n = 0;; n++) {
         const Item *item = await_item(control, n);
-        int left = warp_uniform(item->steps);
-        if (left < 0) return;
-        m->weighing.item = item;
-        m->weighing.step = first_step(item);
+        if (warp_uniform(item->steps) < 0) return;
         m->unmasked = unmasked_rows(item->band, item->key);
         accumulator_clear(m->sum, dim);
         await(full_of(&control->held_slots[0][index]), n);
         if (ROOMY) fragments_load(m->held, is_keys ? DIM_V : DIM_QK, m->held_matrix, warp);
 
-        NO_UNROLL for (; left > 0; left--, m->weighing.step = next_step(p, m->weighing.step)) {
-            if (is_keys)
-                key_step(m);
-            else
-                value_step(m);
+        u32 done = 0;
+        NO_UNROLL for (int pass = 0; pass < warp_uniform(item->passes); pass++) {
+            begin_pass(&m->weighing, item, pass);
+            NO_UNROLL for (int left = warp_uniform(item->steps); left > 0; left--, advance(&m->weighing, p)) {
+                if (is_keys)
+                    key_step(m);
+                else
+                    value_step(m);
+                end_step(carry, m->sum, dim / 2, ++done, 64);
+            }
         }
-        pin_floats(m->sum, dim / 2);
+        end_sum(carry, m->sum, dim / 2, done, 64);
         send_gradient(p, &shared->matrices, control, n, index, is_keys, warp, m->sum,
                       is_keys ? p->call.scale : keep_scale(&p->call));
         mbarrier_arrive_warp(item_release_barrier(control, n));
@@ -156,9 +158,10 @@ KERNEL(regard_hopper_key_gradients, BACKWARD_THREADS(DIM_QK), 1, BackwardParams)
         if (warp == 1) run_keeper(&params, &shared->matrices, &shared->control);
     } else {
         REGISTERS_GROW_TO(232);
+        Carried carry[DIM_QK / 2];
         if (warp < 8)
-            run_math(&params, shared, 0, warp - 4);
+            run_math(&params, shared, carry, 0, warp - 4);
         else
-            run_math(&params, shared, 1, warp - 8);
+            run_math(&params, shared, carry, 1, warp - 8);
     }
 }

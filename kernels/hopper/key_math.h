@@ -4,6 +4,7 @@
 #define HOPPER_KEY_MATH_H
 
 #include "hopper/items.h"
+#include "tile/runs.h"
 #include "tile/scores.h"
 
 /* ---- Products ---- */
@@ -40,7 +41,7 @@ INLINE void start_key_gradient(float *sum, int is_keys, u32 *weights, u32 matrix
 typedef struct {
     const Call *call;
     const Item *item;
-    Step step;
+    Step step, stride;
     int key; /* the warp's first, within the item */
     float exponent_scale;
     Dropout dropout;
@@ -48,10 +49,18 @@ typedef struct {
 
 /* `key` is the warp's first. The scale is pinned, or each step would begin by waiting for it from constant memory. */
 INLINE Weighing weighing_make(const Call *call, int key) {
-    Weighing w = {call, 0, {0, 0}, key, logit_scale(call) * LOG2_E, call_dropout(call)};
+    Weighing w = {call, 0, {0, 0}, {0, 0}, key, logit_scale(call) * LOG2_E, call_dropout(call)};
     if (!SCORES) pin_floats(&w.exponent_scale, 1);
     return w;
 }
+
+INLINE void begin_pass(Weighing *w, const Item *item, int pass) {
+    w->item = item;
+    w->step = pass_start(uniform_step(item->first), pass);
+    w->stride = uniform_step(item->stride);
+}
+
+INLINE void advance(Weighing *w, const BackwardParams *p) { w->step = next_step(p, w->step, w->stride); }
 
 /* The tiles that need no mask for the 64 keys from `key` on are those that start in this range. */
 INLINE Range unmasked_rows(Band band, int key) {
@@ -71,23 +80,29 @@ INLINE void load_columns(float *columns, u32 stats) {
     UNROLL for (int i = 0; i < 4; i++) load_chunk_columns(&columns[4 * i], stats, i);
 }
 
-/* For a step that needs a mask or has large stats: the visible scores of each row, and the factors of P's exponent. */
+/* What a step's weights need beyond the formula. */
+enum { PLAIN, MASKED, LARGE };
+
 typedef struct {
-    u32 visible[2];
-    float inner, outer;
+    u32 visible[2]; /* unless PLAIN: the scores of each row that the mask shows */
+    u32 stats;
 } Care;
 
-INLINE Care care_of(const Weighing *w, int large) {
-    float scale = logit_scale(w->call);
-    Care care = {{0, 0}, large ? scale : scale * LOG2_E, large ? LOG2_E : 1};
-    UNROLL for (int r = 0; r < 2; r++) care.visible[r] =
-        visible_queries(w->item->band, w->item->key + w->key, w->step.row, r, (int)thread_index() % 32);
-    return care;
+/* Turns a chunk's logits, less their scale, into P where the stats are large. */
+INLINE void exponentiate_large(float *p, const float *references, const Weighing *w, u32 stats, int chunk) {
+    const LargeRows *large =
+        large_rows_of((const char *)shared_memory() + (stats - shared_address(shared_memory())), 64);
+    int row = w->step.row % STATS_ROWS + 16 * chunk + 2 * (int)(thread_index_anew() % 4);
+    UNROLL for (int i = 0; i < 8; i++) {
+        float distance = multiply_rounded(p[i], logit_scale(w->call)) - references[column_of(i)];
+        p[i] = fast_exp2(multiply_add(distance, LOG2_E, -excess_of(large, row + i / 4 * 8 + i % 2)));
+    }
 }
 
-/* Packs a chunk of P for dV, and leaves in `s` the weight of dP - delta in dS, negated if dropped. `care` may be NULL.
- */
-INLINE void weigh_chunk(u32 *packed, float *s, const float *lse, const Weighing *w, const Care *care, int chunk) {
+/* Packs a chunk of P for dV, and leaves in `s` the weight of dP - delta in dS, negated if dropped. `kind` is a
+ * constant. */
+INLINE void weigh_chunk(u32 *packed, float *s, const float *lse, const Weighing *w, int kind, const Care *care,
+                        int chunk) {
     const Item *item = w->item;
     ScoreHead head = score_head(w->call, item->sequence, item->q.head + w->step.head, item->band.rows, item->band.keys);
     ScorePlace at = {w->step.row + 16 * chunk, item->key + w->key, 16, 1, (int)thread_index() % 32};
@@ -96,13 +111,10 @@ INLINE void weigh_chunk(u32 *packed, float *s, const float *lse, const Weighing 
     packed += 4 * chunk;
     make_logits(p, s, w->call, &head, at);
     u64 kept = kept_scores(w->call, w->dropout, &head, at);
+    if (kind == LARGE) exponentiate_large(p, lse, w, care->stats, chunk);
     UNROLL for (int i = 0; i < 8; i++) {
-        if (care) {
-            p[i] = fast_exp2((multiply_rounded(p[i], care->inner) - lse[column_of(i)]) * care->outer);
-            p[i] = care->visible[i / 2 % 2] & (1u << (4 * chunk + column_of(i))) ? p[i] : 0;
-        } else {
-            p[i] = fast_exp2(multiply_add(p[i], w->exponent_scale, -lse[column_of(i)]));
-        }
+        if (kind != LARGE) p[i] = fast_exp2(multiply_add(p[i], w->exponent_scale, -lse[column_of(i)]));
+        if (kind != PLAIN) p[i] = care->visible[i / 2 % 2] & (1u << (4 * chunk + column_of(i))) ? p[i] : 0;
         s[i] = kept >> i & 1 ? p[i] * cap_slope(w->call, s[i]) : -p[i] * cap_slope(w->call, s[i]);
     }
     UNROLL for (int i = 0; i < 4; i++) packed[i] = pack_pair(p[2 * i], p[2 * i + 1]);
@@ -133,12 +145,20 @@ INLINE void differentiate_chunk(u32 *packed, const float *weights, const float *
 }
 
 /* weigh_chunk for all four, whose lse is loaded. */
-INLINE void weigh(u32 *packed, float *s, const float *lse, const Weighing *w, Range unmasked, int large) {
-    if (large || w->step.row < unmasked.begin || w->step.row >= unmasked.end) {
-        Care care = care_of(w, large);
-        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, &care, i);
+INLINE void weigh(u32 *packed, float *s, const float *lse, const Weighing *w, Range unmasked, u32 stats, int large) {
+    Care care = {{0, 0}, stats};
+    if (!large && w->step.row >= unmasked.begin && w->step.row < unmasked.end) {
+        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, PLAIN, &care, i);
+        return;
+    }
+    UNROLL for (int r = 0; r < 2; r++) {
+        care.visible[r] =
+            visible_queries(w->item->band, w->item->key + w->key, w->step.row, r, (int)thread_index() % 32);
+    }
+    if (large) {
+        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, LARGE, &care, i);
     } else {
-        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, 0, i);
+        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, MASKED, &care, i);
     }
 }
 

@@ -7,6 +7,7 @@
 #define SKEW 0
 #include "hopper/parts.h"
 #include "tile/ragged.h"
+#include "tile/runs.h"
 
 typedef struct {
     Origin d_o;
@@ -17,7 +18,12 @@ typedef struct {
 
 #include "hopper/tiles.h"
 
-enum { K_STAGES = 2, V_STAGES = QUERY_GRADIENTS_V_STAGES(DIM_V), STATS_ROWS = BACKWARD_STATS_ROWS(DIM_QK) };
+enum {
+    K_STAGES = 2,
+    V_STAGES = QUERY_GRADIENTS_V_STAGES(DIM_V),
+    STATS_ROWS = BACKWARD_STATS_ROWS(DIM_QK),
+    MOST_KEYS = 128 /* of a block */
+};
 
 typedef struct {
     char q[CONSUMERS][MATRIX_BYTES(64, DIM_QK)];
@@ -68,7 +74,7 @@ INLINE void produce(const QueryGradientsParams *p, Shared *shared, int warp) {
 typedef struct {
     float dq[DIM_QK / 2];
     float lse[2], delta[2];
-    float inner, outer; /* P = 2^((logit * inner - lse) * outer), whichever form the stats have */
+    float inner, outer; /* P = 2^((logit * inner - lse) * outer), but for a large row's excess */
     Dropout dropout;
     const Tile *tile;
     int row, key; /* the warp's first, and the block's */
@@ -78,15 +84,19 @@ typedef struct {
     Shared *shared;
 } Consumer;
 
-INLINE void read_stats(Consumer *c, const QueryGradientsParams *p) {
+INLINE const char *stats_of(const Consumer *c, const QueryGradientsParams *p) {
     u32 tile = c->tile->extras.stats_tile + (u32)c->row / STATS_ROWS * (u32)p->work.call.heads_q;
-    const float *stats = (const float *)(p->stats + (u64)tile * STATS_BYTES(STATS_ROWS));
+    return p->stats + (u64)tile * STATS_BYTES(STATS_ROWS);
+}
+
+INLINE void read_stats(Consumer *c, const QueryGradientsParams *p) {
+    const float *stats = (const float *)stats_of(c, p);
     UNROLL for (int r = 0; r < 2; r++) {
         int slot = stats_slot(c->row % STATS_ROWS + c->lane / 4 + 8 * r);
         c->lse[r] = stats[slot];
         c->delta[r] = stats[STATS_ROWS + slot];
     }
-    int large = ((const u32 *)stats)[2 * STATS_ROWS] != 0;
+    int large = large_rows_of(stats_of(c, p), STATS_ROWS)->count != 0;
     c->inner = logit_scale(&p->work.call) * (large ? 1 : LOG2_E);
     c->outer = large ? LOG2_E : 1;
 }
@@ -147,10 +157,31 @@ INLINE void run_block(Consumer *c, const QueryGradientsParams *p, int is_last) {
     ring_release(&c->k_ring);
 }
 
+/* A row's excess is a factor of all its weights, so it can wait until the end. */
+INLINE void remove_excess(Consumer *c, const QueryGradientsParams *p) {
+    const LargeRows *large = large_rows_of(stats_of(c, p), STATS_ROWS);
+    float factor[2];
+    UNROLL for (int r = 0; r < 2; r++) factor[r] =
+        fast_exp2(-excess_of(large, c->row % STATS_ROWS + c->lane / 4 + 8 * r));
+    UNROLL for (int i = 0; i < DIM_QK / 2; i++) c->dq[i] *= factor[i / 2 % 2];
+}
+
+INLINE void run_blocks(Consumer *c, const QueryGradientsParams *p, int blocks) {
+    Carried carry[DIM_QK / 2];
+    read_stats(c, p);
+    ring_wait_full(&c->q_ring);
+    c->key = c->tile->key;
+    NO_UNROLL for (int done = 1; done <= blocks; done++, c->key = next_key(c->tile, c->key)) {
+        run_block(c, p, done == blocks);
+        end_step(carry, c->dq, DIM_QK / 2, (u32)done, MOST_KEYS);
+    }
+    end_sum(carry, c->dq, DIM_QK / 2, (u32)blocks, MOST_KEYS);
+    if (warp_any(c->outer != 1)) remove_excess(c, p);
+}
+
 INLINE void store_dq(Consumer *c, const QueryGradientsParams *p) {
     const Call *call = &p->work.call;
     PartLane lane = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, call->scale, call->dim_qk};
-    pin_floats(c->dq, DIM_QK / 2);
     UNROLL for (int r = 0; r < 2; r++) lane.row[r] = tile_row(c->tile, &call->dq, c->tile->extras.dq_row, c->row, 0, r);
     if (p->work.parts > 1) {
         part_store(part_record(p->records, c->tile->ticket, 4 * CONSUMERS, c->warp, DIM_QK), lane, c->dq, DIM_QK);
@@ -177,12 +208,7 @@ INLINE void consume(const QueryGradientsParams *p, Shared *shared, int warp) {
         c->row = tile->row + 16 * warp;
         c->unmasked = unmasked_keys(tile->band, c->row, 0);
         accumulator_clear(c->dq, DIM_QK);
-        if (blocks > 0) {
-            read_stats(c, p);
-            ring_wait_full(&c->q_ring);
-        }
-        NO_UNROLL for (c->key = tile->key; blocks > 0; blocks--, c->key = next_key(tile, c->key))
-            run_block(c, p, blocks == 1);
+        if (blocks > 0) run_blocks(c, p, blocks);
         NO_UNROLL for (; hidden > 0; hidden--) {
             skip_block(&c->v_ring);
             skip_block(&c->k_ring);

@@ -5,6 +5,7 @@
 #ifndef HOPPER_SPEC_H
 #define HOPPER_SPEC_H
 
+#include "hopper/key_order.h"
 #include "math/tensor_map.h"
 #include "tile/spec.h"
 
@@ -89,7 +90,7 @@ typedef struct {
 #define BACKWARD_STAGES(dim_qk) ((dim_qk) <= 64 ? 4 : (dim_qk) <= 192 ? 3 : 2)
 #define BACKWARD_BOX_SETS(dim_qk) ((dim_qk) <= 64 ? 2 : 1)
 #define BACKWARD_HELD_SETS(dim_qk) ((dim_qk) <= 64 ? 2 : 1)
-#define BACKWARD_SUM_BYTES(dim) (256 * (dim)) /* of dQ in fp32, for 64 queries */
+#define BACKWARD_PAIR_BYTES(dim) (8 * (dim)) /* of dQ in fp32, for two queries */
 #define BACKWARD_CONTROL_BYTES(dim_qk) ((dim_qk) <= 64 ? 4096 : 3072)
 
 /* K and V; Q and dO; two stages of dS or P; the boxes of dQ. */
@@ -97,20 +98,31 @@ typedef struct {
     (2 * BACKWARD_HELD_SETS(dim_qk) * MATRIX_BYTES(BACKWARD_KEYS(dim_qk), dim_qk) +                                    \
      BACKWARD_STAGES(dim_qk) * (MATRIX_BYTES(64, dim_qk) + MATRIX_BYTES(64, dim_v)) +                                  \
      2 * MATRIX_BYTES(BACKWARD_KEYS(dim_qk), 64) +                                                                     \
-     !BACKWARD_IS_WIDE(dim_qk) * BACKWARD_BOX_SETS(dim_qk) * BACKWARD_SUM_BYTES(64 * PANELS(dim_qk)) +                 \
+     !BACKWARD_IS_WIDE(dim_qk) * BACKWARD_BOX_SETS(dim_qk) * 32 * BACKWARD_PAIR_BYTES(64 * PANELS(dim_qk)) +           \
      BACKWARD_CONTROL_BYTES(dim_qk))
+
+/* The sums of dQ are kept by pairs of rows, 8 apart, since a thread holds such a pair. These cover so many rows. */
+INLINE u32 sum_pairs(int rows) { return (u32)(rows / 16 * 8 + min_int(rows % 16, 8)); }
+
+/* The pairs that each head has before this sequence. Only a sequence with several key blocks has any, and at most four
+ * more than half its rows, so short and empty ones cost nothing. For the end of the batch, this is the total. */
+INLINE u64 sum_pairs_before(const Lengths *queries, const Lengths *keys, int sequence, int q_start, int kv_start) {
+    if (!queries->offsets) return (u64)sequence * sum_pairs(queries->tokens);
+    int summed = keys->offsets ? min_int(sequence, kv_start / BACKWARD_KEYS(128)) : sequence;
+    return (u64)q_start / 2 + 4 * (u64)summed;
+}
 
 typedef struct {
     TensorMap q, d_o, dq, k, v, dk, dv; /* boxes of 64 rows */
     Call call;
     WorkList list; /* of key blocks */
     const char *stats;
-    char *sums; /* for each tile of stats, the fp32 sum of dQ in the order of a warpgroup's registers */
-    u32 *turns; /* how many key blocks have added to that sum */
+    char *sums; /* of dQ, in fp32 */
+    u32 *turns; /* for each tile of stats, how many key blocks have added to its sum */
     u32 *ticket;
     char *records; /* with parts: one for each 16 keys of dK and of dV */
     u32 parts;
-    int step_rows, step_heads; /* 64 * (parts / group), and parts % group */
+    KeyOrder order;
     int deterministic;
     u32 stagger; /* clocks of delay for each ticket of the first wave, so that the blocks do not all load at once */
 } BackwardParams;

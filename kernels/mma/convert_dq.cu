@@ -7,14 +7,16 @@
 /* A piece is the same chunk of two rows. */
 enum { CHUNKS = DIM_QK / 8, PIECES = QUERIES / 2 * CHUNKS };
 
-/* Adds up `terms` tiles of sums, which lie `apart` floats apart. */
-INLINE void convert(Slab out, const float *sums, u32 terms, u32 apart, float factor) {
+/* Adds up `terms` tiles of sums, which lie `apart` floats apart and have `rows` rows. */
+INLINE void convert(Slab out, const float *sums, int rows, u32 terms, u32 apart, float factor) {
     for (u32 piece = thread_index(); piece < PIECES; piece += CONVERT_THREADS) {
         int chunk = (int)(piece % CHUNKS), upper = (int)(piece / CHUNKS % 8), band = (int)(piece / CHUNKS / 8);
         if (8 * chunk >= out.columns) continue;
         float values[16];
         floats_clear(values, 16);
-        for (u32 i = 0; i < terms; i++)
+        if (rows < 16 * band + 16)
+            last_rows_gather(values, sums + (u32)(16 * band * DIM_QK), rows - 16 * band, 8 * chunk, upper);
+        for (u32 i = 0; i < terms && rows >= 16 * band + 16; i++)
             patch_gather(values, sums + (u64)i * apart + (u32)((band * CHUNKS + chunk) * PATCH_FLOATS), (u32)upper);
         UNROLL for (int r = 0; r < 2; r++) {
             int row = 16 * band + upper + 8 * r;
@@ -29,12 +31,13 @@ INLINE void convert(Slab out, const float *sums, u32 terms, u32 apart, float fac
 /* Backwards, since what was added last is still in L2. */
 INLINE void convert_queries(const ConvertParams *p) {
     const Call *call = &p->call;
-    u32 tickets = work_tickets(&p->list);
-    if (block_index() >= tickets) return;
-    Work work = work_of_ticket(call, &p->list, tickets - 1 - block_index());
-    u32 tile = (work.first_query_tile + (u32)work.rank) * (u32)call->heads_q + (u32)work.head;
-    convert(slab_of(&call->dq, work.sequence, work.q, work.rank * QUERIES, work.head, call->dim_qk),
-            p->sums + (u64)tile * SUM_FLOATS, 1, 0, call->scale);
+    NO_UNROLL for (int ticket = (int)(work_tickets(&p->list) - 1 - block_index()); ticket >= 0;
+                   ticket -= (int)block_count()) {
+        Work work = work_of_ticket(call, &p->list, (u32)ticket);
+        int row = work.rank * QUERIES, rows = min_int(work.q.length - row, QUERIES);
+        convert(slab_of(&call->dq, work.sequence, work.q, row, work.head, call->dim_qk),
+                p->sums + entry_of_tile(call, &work, row, rows, work.head) * DIM_QK, rows, 1, 0, call->scale);
+    }
 }
 
 INLINE void convert_keys(const ConvertParams *p) {
@@ -47,8 +50,8 @@ INLINE void convert_keys(const ConvertParams *p) {
     int key = block * p->list.tile_size + (int)(tile % tiles) * QUERIES;
     Slab out = slab_of(is_dv ? &call->dv : &call->dk, work.sequence, work.kv, key, work.head,
                        is_dv ? call->dim_v : call->dim_qk);
-    convert(out, p->sums + ((u64)ticket * p->parts * 2 * tiles + tile) * SUM_FLOATS, p->parts, 2 * tiles * SUM_FLOATS,
-            is_dv ? call->dropout.keep_scale : call->scale);
+    convert(out, p->sums + ((u64)ticket * p->parts * 2 * tiles + tile) * SUM_FLOATS, QUERIES, p->parts,
+            2 * tiles * SUM_FLOATS, is_dv ? call->dropout.keep_scale : call->scale);
 }
 
 KERNEL(regard_mma_convert_dq, CONVERT_THREADS, 8, ConvertParams) {

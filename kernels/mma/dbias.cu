@@ -3,6 +3,7 @@
  * A block owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
  * order, so it needs no workspace and no atomics, and its bits never vary. Each warp has 16 of the tile's queries. */
 #define MMA_DBIAS
+#include "math/fault.h"
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "tile/scores.h"
@@ -52,18 +53,21 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
 }
 
 typedef struct {
-    float lse, delta;
+    float reference, excess, delta; /* P = 2^((logit - reference) * log2(e) - excess) */
 } RowStats;
 
 INLINE RowStats row_stats(const DbiasParams *p, const Place *at, int row) {
-    RowStats found = {-MINUS_INFINITY, 0};
+    RowStats found = {-MINUS_INFINITY, 0, 0};
     if (row >= at->q.length) return found;
     u32 first = p->first_query_tiles ? p->first_query_tiles[at->sequence] : (u32)at->sequence * p->stats_tiles;
     u64 tile = (u64)(first + (u32)(row / p->stats_rows)) * (u32)p->call.heads_q + (u32)at->head;
     const float *stats = (const float *)(p->stats + tile * STATS_BYTES((u32)p->stats_rows));
     float lse = *(const float *)view_row(&p->call.lse, at->sequence, at->q.start + row, at->head);
-    if (lse != MINUS_INFINITY) found.lse = lse;
-    found.delta = stats[p->stats_rows + stats_slot(row % p->stats_rows)];
+    const LargeRows *large = large_rows_of((const char *)stats, p->stats_rows);
+    int slot = stats_slot(row % p->stats_rows);
+    if (lse != MINUS_INFINITY) found.reference = large->count ? stats[slot] : lse;
+    if (large->count) found.excess = excess_of(large, row % p->stats_rows);
+    found.delta = stats[p->stats_rows + slot];
     return found;
 }
 
@@ -78,7 +82,8 @@ INLINE void add_tile(float *sums, const DbiasParams *p, const Place *at, Band ba
     u64 kept = kept_scores(call, dropout, &head, place);
     UNROLL for (int i = 0; i < SCORES_EACH; i++) {
         RowStats row = rows[i / 2 % 2];
-        s[i] = score_gradient(call, fast_exp2((s[i] - row.lse) * LOG2_E), dp[i], row.delta, kept, i);
+        s[i] = score_gradient(call, fast_exp2(multiply_add(s[i] - row.reference, LOG2_E, -row.excess)), dp[i],
+                              row.delta, kept, i);
     }
     mask_keys(s, TILE, band, place.query, place.key, place.lane, 0);
     UNROLL for (int i = 0; i < SCORES_EACH; i++) sums[i] += s[i];
@@ -92,12 +97,19 @@ INLINE Range summed(i64 stride, int first, int size, int count) {
 
 INLINE void add_sequence(float *sums, const DbiasParams *p, Place own, int sequence, Dropout dropout) {
     const Call *call = &p->call;
+    if (sequence_is_bad(&call->queries, &call->keys, sequence)) {
+        UNROLL for (int i = 0; i < SCORES_EACH; i++) sums[i] = float_of_bits(SPOILT_BITS);
+        return;
+    }
     Place at = {sequence, 0, 0, 0, sequence_span(&call->queries, sequence), sequence_span(&call->keys, sequence)};
     Band band = band_make(call->window, at.q.length, at.kv.length);
     Range heads = summed(call->d_bias.head, own.head, 1, call->heads_q);
     Range rows = summed(call->d_bias.token, own.row, TILE, band.rows);
     Range keys = summed(call->d_bias.dim, own.key, TILE, band.keys);
-    NO_UNROLL for (at.row = rows.begin; at.row < rows.end; at.row += TILE) {
+    if (keys.begin >= keys.end) return;
+    Range seeing = band_rows(band, keys.begin, keys.end);
+    rows.end = min_int(rows.end, seeing.end);
+    NO_UNROLL for (at.row = max_int(rows.begin, seeing.begin / TILE * TILE); at.row < rows.end; at.row += TILE) {
         Range seen = band_keys(band, at.row, at.row + TILE);
         int end = min_int(keys.end, seen.end);
         NO_UNROLL for (at.key = max_int(keys.begin, seen.begin / TILE * TILE); at.key < end; at.key += TILE)

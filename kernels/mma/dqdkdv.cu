@@ -1,9 +1,9 @@
 /* The backward on mma.sync. It runs between ograd_dot_o and convert_dq.
  *
  * Work. An item is KEYS keys of one KV head, and persistent blocks draw items by ticket. An item's steps walk down the
- * query tiles that see it, and each tile through the query heads of the group, so dK and dV are complete when they
- * leave the registers. They do so while the next item's K and V arrive. Where that gives too few items, each takes
- * only a part of the group.
+ * query tiles that see it, for all query heads of the group, so dK and dV are complete
+ * when they leave the registers. They do so while the next item's K and V arrive. Where that gives too few items, each
+ * takes only a part of the group.
  *
  * Products. Scores are transposed, with keys for rows, and a pair of warps shares PAIR_KEYS of them:
  *
@@ -20,6 +20,7 @@
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "mma/sums.h"
+#include "tile/runs.h"
 #include "tile/scores.h"
 
 enum { MAKES_DV, MAKES_DK }; /* a warp's role */
@@ -30,8 +31,11 @@ enum {
     THREADS = 32 * WARPS,
     KEYS = PAIRS * PAIR_KEYS,
     TILES = PAIR_KEYS / 16,
-    IS_TIGHT = PAIR_KEYS * DIM_QK == 4096,      /* in registers */
-    HELD_OF_K = IS_TIGHT ? DIM_QK / 2 : DIM_QK, /* columns; the dV warp loads the rest again each time */
+    IS_TIGHT = PAIR_KEYS * DIM_QK == 4096, /* in registers */
+
+    /* Columns. A warp loads the rest again each time: K's from its matrix, and V's from where it has put them aside. */
+    HELD_OF_K = IS_TIGHT ? DIM_QK / 2 - 16 : DIM_QK,
+    HELD_OF_V = DIM_V - DQDKDV_ASIDE_COLUMNS(DIM_QK, KEYS, STAGES),
 
     /* A step's scores are made PART queries at a time. Before sm_90, addresses take more of a thread's registers. */
     PART = IS_TIGHT && (SCORES || TARGET < 90) ? 16 : 32,
@@ -50,9 +54,11 @@ enum {
     STAGE_BYTES = DQDKDV_STAGE_BYTES(DIM_QK, DIM_V, QUERIES),
     FRAGMENT_BYTES = 512,
     TICKET_AT = STAGES * DQDKDV_STATS_BYTES,
+    NOTES_AT = TICKET_AT + 16,
     K_AT = DQDKDV_CONTROL_BYTES(STAGES),
     STAGES_AT = K_AT + 2 * KEYS * DIM_QK,
     DS_AT = STAGES_AT + STAGES * STAGE_BYTES,
+    ASIDE_AT = DQDKDV_SHARED(DIM_QK, DIM_V, KEYS, QUERIES, STAGES) - 2 * KEYS * (DIM_V - HELD_OF_V),
     BOXES_AT = STAGES == 1 ? STAGES_AT : K_AT - WARPS * MMA_BOX_BYTES,
 
     BLOCK_BARRIER = 1,
@@ -63,8 +69,14 @@ STATIC_ASSERT(PAIR_BARRIERS + PAIRS * PARTS <= 16, "too many barriers");
 
 typedef struct {
     int row, head; /* `head` counts within the item's */
-    u32 tile;      /* of stats and sums */
+    u32 tile;      /* of stats */
 } Step;
+
+/* What a turn needs of its item at most once. It waits in shared memory, since registers are short. */
+typedef struct ALIGNED(16) {
+    Range outer; /* see outer_tiles */
+    u64 shift;   /* a whole tile's entry_of_tile, less QUERIES times the index of its stats */
+} Notes;
 
 /* Lives in registers: every function is inlined, and every index is a constant. */
 typedef struct {
@@ -87,6 +99,8 @@ typedef struct {
 
 INLINE u32 shared_at(u32 offset) { return shared_address(shared_memory()) + offset; }
 INLINE u32 stats_of(u32 turn) { return shared_at(turn % STAGES * DQDKDV_STATS_BYTES); }
+
+INLINE Notes *notes(void) { return (Notes *)((char *)shared_memory() + NOTES_AT); }
 INLINE Matrix keys(void) { return matrix_at(shared_at(K_AT), KEYS, DIM_QK); }
 INLINE Matrix queries(u32 turn) {
     return matrix_at(shared_at(STAGES_AT + turn % STAGES * STAGE_BYTES), QUERIES, DIM_QK);
@@ -117,18 +131,45 @@ INLINE void weights_load_transposed(u32 *four, u32 address) {
 
 /* ---- Steps ---- */
 
-INLINE Step step_after(const Warp *w, const Call *call) {
-    int wraps = w->step.head + 1 == w->heads;
-    Step next = {w->step.row - (wraps ? QUERIES : 0), wraps ? 0 : w->step.head + 1,
-                 w->step.tile + 1 - (wraps ? (u32)(w->heads + call->heads_q) : 0)};
+/* The first rows of the item's lowest and highest tiles. */
+INLINE Range outer_tiles(const Warp *w) {
+    Range rows = band_rows(w->band, w->key, w->key + KEYS), outer = {rows.begin & -QUERIES, (rows.end - 1) & -QUERIES};
+    return outer;
+}
+
+/* For each chip, the way that leaves the main loop without spills. */
+INLINE int bottom_row(const Warp *w) { return TARGET < 90 ? notes()->outer.begin : outer_tiles(w).begin; }
+INLINE int top_row(const Warp *w) { return TARGET < 90 ? notes()->outer.end : outer_tiles(w).end; }
+
+INLINE Step step_after(const Warp *w, const DqdkdvParams *p) {
+    Step step = w->step;
+    int wraps = p->by_head ? step.row == bottom_row(w) : step.head + 1 == w->heads, rows, heads;
+    if (p->by_head) {
+        rows = wraps ? top_row(w) - step.row : -QUERIES;
+        heads = wraps;
+    } else {
+        rows = wraps ? -QUERIES : 0;
+        heads = wraps ? -step.head : 1;
+    }
+    Step next = {step.row + rows, step.head + heads, step.tile + (u32)(rows / QUERIES * p->call.heads_q + heads)};
     return next;
+}
+
+INLINE Step step_before(const Warp *w, const DqdkdvParams *p) {
+    Step step = w->step;
+    int wrapped = p->by_head ? step.row == top_row(w) : step.head == 0;
+    Step lower = {wrapped ? bottom_row(w) : step.row + QUERIES, step.head - wrapped, w->tile_before};
+    Step beside = {step.row + (wrapped ? QUERIES : 0), (wrapped ? w->heads : step.head) - 1, w->tile_before};
+    return p->by_head ? lower : beside;
 }
 
 INLINE int in_range(Range range, int x) { return x >= range.begin && x < range.end; }
 INLINE const char *global_stats(const DqdkdvParams *p, Step step) {
     return p->stats + (u64)step.tile * STATS_BYTES(QUERIES);
 }
-INLINE u32 is_large(const DqdkdvParams *p, Step step) { return ((const u32 *)global_stats(p, step))[2 * QUERIES]; }
+INLINE u32 is_large(const DqdkdvParams *p, Step step) {
+    return (u32)large_rows_of(global_stats(p, step), QUERIES)->count;
+}
 
 /* By the dK warps. It has no branch, so that it can be scheduled among their products. */
 INLINE void load_step(const Warp *w, const DqdkdvParams *p, Step step, u32 turn) {
@@ -158,10 +199,15 @@ INLINE void hold(Warp *w, Matrix m, int k) {
     UNROLL for (int t = 0; t < TILES; t++) fragment_load(&w->held[k][4 * t], m, w->pair * PAIR_KEYS + 16 * t, k);
 }
 
-INLINE void multiply_held(float *s, Warp *w, Matrix m, int part, int held_columns) {
+INLINE u32 aside_of(const Warp *w, int t) { return shared_at(ASIDE_AT + (u32)(w->pair * TILES + t) * FRAGMENT_BYTES); }
+
+INLINE void multiply_held(float *s, Warp *w, int role, Matrix m, int part) {
     floats_clear(s, TILES * PART / 2);
     UNROLL for (int k = 0; k < m.dim / 16; k++) {
-        if (16 * k >= held_columns) hold(w, keys(), k);
+        if (role == MAKES_DV && 16 * k >= HELD_OF_K) hold(w, keys(), k);
+        UNROLL for (int t = 0; role == MAKES_DK && 16 * k >= HELD_OF_V && t < TILES; t++) {
+            load_matrices(&w->held[k][4 * t], aside_of(w, t) + thread_index_anew() % 32 * 16);
+        }
         multiply_across(s, PART, w->held[k], TILES, m, part * PART, k);
     }
 }
@@ -178,7 +224,9 @@ INLINE void exponentiate(float *s, float scale, u32 stats, int part, int large) 
     if (large) {
         UNROLL for (int i = 0; i < TILES * PART / 2; i++) s[i] =
             multiply_rounded(s[i], scale) - lse[column_of(i % (PART / 2))];
-        floats_clear(lse, PART / 4);
+        const LargeRows *rows = large_rows_of((const char *)shared_memory() + (stats - shared_at(0)), QUERIES);
+        int first = PART * part + 2 * (int)(thread_index_anew() % 4);
+        UNROLL for (int j = 0; j < PART / 4; j++) lse[j] = excess_of(rows, first + j / 2 * 8 + j % 2);
         scale = 1;
     }
     UNROLL for (int i = 0; i < TILES * PART / 2; i++) s[i] =
@@ -203,7 +251,7 @@ INLINE void add_to_dv(Warp *w, const Call *call, u32 turn, int part, int steady)
     ScoreHead head = score_head(call, w->work.sequence, w->head + step.head, w->band.rows, w->band.keys);
     float s[TILES * PART / 2], p[TILES * PART / 2];
     u32 packed[PART / 16][4 * TILES];
-    multiply_held(s, w, queries(turn), part, HELD_OF_K);
+    multiply_held(s, w, MAKES_DV, queries(turn), part);
     UNROLL for (int t = 0; t < TILES; t++) {
         ScorePlace place = {row, key + 16 * t, PART, 1, lane};
         make_logits(&p[t * PART / 2], &s[t * PART / 2], call, &head, place);
@@ -230,7 +278,7 @@ INLINE void add_to_dv(Warp *w, const Call *call, u32 turn, int part, int steady)
 INLINE void add_to_dk(Warp *w, const Call *call, u32 turn, int part) {
     float dp[TILES * PART / 2], delta[PART / 4];
     u32 ds[PART / 16][4 * TILES];
-    multiply_held(dp, w, ograds(turn), part, DIM_V);
+    multiply_held(dp, w, MAKES_DK, ograds(turn), part);
     load_columns(delta, stats_of(turn) + 4 * QUERIES, part);
     barrier_sync(PAIR_BARRIERS + w->pair * PARTS + part, 64);
     UNROLL for (int n = 0; n < TILES * PART / 16; n++)
@@ -263,13 +311,13 @@ INLINE u32 dq_share(const Warp *w) { return (u32)(w->warp - (WARPS - DQ_WARPS));
 INLINE int dq_tile(const Warp *w) { return DQ_GRID_ROWS > 1 ? (int)(dq_share(w) / DQ_GRID_COLUMNS) * DQ_TILES : 0; }
 INLINE int dq_column(const Warp *w) { return (int)(dq_share(w) % DQ_GRID_COLUMNS) * DQ_COLUMNS; }
 
-INLINE Range keys_seen_before(const Warp *w) {
-    int row = w->step.row + (w->step.head ? 0 : QUERIES);
+INLINE Range keys_seen_before(const Warp *w, const DqdkdvParams *p) {
+    int row = step_before(w, p).row;
     return band_keys(w->band, row, row + QUERIES);
 }
 
-INLINE void make_dq(float *dq, const Warp *w, u32 turn, int steady) {
-    Range seen = keys_seen_before(w);
+INLINE void make_dq(float *dq, const Warp *w, const DqdkdvParams *p, u32 turn, int steady) {
+    Range seen = keys_seen_before(w, p);
     floats_clear(dq, DQ_VALUES);
     UNROLL for (int half = 0; half < 2; half++) {
         if (!steady && (half ? seen.end <= w->key + KEYS / 2 : seen.begin >= w->key + KEYS / 2)) continue;
@@ -282,21 +330,34 @@ INLINE void make_dq(float *dq, const Warp *w, u32 turn, int steady) {
     }
 }
 
-INLINE void send_dq(const float *dq, const Warp *w, const DqdkdvParams *p) {
-    float *sums = p->sums + (u64)w->tile_before * SUM_FLOATS + (u32)(16 * (dq_tile(w) * DIM_QK + dq_column(w)));
-    UNROLL for (int i = 0; i < DQ_VALUES / 4; i++) patch_add(
-        sums + (u32)((i / (DQ_COLUMNS / 8) * (DIM_QK / 8) + i % (DQ_COLUMNS / 8)) * PATCH_FLOATS), &dq[4 * i]);
+INLINE void send_dq(const float *dq, const Warp *w, const DqdkdvParams *p, int steady) {
+    Step step = step_before(w, p);
+    int rows = steady ? QUERIES : min_int(w->band.rows - step.row, QUERIES);
+    u64 entry = notes()->shift + (u64)step.tile * QUERIES - (u64)(u32)(w->head + step.head) * (u32)(QUERIES - rows);
+    UNROLL for (int t = 0; t < DQ_TILES; t++) {
+        int row = 16 * (dq_tile(w) + t);
+        float *first_row = p->sums + (entry + (u32)row) * DIM_QK;
+        const float *own = &dq[t * DQ_COLUMNS / 2];
+        if (steady || row + 16 <= rows) {
+            UNROLL for (int i = 0; i < DQ_COLUMNS / 8; i++)
+                patch_add(first_row + (u32)(16 * dq_column(w) + i * PATCH_FLOATS), &own[4 * i]);
+        } else if (row < rows) {
+            UNROLL for (int i = 0; i < DQ_COLUMNS / 8; i++)
+                last_rows_add(first_row, rows - row, dq_column(w) + 8 * i, &own[4 * i]);
+            sync_warp();
+        }
+    }
 }
 
 INLINE void add_to_dq(const Warp *w, const DqdkdvParams *p, u32 turn, int steady) {
     float dq[DQ_VALUES];
-    make_dq(dq, w, turn, steady);
-    send_dq(dq, w, p);
+    make_dq(dq, w, p, turn, steady);
+    send_dq(dq, w, p, steady);
 }
 
 /* A barrier must follow this, and one must come before pass_turn. */
 INLINE void await_turn(const Warp *w, const DqdkdvParams *p) {
-    u32 earlier = (u32)w->key / KEYS - (u32)keys_seen_before(w).begin / KEYS;
+    u32 earlier = (u32)w->key / KEYS - (u32)keys_seen_before(w, p).begin / KEYS;
     if (earlier && thread_index() == THREADS - 32)
         while (load_acquire(&p->turns[w->tile_before]) < earlier) {
         }
@@ -313,8 +374,8 @@ INLINE void pass_turn(const DqdkdvParams *p, u32 tile) {
 
 /* ---- Turns: a step, and dQ of the step before ----
  *
- * `role` and `steady` are constants. A steady turn is not an item's first or last, and needs no mask, so it has no
- * branch. The roles add to dQ at opposite ends of a turn: the dK warp has to wait for P anyway. */
+ * `role` and `steady` are constants. A steady turn is not an item's first or last, needs no mask and adds to a whole
+ * tile, so it has no branch. The roles add to dQ at opposite ends of a turn: the dK warp has to wait for P anyway. */
 
 INLINE int shares_dq(int role) { return role == MAKES_DK || DQ_WARPS > PAIRS; }
 
@@ -335,9 +396,9 @@ INLINE void dk_turn(Warp *w, const DqdkdvParams *p, u32 turn, Step next, int ste
     float dq[DQ_VALUES];
     int loads = steady || (int)turn + STAGES - 1 < w->steps, adds = steady || turn > 0;
     if (LOADS_FIRST && loads) load_step(w, p, STAGES == 1 ? w->step : next, turn + 1);
-    if (adds) make_dq(dq, w, turn, steady);
+    if (adds) make_dq(dq, w, p, turn, steady);
     if (!LOADS_FIRST && loads) load_step(w, p, next, turn + 1);
-    if (adds) send_dq(dq, w, p);
+    if (adds) send_dq(dq, w, p, steady);
     if (STAGES == 1) finish_loads();
     if (steady || in_range(w->seen, w->step.row)) {
         UNROLL for (int part = 0; part < PARTS; part++) add_to_dk(w, &p->call, turn, part);
@@ -358,8 +419,9 @@ INLINE void begin_turn(const Warp *w, const DqdkdvParams *p, int role, u32 turn,
 }
 
 INLINE void take_turn(Warp *w, const DqdkdvParams *p, int role, u32 turn) {
-    Step next = step_after(w, &p->call);
-    int is_last = (int)turn + 1 == w->steps, may_be_steady = !SCORES && turn > 0;
+    Step next = step_after(w, p);
+    int is_last = (int)turn + 1 == w->steps,
+        may_be_steady = !SCORES && turn > 0 && w->step.row + 2 * QUERIES <= w->band.rows;
     u32 large = role == MAKES_DV && !is_last ? is_large(p, next) : 0;
     if (role == MAKES_DK && may_be_steady && !is_last && in_range(w->seen, w->step.row))
         dk_turn(w, p, turn, next, 1);
@@ -392,6 +454,10 @@ INLINE void describe_steps(Warp *w, const Call *call) {
     w->steps = rows.begin < rows.end ? (top - rows.begin / QUERIES + 1) * w->heads : 0;
     w->step = first;
     w->tile_before = 0;
+    Notes made = {outer_tiles(w), entry_of_tile(call, &w->work, 0, 0, 0) -
+                                      (u64)w->work.first_query_tile * (u32)call->heads_q * QUERIES};
+    if (thread_index() == 0) *notes() = made;
+    sync_warp();
 
     rows = band_rows(w->band, key, key + PAIR_KEYS);
     w->seen.begin = rows.begin - (QUERIES - 1);
@@ -430,18 +496,24 @@ INLINE void write_record(const Warp *w, const DqdkdvParams *p, int role) {
 }
 
 /* Returns the next ticket. */
-INLINE u32 run_item(Warp *w, const DqdkdvParams *p, int role) {
+INLINE u32 run_item(Warp *w, const DqdkdvParams *p, Carried *carry, int role) {
+    int count = TILES * (role == MAKES_DV ? DIM_V : DIM_QK) / 2;
     floats_clear(w->gradient, TILES * DIM_QK / 2);
     finish_loads();
     UNROLL for (int k = 0; k < (role == MAKES_DV ? HELD_OF_K : DIM_V) / 16; k++)
         hold(w, role == MAKES_DV ? keys() : values(), k);
+    UNROLL for (int t = 0; role == MAKES_DK && HELD_OF_V < DIM_V && t < TILES; t++) {
+        weights_store(aside_of(w, t), &w->held[DIM_V / 16 - 1][4 * t]);
+    }
 
     u32 turn = 0, added = 0;
     NO_UNROLL for (; turn < (u32)w->steps; turn++) {
         begin_turn(w, p, role, turn, added);
         added = w->tile_before;
         take_turn(w, p, role, turn);
+        end_step(carry, w->gradient, count, turn + 1, QUERIES);
     }
+    end_sum(carry, w->gradient, count, turn, QUERIES);
     if (p->parts > 1) write_record(w, p, role);
     u32 drawn = role == MAKES_DV ? draw_ticket(p) : 0;
     begin_turn(w, p, role, turn, added);
@@ -451,12 +523,12 @@ INLINE u32 run_item(Warp *w, const DqdkdvParams *p, int role) {
     return ticket;
 }
 
-INLINE void run_role(Warp *w, const DqdkdvParams *p, int role, u32 ticket) {
+INLINE void run_role(Warp *w, const DqdkdvParams *p, Carried *carry, int role, u32 ticket) {
     const Call *call = &p->call;
     int dim = role == MAKES_DV ? DIM_V : DIM_QK;
     float factor = role == MAKES_DV ? keep_scale(call) : call->scale, factors[2] = {factor, factor};
     NO_UNROLL for (int more = take_item(w, p, role, ticket); more;) {
-        ticket = run_item(w, p, role);
+        ticket = run_item(w, p, carry, role);
         Slab out = slab_of(role == MAKES_DV ? &call->dv : &call->dk, w->work.sequence, w->work.kv,
                            w->key + w->pair * PAIR_KEYS, w->work.head, role == MAKES_DV ? call->dim_v : call->dim_qk);
         more = take_item(w, p, role, ticket);
@@ -469,6 +541,7 @@ INLINE void run_role(Warp *w, const DqdkdvParams *p, int role, u32 ticket) {
 
 KERNEL(regard_mma_dqdkdv, THREADS, 1, DqdkdvParams) {
     Warp warp, *w = &warp;
+    Carried carry[TILES * DIM_QK / 2];
     wait_for_previous_kernel();
     let_next_kernel_start();
     u32 ticket = share_ticket(draw_ticket(&params));
@@ -478,9 +551,9 @@ KERNEL(regard_mma_dqdkdv, THREADS, 1, DqdkdvParams) {
     if (w->warp < PAIRS) {
         w->pair = w->warp;
         w->dropout = call_dropout(&params.call);
-        run_role(w, &params, MAKES_DV, ticket);
+        run_role(w, &params, carry, MAKES_DV, ticket);
     } else {
         w->pair = (w->warp + PAIRS / 2) % PAIRS;
-        run_role(w, &params, MAKES_DK, ticket);
+        run_role(w, &params, carry, MAKES_DK, ticket);
     }
 }

@@ -285,14 +285,12 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     COPY_WAIT(0);
 }
 
-KERNEL(regard_mma_forward, THREADS, BLOCKS, MmaForwardParams) {
-    const Call *call = &params.call;
+INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
+    const Call *call = &p->call;
     Warp warp, *w = &warp;
-    wait_for_previous_kernel();
-    if (block_index() >= work_tickets(&params.list)) return;
-    w->work = work_of_ticket(call, &params.list, block_index());
+    w->work = work_of_ticket(call, &p->list, ticket);
     w->band = band_make(call->window, w->work.q.length, w->work.kv.length);
-    int row = BLOCK_M * (params.first_rows_first ? w->work.rank : w->work.tiles - 1 - w->work.rank);
+    int row = BLOCK_M * (p->first_rows_first ? w->work.rank : w->work.tiles - 1 - w->work.rank);
     w->first = WARP_ROWS * warp_uniform((int)(thread_index() / 32));
     w->row = row + w->first;
 
@@ -306,6 +304,18 @@ KERNEL(regard_mma_forward, THREADS, BLOCKS, MmaForwardParams) {
     w->top = LOWEST_FLOAT;
     w->gain = 0;
     w->large = 1;
-    if (seen.begin < seen.end) run_tile(w, &params);
+    if (seen.begin < seen.end) run_tile(w, p);
     store_output(w, call);
+}
+
+KERNEL(regard_mma_forward, THREADS, BLOCKS, MmaForwardParams) {
+    wait_for_previous_kernel();
+    u32 ticket = block_index();
+    if (ticket >= work_tickets(&params.list)) return;
+    for (;;) {
+        take_ticket(&params, ticket);
+        ticket += block_count();
+        if (USUALLY(ticket >= work_tickets(&params.list))) return;
+        sync_block();
+    }
 }

@@ -161,21 +161,31 @@ INLINE void store_output(Warp *w, const MmaForwardParams *p, const Work *work) {
     store_fp8_output(&p->fp8, w->scales, rows, call->dim_v, w->o, DIM_V, factor);
 }
 
-KERNEL(regard_mma_forward_fp8, MMA_FP8_THREADS, HAS_FP8_MMA &&DIM_QK == 64 ? 2 : 1, MmaForwardParams) {
-    const Call *call = &params.call;
-    wait_for_previous_kernel();
-    if (block_index() >= work_tickets(&params.list)) return;
-    Work work = work_of_ticket(call, &params.list, block_index());
-    int row = MMA_FP8_ROWS * (params.first_rows_first ? work.rank : work.tiles - 1 - work.rank);
+INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
+    const Call *call = &p->call;
+    Work work = work_of_ticket(call, &p->list, ticket);
+    int row = MMA_FP8_ROWS * (p->first_rows_first ? work.rank : work.tiles - 1 - work.rank);
     int kv_head = (int)((u32)work.head / (u32)call->group);
 
     Warp w;
     w.band = band_make(call->window, work.q.length, work.kv.length);
-    w.scales = fp8_scales(call, &params.fp8, work.sequence, kv_head);
+    w.scales = fp8_scales(call, &p->fp8, work.sequence, kv_head);
     w.first = 16 * warp_uniform((int)(thread_index() / 32));
     w.row = row + w.first;
     begin_run(&w);
     Range seen = band_keys(w.band, row, row + MMA_FP8_ROWS);
     if (seen.begin < seen.end) run_tile(&w, call, &work, kv_head, seen);
-    store_output(&w, &params, &work);
+    store_output(&w, p, &work);
+}
+
+KERNEL(regard_mma_forward_fp8, MMA_FP8_THREADS, HAS_FP8_MMA &&DIM_QK == 64 ? 2 : 1, MmaForwardParams) {
+    wait_for_previous_kernel();
+    u32 ticket = block_index();
+    if (ticket >= work_tickets(&params.list)) return;
+    for (;;) {
+        take_ticket(&params, ticket);
+        ticket += block_count();
+        if (USUALLY(ticket >= work_tickets(&params.list))) return;
+        sync_block();
+    }
 }

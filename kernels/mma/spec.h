@@ -19,7 +19,7 @@
 #define MMA_FORWARD_SHARED(dim_qk, dim_v, warp_rows, block_n, stages)                                                  \
     (2 * MMA_FORWARD_WARPS * (warp_rows) * (dim_qk) + 2 * (stages) * (block_n) * ((dim_qk) + (dim_v)))
 
-/* One block for each ticket. */
+/* A block takes one ticket, and more only in a packed batch of very short sequences. */
 typedef struct {
     Call call;
     WorkList list;
@@ -46,21 +46,26 @@ typedef struct {
 #define DQDKDV_CONTROL_BYTES(stages)                                                                                   \
     ((stages)*DQDKDV_STATS_BYTES + 128 + ((stages)-1) * 2 * DQDKDV_PAIRS * MMA_BOX_BYTES)
 
-/* K and one stage, and then either V on its way to the registers, or the other stage and two buffers of dS. */
+/* Of V, which stay in shared memory where the registers are full and it has room. */
+#define DQDKDV_ASIDE_COLUMNS(dim_qk, keys, stages) ((keys) * (dim_qk) == 4096 * DQDKDV_PAIRS && (stages) == 2 ? 16 : 0)
+
+/* K and one stage; then either V on its way to the registers, or the other stage and two buffers of dS; then those. */
 #define DQDKDV_SHARED(dim_qk, dim_v, keys, queries, stages)                                                            \
     (DQDKDV_CONTROL_BYTES(stages) + 2 * (keys) * (dim_qk) + DQDKDV_STAGE_BYTES(dim_qk, dim_v, queries) +               \
      MMA_LARGER(2 * (keys) * (dim_v),                                                                                  \
-                ((stages)-1) * DQDKDV_STAGE_BYTES(dim_qk, dim_v, queries) + 4 * (keys) * (queries)))
+                ((stages)-1) * DQDKDV_STAGE_BYTES(dim_qk, dim_v, queries) + 4 * (keys) * (queries)) +                  \
+     2 * (keys)*DQDKDV_ASIDE_COLUMNS(dim_qk, keys, stages))
 
 typedef struct {
     Call call;
     WorkList list; /* of key blocks */
     const char *stats;
-    float *sums; /* for each tile of stats, dQ before its scale, laid out as in sums.h; zero at first */
-    u32 *turns;  /* how many key blocks have added to that sum */
+    float *sums; /* dQ before its scale, by entry_of_tile and as in sums.h; zero at first */
+    u32 *turns;  /* for each tile of stats, how many key blocks have added to its sum */
     u32 *ticket;
     int deterministic;
     int last_keys_first; /* the last keys are seen by the most rows; never when deterministic */
+    int by_head;         /* an item walks down its tiles once for each head, and not through the heads at each tile */
 
     /* A key block with its group's heads cut into several parts makes as many items, with adjacent tickets. Each then
      * leaves a record: dK and dV before their scales, each DIM_QK wide and laid out like the sums. */
@@ -68,7 +73,7 @@ typedef struct {
     float *records;
 } DqdkdvParams;
 
-/* ---- convert_dq: DIM_QK, QUERIES. A block takes QUERIES rows of a ticket's tile. ---- */
+/* ---- convert_dq: DIM_QK, QUERIES. A block takes QUERIES rows of a ticket's tile at a time. ---- */
 
 #define CONVERT_THREADS 128
 

@@ -1,5 +1,7 @@
 /* The fp32 sums of dQ. A tile of them is cut into patches of 16 rows by 8 columns, one mma's result each, in row-major
- * order. Within a patch the order is the one in which a warp's additions fill whole lines. */
+ * order. Within a patch the order is the one in which a warp's additions fill whole lines. A sequence's
+ * last rows, if they are fewer than 16, are plain rows instead. So the sums are no larger than dQ, whatever the
+ * lengths. */
 #ifndef MMA_SUMS_H
 #define MMA_SUMS_H
 
@@ -19,6 +21,15 @@ INLINE void patch_add(float *patch, const float *four) {
 #endif
 }
 
+/* The same for a patch at `column` of the last `rows` rows. */
+INLINE void last_rows_add(float *first_row, int rows, int column, const float *four) {
+    int lane = (int)(thread_index_anew() % 32);
+    UNROLL for (int i = 0; i < 4; i++) {
+        int row = lane / 4 + 8 * (i / 2);
+        if (row < rows) atomic_add_float(first_row + (u32)(row * DIM_QK + column + 2 * (lane % 4) + i % 2), four[i]);
+    }
+}
+
 typedef struct ALIGNED(16) {
     float values[4];
 } Four;
@@ -28,6 +39,15 @@ INLINE void patch_store(float *patch, const float *four) {
     Four together = {{four[0], four[1], four[2], four[3]}};
     if (TARGET >= 90) *(Four *)own = together;
     UNROLL for (u32 i = 0; TARGET < 90 && i < 4; i++) own[patch_slot(0, i)] = four[i];
+}
+
+/* patch_gather for the last `rows` rows. */
+INLINE void last_rows_gather(float *sixteen, const float *first_row, int rows, int column, int row) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        if (row + 8 * (i / 2) >= rows) continue;
+        Four four = *(const Four *)(first_row + (u32)((row + 8 * (i / 2)) * DIM_QK + column + 4 * (i % 2)));
+        UNROLL for (int j = 0; j < 4; j++) sixteen[4 * i + j] += four.values[j];
+    }
 }
 
 /* Adds the rows `row` and `row + 8` of a patch, one after the other, to `sixteen`. */

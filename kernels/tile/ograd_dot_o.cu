@@ -1,12 +1,15 @@
 /* Runs before the backward's main kernel: writes the stats of each query tile, and resets the counters.
  * Constants: DTYPE, TILE_ROWS, and STRIDED if o, dO or dQ cannot be moved 16 bytes at a time. */
-#include "ptx/ptx.h"
+#include "tile/reweigh.h"
 #include "tile/spec.h"
 
 #define INFINITE float_of_bits(0x7f800000u)
 
 /* Eight lanes share a row, and each warp takes 16 rows, four at a time. */
-INLINE int own_row(int i) { return (int)(thread_index() / 32 * 16 + thread_index() % 32 / 8) + 4 * i; }
+INLINE int own_row(int i) {
+    u32 thread = thread_index_anew();
+    return (int)(thread / 32 * 16 + thread % 32 / 8) + 4 * i;
+}
 
 INLINE void load_eight(u32 *four, const char *row, i64 stride, int column) {
 #if STRIDED
@@ -68,53 +71,95 @@ INLINE void zero_dq(const Call *call, const Work *work, int first_row) {
     }
 }
 
-KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), 1024 / OGRAD_THREADS(TILE_ROWS), OgradParams) {
-    const Call *call = &params.call;
-    int lane = (int)thread_index() % 32;
-    let_next_kernel_start();
-    wait_for_previous_kernel();
-    if (block_index() == 0 && thread_index() == 0) *params.ticket = 0;
+/* One head's tile of queries. */
+typedef struct {
+    Work work;
+    int first_row, rows;
+    u32 index; /* of its stats */
+} Tile;
 
-    /* Backwards, so that what the main kernel reads first is still in L2. */
-    u32 tickets = work_tickets(&params.list);
-    if (block_index() >= tickets) return;
-    Work work = work_of_ticket(call, &params.list, tickets - 1 - block_index());
-    int first_row = work.rank * TILE_ROWS;
-    u32 tile = (work.first_query_tile + (u32)work.rank) * (u32)call->heads_q + (u32)work.head;
-    float *stats = (float *)(params.stats + (u64)tile * STATS_BYTES(TILE_ROWS));
+/* Lanes 0 to 3 of each eight write the stats of its four rows. */
+INLINE int writes_stats(void) { return thread_index() % 8 < 4; }
+INLINE int stats_row(void) { return own_row((int)thread_index_anew() % 4); }
 
-    /* Lanes 0 to 3 of each eight write the stats of its four rows. */
-    int row = own_row(lane % 4), large = 0;
-    float lse = row_lse(call, &work, first_row + row), dots[4];
-    UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) {
-        float size = abs_float(row_lse(call, &work, first_row + 32 * i + lane));
-        large |= size > LARGE_LOGIT && size < INFINITE;
-    }
-    dot_rows(dots, call, &work, first_row);
+INLINE float *stats_of(const OgradParams *p, const Tile *tile) {
+    return (float *)(p->stats + (u64)tile->index * STATS_BYTES(TILE_ROWS));
+}
+
+INLINE u64 entry_of(const OgradParams *p, const Tile *tile) {
+    return entry_of_tile(&p->call, &tile->work, tile->first_row, tile->rows, tile->work.head);
+}
+
+INLINE void write_sink_term(const OgradParams *p, const Tile *tile, RowWeight weight, float delta) {
+    float share = fast_exp2(multiply_add(p->call.sinks[tile->work.head] - weight.reference, LOG2_E, -weight.excess));
+    float term = writes_stats() ? -delta * share : 0;
+    UNROLL for (int distance = 16; distance > 0; distance /= 2) term += warp_exchange(term, distance);
+    if (thread_index() % 32 == 0) p->sink_terms[(u64)tile->index * (TILE_ROWS / 16) + thread_index_anew() / 32] = term;
+}
+
+/* Returns whether the tile is large, which leaves the rest to write_large_stats. */
+INLINE int write_stats(const OgradParams *p, const Tile *tile) {
+    const Call *call = &p->call;
+    const Work *work = &tile->work;
+    int lane = (int)thread_index_anew() % 32, row = stats_row(), large = 0;
+    float lse = row_lse(call, work, tile->first_row + row), dots[4], *stats = stats_of(p, tile);
+    UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) large |=
+        is_large(row_lse(call, work, tile->first_row + 32 * i + lane));
+    dot_rows(dots, call, work, tile->first_row);
     large = warp_any(large);
 
     float delta = lane % 4 == 0 ? dots[0] : lane % 4 == 1 ? dots[1] : lane % 4 == 2 ? dots[2] : dots[3];
     if (lse == INFINITE)
         delta = 0;
     else if (call->d_lse.data)
-        delta -= row_value(&call->d_lse, &work, first_row + row);
-    if (lane % 8 < 4) {
-        stats[stats_slot(row)] = large ? lse : lse * LOG2_E;
+        delta -= row_value(&call->d_lse, work, tile->first_row + row);
+    if (writes_stats()) {
+        stats[stats_slot(row)] = lse * LOG2_E;
         stats[TILE_ROWS + stats_slot(row)] = delta;
     }
-    if (thread_index() < 4) ((u32 *)stats)[2 * TILE_ROWS + lane] = (u32)large;
-    if (thread_index() == 0) params.turns[tile] = 0;
-
-    u32 zeros[4] = {0, 0, 0, 0};
-    for (u32 at = 16 * thread_index(); at < params.zeroed_bytes; at += 16 * OGRAD_THREADS(TILE_ROWS))
-        global_store_words(params.zeroed + (u64)tile * params.zeroed_bytes + at, zeros);
-
-    if (call->d_sinks) {
-        float term = lane % 8 < 4 ? -delta * fast_exp2((call->sinks[work.head] - lse) * LOG2_E) : 0;
-        UNROLL for (int distance = 16; distance > 0; distance /= 2) term += warp_exchange(term, distance);
-        if (lane == 0) params.sink_terms[(u64)tile * (TILE_ROWS / 16) + thread_index() / 32] = term;
+    if (thread_index() == 0) {
+        LargeRows rows = {large ? tile->rows : 0, 0, p->excess + entry_of(p, tile)};
+        *(LargeRows *)&stats[2 * TILE_ROWS] = rows;
     }
+    RowWeight weight = {lse, 0};
+    if (call->d_sinks && !large) write_sink_term(p, tile, weight, delta);
+    return large;
+}
 
-    Range keys = band_keys(band_make(call->window, work.q.length, work.kv.length), first_row, first_row + TILE_ROWS);
-    if (keys.end <= keys.begin) zero_dq(call, &work, first_row);
+INLINE void write_large_stats(const OgradParams *p, const Tile *tile) {
+    int row = stats_row();
+    float lse = row_lse(&p->call, &tile->work, tile->first_row + row);
+    RowWeight weight = reweigh(&p->call, &tile->work, tile->first_row + warp_uniform(row / 16 * 16), row % 16, lse);
+    float *stats = stats_of(p, tile) + stats_slot(stats_row());
+    if (writes_stats()) *stats = weight.reference;
+    if (writes_stats() && stats_row() < tile->rows) p->excess[entry_of(p, tile) + (u32)stats_row()] = weight.excess;
+    if (p->call.d_sinks) write_sink_term(p, tile, weight, writes_stats() ? stats[TILE_ROWS] : 0);
+}
+
+INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
+    u32 zeros[4] = {0, 0, 0, 0};
+    if (thread_index() == 0) p->turns[tile->index] = 0;
+    for (u32 at = 16 * thread_index_anew(); at < (u32)tile->rows * p->zeroed_bytes; at += 16 * OGRAD_THREADS(TILE_ROWS))
+        global_store_words(p->zeroed + entry_of(p, tile) * p->zeroed_bytes + at, zeros);
+    Band band = band_make(p->call.window, tile->work.q.length, tile->work.kv.length);
+    Range keys = band_keys(band, tile->first_row, tile->first_row + TILE_ROWS);
+    if (keys.end <= keys.begin) zero_dq(&p->call, &tile->work, tile->first_row);
+}
+
+KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), 1024 / OGRAD_THREADS(TILE_ROWS), OgradParams) {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    if (block_index() == 0 && thread_index() == 0) *params.ticket = 0;
+
+    /* Backwards, so that what the main kernel reads first is still in L2. */
+    NO_UNROLL for (int ticket = (int)(work_tickets(&params.list) - 1 - block_index()); ticket >= 0;
+                   ticket -= (int)block_count()) {
+        Work work = work_of_ticket(&params.call, &params.list, (u32)ticket);
+        int first_row = work.rank * TILE_ROWS;
+        Tile tile = {work, first_row, min_int(work.q.length - first_row, TILE_ROWS),
+                     (work.first_query_tile + (u32)work.rank) * (u32)params.call.heads_q + (u32)work.head};
+        int large = write_stats(&params, &tile);
+        clear_tile(&params, &tile);
+        if (large) write_large_stats(&params, &tile);
+    }
 }

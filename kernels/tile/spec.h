@@ -3,7 +3,7 @@
 #define TILE_SPEC_H
 
 #include "math/dtypes.h"
-#include "tile/work.h"
+#include "tile/stats.h"
 
 /* ---- ograd_dot_o: what the backward needs of each query row ---- */
 
@@ -13,28 +13,18 @@
  * it was when they were found. A fused multiply-add would leave the rounding error in the exponent. */
 #define LARGE_LOGIT 4096.0f
 
-/* The stats of one head's tile of `rows` queries are, in floats:
- *
- *   [rows]  lse * log2(e), or lse itself if the tile is large; +infinity for a row that is empty or past the end
- *   [rows]  delta: the sum of dO * o, less dLSE; 0 for such a row
- *   [4]     nonzero if the tile is large, that is, has an lse beyond LARGE_LOGIT; then three that are unused
- *
- * Rows are in the order of stats_slot. Tile t of a head is at index (first_query_tile + t) * heads_q + head. */
-#define STATS_BYTES(rows) (8 * (rows) + 16)
-
-/* With queries along an accumulator's columns, a thread finds its four of each 16 in one 16-byte load. */
-INLINE int stats_slot(int row) { return row / 16 * 16 + row / 2 % 4 * 4 + row / 8 % 2 * 2 + row % 2; }
-
-/* One block for each ticket of the list of query tiles. It also zeroes dQ in tiles that see no key. */
+/* The blocks share out the list of query tiles, and write the stats of stats.h. It also zeroes dQ in tiles that see no
+ * key. */
 typedef struct {
     Call call;
     WorkList list;
     char *stats;
+    float *excess;                /* by entry_of_tile */
     u32 *turns;                   /* one counter for each tile of stats; set to 0 */
     u32 *ticket;                  /* set to 0 */
     float *sink_terms;            /* with d_sinks: a tile's part of it, for each 16 rows */
     const u32 *first_query_tiles; /* with lengths */
-    char *zeroed;                 /* an engine's own `zeroed_bytes` for each tile of stats; set to 0 */
+    char *zeroed;                 /* an engine's own `zeroed_bytes` for each entry_of_tile; set to 0 */
     u32 zeroed_bytes;
 } OgradParams;
 

@@ -43,27 +43,41 @@ INLINE u32 fixed_turn_after(u32 ticket, u32 takers) { return ticket + 2 * (taker
 
 INLINE u32 work_tickets(const WorkList *list) { return (list->entries ? *list->count : list->capacity) * list->heads; }
 
-INLINE Work work_of_ticket(const Call *call, const WorkList *list, u32 ticket) {
-    Work work = {0, 0, 0, (int)list->tiles, 0, {0, call->queries.tokens}, {0, call->keys.tokens}};
-    u32 heads = list->heads * (u32)call->batch;
-    if (list->entries) {
-        WorkEntry entry = list->entries[ticket / list->heads];
-        work.sequence = entry.sequence;
-        work.tiles = entry.tiles;
-        work.first_query_tile = entry.first_query_tile;
-        work.q = entry.q;
-        work.kv = entry.kv;
-        ticket -= entry.first * list->heads;
-        heads = list->heads;
-    }
+/* The tickets that are ordered together: with lengths those of one sequence, and otherwise all. */
+typedef struct {
+    Work work; /* all but its head and rank; without lengths, also its sequence */
+    u32 heads, place;
+} Queue;
 
-    u64 wanted = list->section_heads;
-    if (list->section_keys > (u32)work.kv.length) wanted *= list->section_keys / (u32)max_int(work.kv.length, 1);
-    u32 section = wanted < heads ? (u32)wanted : heads;
-    u32 first_head = ticket / (section * (u32)work.tiles) * section;
-    if (heads - first_head < section) first_head -= section;
-    if (heads - first_head < 2 * section) section = heads - first_head;
-    u32 index = ticket - first_head * (u32)work.tiles;
+INLINE Queue queue_of_ticket(const Call *call, const WorkList *list, u32 ticket) {
+    Work dense = {0, 0, 0, (int)list->tiles, 0, {0, call->queries.tokens}, {0, call->keys.tokens}};
+    Queue queue = {dense, list->heads * (u32)call->batch, ticket};
+    if (!list->entries) return queue;
+    WorkEntry entry = list->entries[ticket / list->heads];
+    queue.work.sequence = entry.sequence;
+    queue.work.tiles = entry.tiles;
+    queue.work.first_query_tile = entry.first_query_tile;
+    queue.work.q = entry.q;
+    queue.work.kv = entry.kv;
+    queue.heads = list->heads;
+    queue.place -= entry.first * list->heads;
+    return queue;
+}
+
+/* The heads of a section, if each has so many keys. */
+INLINE u64 section_of(const WorkList *list, int keys) {
+    u64 heads = list->section_heads;
+    return list->section_keys > (u32)keys ? heads * (list->section_keys / (u32)max_int(keys, 1)) : heads;
+}
+
+/* The item at the queue's place, if each head has `tiles` of them and a section should have `wanted` heads. */
+INLINE Work work_in_queue(const WorkList *list, Queue queue, u32 tiles, u64 wanted) {
+    Work work = queue.work;
+    u32 section = wanted < queue.heads ? (u32)wanted : queue.heads;
+    u32 first_head = queue.place / (section * tiles) * section;
+    if (queue.heads - first_head < section) first_head -= section;
+    if (queue.heads - first_head < 2 * section) section = queue.heads - first_head;
+    u32 index = queue.place - first_head * tiles;
     work.rank = (int)(index / section);
     work.head = (int)(first_head + index % section);
     if (!list->entries) {
@@ -72,6 +86,11 @@ INLINE Work work_of_ticket(const Call *call, const WorkList *list, u32 ticket) {
         work.first_query_tile = (u32)work.sequence * list->query_tiles;
     }
     return work;
+}
+
+INLINE Work work_of_ticket(const Call *call, const WorkList *list, u32 ticket) {
+    Queue queue = queue_of_ticket(call, list, ticket);
+    return work_in_queue(list, queue, (u32)queue.work.tiles, section_of(list, queue.work.kv.length));
 }
 
 #endif

@@ -3,6 +3,7 @@
 #include "gpu/schedule.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
+#include "problem/integers.h"
 
 /* ---- Families ---- */
 
@@ -95,22 +96,24 @@ void rg_work_lay_out(const rg_prologue *prologue, const rg_call *call, rg_arena 
     work->key_list.query_tiles = work->query_list.tiles;
     work->stats_tiles = (uint64_t)work->query_list.capacity * work->query_list.heads;
     work->stats = rg_arena_take(arena, work->stats_tiles, STATS_BYTES((size_t)rows));
+    work->entries = (uint64_t)((p->cu_seqlens_q ? 1 : p->batch) * p->seq_q) * (uint64_t)p->heads_q;
+    work->excess = rg_arena_take(arena, work->entries, sizeof(float));
     work->turns = rg_arena_take(arena, work->stats_tiles, sizeof(u32));
     if (p->sinks) work->sink_terms = rg_arena_take(arena, work->stats_tiles, (size_t)rows / 16 * sizeof(float));
 }
 
 /* ---- Runs ---- */
 
+uint32_t rg_blocks_for(const WorkList *list, const Lengths *lengths) {
+    enum { SPARE_TILES = 64 };
+    int64_t tiles = lengths->offsets ? rg_min(list->capacity, 2 * (int64_t)list->tiles + SPARE_TILES) : list->capacity;
+    return (uint32_t)tiles * list->heads;
+}
+
 static OgradParams ograd_params(const Call *c, const rg_work *work) {
-    OgradParams params = {*c,
-                          work->query_list,
-                          work->stats,
-                          work->turns,
-                          work->ticket,
-                          work->sink_terms,
-                          work->first_query_tiles,
-                          work->zeroed,
-                          work->zeroed_bytes};
+    OgradParams params = {*c,           work->query_list,  work->stats,      work->excess,
+                          work->turns,  work->ticket,      work->sink_terms, work->first_query_tiles,
+                          work->zeroed, work->zeroed_bytes};
     params.list.section_heads = (u32)c->heads_q; /* the heads of a token are usually adjacent in memory */
     return params;
 }
@@ -124,7 +127,7 @@ regard_status rg_prologue_run(const rg_prologue *prologue, const rg_call *call, 
     if (call->pass == RG_FORWARD) return REGARD_OK;
 
     OgradParams params = ograd_params(gpu_call, work);
-    uint32_t blocks = work->stats_tiles ? (uint32_t)work->stats_tiles : 1;
+    uint32_t blocks = work->stats_tiles ? rg_blocks_for(&work->query_list, &gpu_call->queries) : 1;
     return rg_kernel_launch(&prologue->ograd, blocks, schedules && prologue->overlap, call->run.stream, &params);
 }
 

@@ -27,8 +27,9 @@ typedef struct {
     WorkList query_list, key_list; /* by query head, and by KV head; the second only in a backward */
     u32 *ticket;                   /* 0 when the prologue ends; NULL if the run has no prologue */
     u32 *first_query_tiles;
-    uint64_t stats_tiles; /* this and the rest: see OgradParams */
+    uint64_t stats_tiles, entries; /* the second as in entry_of_tile; for the rest see OgradParams */
     char *stats;
+    float *excess;
     u32 *turns;
     float *sink_terms;
     char *zeroed; /* the engine sets these two, if it wants them */
@@ -40,6 +41,10 @@ regard_status rg_prologue_load(const rg_facts *facts, const rg_device *device, r
 
 /* Needs only call->pass and call->problem. */
 void rg_work_lay_out(const rg_prologue *prologue, const rg_call *call, rg_arena *arena, rg_work *work);
+
+/* Blocks for a kernel that loops over the list's tickets. There is one for each, up to what the tokens would fill twice
+ * over: a batch may declare thousands of sequences that it does not use. */
+uint32_t rg_blocks_for(const WorkList *list, const Lengths *lengths);
 
 /* Launches what the run needs, if anything. If work->ticket is set, the main kernel may overlap it where the device
  * allows. */

@@ -54,6 +54,12 @@ def test_nan_is_written_through_any_strides(backend):
     check_spoilt(bad.on(PADDED.but(dim=64, views={"all": View("bdhs", step=2, offset=1)})), backend)
 
 
+@over_backends("axes", lambda backend: [("bhsd",), ("hd",)], ("gpu-mma", "sim-mma-80"))
+def test_they_reach_the_gradient_of_a_bias(backend, axes):
+    for bad in (BAD_LENGTHS["under-dense-queries"], BAD_LENGTHS["over-dense-keys"]):
+        check_spoilt(bad.on(bad.case.but(dim=64, bias="f32", bias_axes=axes, d_bias=True)), backend)
+
+
 MANY = tuple(i * 7 % 5 + (i % 500 == 3) * 90 for i in range(1100))
 CROWD = Case(q=Packed(MANY + (0,) * 1000, first=3, spare=2), heads=1, causal=True, sinks=True, d_sinks=True)
 

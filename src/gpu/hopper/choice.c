@@ -80,6 +80,13 @@ static int64_t usual_length(const regard_problem *p, bool of_keys) {
     return (of_keys ? p->cu_seqlens_kv : p->cu_seqlens_q) && p->batch > 0 ? tokens / p->batch : tokens;
 }
 
+/* The keys of a sequence in which much of the work lies. Unused offsets bring the mean down to nothing. */
+static int64_t weighty_keys(const regard_problem *p) {
+    int64_t mean = usual_length(p, true);
+    if (p->cu_seqlens_kv && p->max_seqlen_kv) return rg_max(mean, p->max_seqlen_kv / 2);
+    return mean > 16 ? mean : p->seq_kv;
+}
+
 /* The keys that a tile of `rows` queries sees, or the queries that see a tile of keys, away from the ends. */
 static int band_width(const regard_problem *p, int rows, int64_t tokens) {
     return (int)rg_min(p->window_left + p->window_right + rows, tokens);
@@ -144,7 +151,7 @@ static int cost_of_blocks(const rg_variant *variant, int keys) {
 rg_hopper_order rg_hopper_order_tiles(const rg_gpu_plan *plan, const rg_call *call, const WorkList *list) {
     const regard_problem *p = &call->problem;
     const rg_variant *variants = plan->variants;
-    int shift = plan->prologue.tiling.head_shift, keys = band_width(p, 64 >> shift, usual_length(p, true));
+    int shift = plan->prologue.tiling.head_shift, keys = band_width(p, 64 >> shift, weighty_keys(p));
     rg_hopper_order order = {.kernel = RG_HOPPER_SECOND};
 
     /* Where a row sees few keys, the run takes the size of block that fits them better. */
@@ -168,28 +175,59 @@ rg_hopper_order rg_hopper_order_tiles(const rg_gpu_plan *plan, const rg_call *ca
     return order;
 }
 
+/* Key blocks of one head wait for each other's part of dQ, so tickets go round several heads. But a block finds in L2
+ * only what the one before it has just used, so the heads must be few. */
+static void order_causal_blocks(const regard_problem *p, rg_hopper_order *order) {
+    bool strict = p->flags & REGARD_DETERMINISTIC;
+    order->keys.least_sliding = UINT32_MAX;
+    order->section_heads = strict && is_triangular(p) ? 32 : strict ? 8 : 4;
+    order->section_keys = strict && is_triangular(p) ? 0 : 8192;
+}
+
+/* See key_order.h. `rows` see a block that slides. */
+static void order_sliding_blocks(const rg_gpu_plan *plan, const regard_problem *p, const WorkList *list, int rows,
+                                 rg_hopper_order *order) {
+    Window window = {(int)p->window_left, (int)p->window_right, (p->flags & REGARD_TOP_LEFT) != 0};
+    int64_t group = p->heads_q / p->heads_kv, blocks = plan->device.multiprocessors;
+    int64_t sliding = sliding_blocks(band_make(window, (int)p->seq_q, (int)p->seq_kv), list->tile_size),
+            others = list->tiles - sliding;
+
+    /* Taking the sliding blocks first keeps them in step, and leaves the short ones to fill the last wave. Under GQA
+     * the others must be so many that few of them start before it ends. */
+    bool sorts = group == 1 ? rows > 768
+                            : !list->entries && sliding >= others && 2 * others * list->heads * p->batch >= 3 * blocks;
+    if (sorts) {
+        order_causal_blocks(p, order);
+        order->keys.sliding_heads = 2;
+        return;
+    }
+    order->section_heads = group == 1 ? 16 : 8;
+
+    /* A sequence of a few windows loses more by waiting than by the lag, while L2 holds that. */
+    int64_t lagging_bytes = blocks * list->tile_size * group * 8 * p->dim_qk;
+    order->keys.least_sliding = 4 * lagging_bytes < 3 * (int64_t)plan->device.l2_bytes ? 3 * (u32)others : 1;
+}
+
 rg_hopper_order rg_hopper_order_items(const rg_gpu_plan *plan, const rg_call *call, const WorkList *list) {
     const regard_problem *p = &call->problem;
     int blocks = plan->device.multiprocessors, rows = band_width(p, list->tile_size, usual_length(p, false));
+    int width = plan->variants[0].values[RG_H_DIM_QK], band = band_width(p, list->tile_size, p->seq_q);
     int64_t group = p->heads_q / p->heads_kv, items = (int64_t)list->capacity * list->heads;
     rg_hopper_order order = {.parts = count_parts(plan, list, load_of(p, list, true, list->tile_size, 64, group))};
 
-    /* Key blocks of one head wait for each other's part of dQ, so tickets go round many heads. But long heads must be
-     * few for their Q, dO and sums to stay in L2. Under a window or in strict order, the first need weighs more. */
-    bool windowed = band_width(p, list->tile_size, p->seq_q) < p->seq_q, strict = p->flags & REGARD_DETERMINISTIC;
-    if (BACKWARD_IS_WIDE(plan->variants[0].values[RG_H_DIM_QK])) {
-        order.section_heads = 2;
-    } else if (windowed || (strict && is_triangular(p))) {
-        order.section_heads = 32;
+    if (BACKWARD_IS_WIDE(width)) { /* there are no sums of dQ to wait for */
+        order.section_heads = hides_nothing(p, p->window_left) ? 2 : 1;
+        order.keys.least_sliding = 1;
+    } else if (hides_nothing(p, p->window_left)) {
+        order_causal_blocks(p, &order);
     } else {
-        order.section_heads = strict ? 8 : 4;
-        order.section_keys = 8192;
+        order_sliding_blocks(plan, p, list, band, &order);
     }
 
     /* A window makes all items alike, so blocks that start together would all load and store together. Their starts
      * are spread over 60% of an item. */
-    int64_t clocks_each_row = 11 + plan->variants[0].values[RG_H_DIM_QK] / 3;
-    if (rows <= 2048 && windowed && group == 1 && items > 2 * (int64_t)blocks)
+    int64_t clocks_each_row = 11 + width / 3;
+    if (rows <= 2048 && band < p->seq_q && group == 1 && items > 2 * (int64_t)blocks)
         order.stagger = (u32)(rows * clocks_each_row * 6 / 10 / blocks);
     return order;
 }

@@ -25,6 +25,7 @@ typedef struct {
     int kernel;
     bool tickets, first_rows_first;
     u32 parts, section_heads, section_keys, stagger;
+    KeyOrder keys;
 } rg_hopper_order;
 
 /* For the forward and query_gradients, and for the kernels that take blocks of keys. */

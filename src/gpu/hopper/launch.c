@@ -34,6 +34,11 @@ static void lay_out_stage(stage *s, WorkList list, int strips, int dim, rg_arena
         s->sum.records = rg_arena_take(arena, count_tickets(s), (size_t)strips * PART_RECORD_BYTES(dim));
 }
 
+static uint64_t count_sum_pairs(const regard_problem *p) {
+    Lengths queries = {p->cu_seqlens_q, NULL, (int)p->seq_q}, keys = {p->cu_seqlens_kv, NULL, (int)p->seq_kv};
+    return sum_pairs_before(&queries, &keys, (int)p->batch, queries.tokens, keys.tokens);
+}
+
 static void lay_out(const rg_gpu_plan *plan, const rg_call *call, run *r) {
     const int *values = plan->variants[RG_HOPPER_MAIN].values;
     bool forward = call->pass == RG_FORWARD, wide = BACKWARD_IS_WIDE(values[RG_H_DIM_QK]);
@@ -51,7 +56,8 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, run *r) {
         r->items.order = rg_hopper_order_items(plan, call, &r->work.key_list);
         lay_out_stage(&r->items, r->work.key_list, r->work.key_list.tile_size / 8, values[RG_H_DIM_QK], &arena);
         if (!wide && call->problem.seq_kv > r->work.key_list.tile_size)
-            r->sums = rg_arena_take(&arena, r->work.stats_tiles, BACKWARD_SUM_BYTES((size_t)values[RG_H_DIM_QK]));
+            r->sums = rg_arena_take(&arena, count_sum_pairs(&call->problem),
+                                    (size_t)call->problem.heads_q * BACKWARD_PAIR_BYTES((size_t)values[RG_H_DIM_QK]));
     }
     r->workspace_bytes = rg_arena_bytes(&arena);
 }
@@ -127,12 +133,11 @@ static regard_status run_backward(const run *r) {
                         .ticket = r->work.ticket,
                         .records = r->items.sum.records,
                         .parts = r->items.order.parts,
+                        .order = r->items.order.keys,
                         .deterministic = (r->call->problem.flags & REGARD_DETERMINISTIC) != 0,
                         .stagger = r->items.order.stagger};
     const Call *c = &p.call;
     rg_gpu_call(r->call, &p.call);
-    p.step_rows = 64 * ((int)p.parts / c->group);
-    p.step_heads = (int)p.parts % c->group;
 
     RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk, 64, 0, &p.q));
     RG_TRY(rg_hopper_map(c, c->d_o, c->heads_q, c->dim_v, 64, 0, &p.d_o));

@@ -103,9 +103,7 @@ rg_variant rg_mma_dqdkdv_variant(const rg_facts *facts, rg_tiling *tiling) {
     return variant;
 }
 
-size_t rg_mma_sum_bytes(const rg_variant *dqdkdv) {
-    return sizeof(float) * (size_t)dqdkdv->values[STEP] * (size_t)dqdkdv->values[DIM_QK];
-}
+size_t rg_mma_sum_bytes(const rg_variant *dqdkdv) { return sizeof(float) * (size_t)dqdkdv->values[DIM_QK]; }
 
 /* ---- convert_dq ---- */
 

@@ -32,12 +32,12 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, run *r) {
     rg_work_lay_out(&plan->prologue, call, &arena, &r->work);
     if (call->pass == RG_BACKWARD) {
         r->work.zeroed_bytes = (u32)rg_mma_sum_bytes(&plan->variants[RG_MMA_MAIN]);
-        r->work.zeroed = rg_arena_take(&arena, r->work.stats_tiles, r->work.zeroed_bytes);
+        r->work.zeroed = rg_arena_take(&arena, r->work.entries, r->work.zeroed_bytes);
         const WorkList *keys = &r->work.key_list;
         uint64_t key_blocks = (uint64_t)keys->capacity * keys->heads;
         r->parts = count_parts(plan, &call->problem, key_blocks);
         if (r->parts > 1)
-            r->records = rg_arena_take(&arena, key_blocks * r->parts * record_tiles(&r->work), r->work.zeroed_bytes);
+            r->records = rg_arena_take(&arena, key_blocks * r->parts * 2 * (u32)keys->tile_size, r->work.zeroed_bytes);
     }
     r->workspace_bytes = rg_arena_bytes(&arena);
 }
@@ -71,7 +71,7 @@ static regard_status run_forward(const run *r) {
     p.list.section_heads = (u32)c->group;
     p.list.section_keys = (u32)(r->plan->device.l2_bytes / 3 / (2 * (c->dim_qk + c->dim_v)));
     RG_TRY(rg_prologue_run(&r->plan->prologue, r->call, c, &r->work));
-    return launch(r, RG_MMA_MAIN, tickets_of(&p.list), &p);
+    return launch(r, RG_MMA_MAIN, rg_blocks_for(&p.list, &c->queries), &p);
 }
 
 /* Key blocks of one head that run together share Q, dO and the sums in L2, and under a window they are all alike.
@@ -81,6 +81,7 @@ static void order_key_blocks(const run *r, DqdkdvParams *p) {
     const regard_problem *problem = &r->call->problem;
     bool alike = problem->window_left + problem->window_right < problem->seq_q / 2;
     p->last_keys_first = !p->deterministic && rg_bounds_left_only(problem);
+    p->by_head = alike;
     p->list.section_heads = p->deterministic ? 16 : alike ? 1 : 4;
     if (!alike) p->list.section_keys = (u32)(r->plan->device.l2_bytes / 8 / (8 * p->call.dim_qk) / p->call.group);
 }
@@ -124,7 +125,7 @@ static regard_status run_backward(const run *r) {
     RG_TRY(rg_prologue_run(&r->plan->prologue, r->call, c, work));
     RG_TRY(launch(r, RG_MMA_MAIN,
                   (uint32_t)min_int((int)(tickets_of(&p.list) * p.parts), r->plan->device.multiprocessors), &p));
-    RG_TRY(launch(r, RG_MMA_CONVERT, tickets_of(&convert.list), &convert));
+    RG_TRY(launch(r, RG_MMA_CONVERT, rg_blocks_for(&convert.list, &c->queries), &convert));
     if (p.parts > 1) {
         convert = (ConvertParams){*c, p.list, p.records, p.parts, p.last_keys_first};
         RG_TRY(launch(r, RG_MMA_CONVERT, tickets_of(&p.list) * record_tiles(work), &convert));

@@ -15,7 +15,7 @@ rg_variant rg_mma_dqdkdv_variant(const rg_facts *facts, rg_tiling *tiling);
 rg_variant rg_mma_convert_variant(const rg_variant *dqdkdv);
 rg_variant rg_mma_dbias_variant(const rg_variant *dqdkdv);
 
-/* The size of one tile of the sums of dQ. */
+/* The size of one row of the sums of dQ. */
 size_t rg_mma_sum_bytes(const rg_variant *dqdkdv);
 
 /* ---- engine.c ---- */

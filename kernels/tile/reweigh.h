@@ -1,0 +1,94 @@
+/* Finds again what the rounding of a large lse has lost: a row's largest logit, and the sum of its weights.
+ *
+ * A warp walks the keys of its 16 rows, straight from global memory. It is slow, and rare. The logits come from the
+ * tensor cores and scores.h, as in the main kernels, since at such sizes a last bit changes a weight.
+ * Constants: DTYPE and STRIDED. */
+#ifndef TILE_REWEIGH_H
+#define TILE_REWEIGH_H
+
+#define SCORES SCORE_ANY
+#include "tile/scores.h"
+#include "tile/softmax.h"
+
+enum { REWEIGH_KEYS = 32 };
+
+/* See stats.h. */
+typedef struct {
+    float reference, excess;
+} RowWeight;
+
+/* Two neighbours in a row of q or k. */
+INLINE u32 load_two(const View *view, const char *row, int column) {
+    if (!STRIDED) return *(const u32 *)(row + 2 * (i64)column);
+    return *(const u16 *)(row + column * view->dim) | (u32)(*(const u16 *)(row + (column + 1) * view->dim)) << 16;
+}
+
+/* Rows and keys past the sequence's end repeat the last one. */
+INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, int row, int key, int lane) {
+    const char *q = view_row(&call->q, work->sequence, work->q.start, work->head);
+    const char *k = view_row(&call->k, work->sequence, work->kv.start, (int)((u32)work->head / (u32)call->group));
+    UNROLL for (int i = 0; i < REWEIGH_KEYS / 2; i++) s[i] = 0;
+    NO_UNROLL for (int first = 0; first < call->dim_qk; first += 16) {
+        u32 a[4], b[2];
+        int halves = first + 8 < call->dim_qk ? 2 : 1, column = first + 2 * (lane % 4);
+        UNROLL for (int i = 0; i < 4; i++) {
+            const char *from = q + min_int(row + lane / 4 + 8 * (i % 2), work->q.length - 1) * call->q.token;
+            a[i] = i / 2 < halves ? load_two(&call->q, from, column + 8 * (i / 2)) : 0;
+        }
+        UNROLL for (int j = 0; j < REWEIGH_KEYS / 8; j++) {
+            const char *from = k + min_int(key + 8 * j + lane / 4, work->kv.length - 1) * call->k.token;
+            UNROLL for (int i = 0; i < 2; i++) b[i] = i < halves ? load_two(&call->k, from, column + 8 * i) : 0;
+            mma(&s[4 * j], a, b);
+        }
+    }
+}
+
+/* Of a thread's two rows, over the keys that they see and the sink. A float would drift over very many keys. */
+INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *work, int row, int lane) {
+    Band band = band_make(call->window, work->q.length, work->kv.length);
+    Range keys = band_keys(band, row, row + 16);
+    ScoreHead head = score_head(call, work->sequence, work->head, band.rows, band.keys);
+    float sink = call->sinks ? call->sinks[work->head] : MINUS_INFINITY;
+    UNROLL for (int r = 0; r < 2; r++) {
+        tops[r] = max_float(sink, LOWEST_FLOAT);
+        sums[r] = sink != MINUS_INFINITY && lane % 4 == 0;
+    }
+    NO_UNROLL for (int key = keys.begin; key < keys.end; key += REWEIGH_KEYS) {
+        float s[REWEIGH_KEYS / 2];
+        multiply_from_memory(s, call, work, row, key, lane);
+        UNROLL for (int i = 0; i < REWEIGH_KEYS; i += 16) {
+            ScorePlace at = {row, key + i, 16, 0, lane};
+            make_logits(&s[i / 2], &s[i / 2], call, &head, at);
+        }
+        mask_keys(s, REWEIGH_KEYS, band, row, key, lane, MINUS_INFINITY);
+        UNROLL for (int r = 0; r < 2; r++) {
+            float top = max_float(tops[r], quad_max(largest_own_score(s, REWEIGH_KEYS, r))), sum = 0;
+            UNROLL for (int j = 0; j < REWEIGH_KEYS / 4; j++) sum += fast_exp2((s[score_index(r, j)] - top) * LOG2_E);
+            sums[r] = sums[r] * fast_exp2((tops[r] - top) * LOG2_E) + sum;
+            tops[r] = top;
+        }
+    }
+}
+
+INLINE int is_large(float lse) { return abs_float(lse) > LARGE_LOGIT && abs_float(lse) < -MINUS_INFINITY; }
+
+/* The whole warp calls this for the rows from `row` on, and each lane gives the lse of the row `own` of those 16.
+ *
+ * An lse that is above the row's own by more than its rounding comes from a merge over keys that this call lacks. It
+ * then stays the reference. */
+INLINE RowWeight reweigh(const Call *call, const Work *work, int row, int own, float lse) {
+    RowWeight given = {lse, 0};
+    if (!warp_any(is_large(lse))) return given;
+    int lane = (int)thread_index_anew() % 32, source = own % 8 * 4 + own / 8;
+    float tops[2];
+    double sums[2];
+    sum_rows(tops, sums, call, work, row, lane);
+    float upper = quad_sum((float)sums[0]), lower = quad_sum((float)sums[1]);
+    RowWeight found = {float_of_bits(warp_read(bits_of_float(lane % 2 ? tops[1] : tops[0]), source)),
+                       fast_log2(float_of_bits(warp_read(bits_of_float(lane % 2 ? lower : upper), source)))};
+    float last_place = float_of_bits(bits_of_float(lse) & 0x7f800000u) * 0x1p-23f;
+    return is_large(lse) && multiply_add(found.excess, LN_2, found.reference - lse) >= -0.75f * last_place ? found
+                                                                                                           : given;
+}
+
+#endif
