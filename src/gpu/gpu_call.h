@@ -15,6 +15,10 @@ void rg_gpu_call(const rg_call *call, Call *out);
 /* Refuses more tiles than a grid or a ticket can number. */
 regard_status rg_check_tile_count(uint64_t count, const Call *c);
 
+static inline bool rg_has_lengths(const regard_problem *p) {
+    return p->cu_seqlens_q || p->cu_seqlens_kv || p->seqlens_q || p->seqlens_kv;
+}
+
 static inline bool rg_bounds_left_only(const regard_problem *p) {
     return p->window_right == BAND_UNBOUNDED && p->window_left < BAND_UNBOUNDED;
 }

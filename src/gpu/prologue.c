@@ -61,10 +61,6 @@ regard_status rg_prologue_load(const rg_facts *facts, const rg_device *device, r
 
 /* ---- Workspace ---- */
 
-static bool has_lengths(const regard_problem *p) {
-    return p->cu_seqlens_q || p->cu_seqlens_kv || p->seqlens_q || p->seqlens_kv;
-}
-
 /* A capacity too large for tickets is refused by the run. */
 static WorkList lay_out_list(const regard_problem *p, bool on_keys, int tile_size, rg_arena *arena) {
     int64_t tokens = on_keys ? p->seq_kv : p->seq_q, tiles = (tokens + tile_size - 1) / tile_size;
@@ -76,7 +72,7 @@ static WorkList lay_out_list(const regard_problem *p, bool on_keys, int tile_siz
                      .tile_size = tile_size,
                      .heads = (u32)(on_keys ? p->heads_kv : p->heads_q),
                      .section_heads = 1};
-    if (has_lengths(p)) {
+    if (rg_has_lengths(p)) {
         list.entries = rg_arena_take(arena, list.capacity, sizeof(WorkEntry));
         list.count = rg_arena_take(arena, 1, sizeof(u32));
     }
@@ -88,8 +84,8 @@ void rg_work_lay_out(const rg_prologue *prologue, const rg_call *call, rg_arena 
     int rows = prologue->tiling.query_rows;
     *work = (rg_work){.query_list = lay_out_list(p, false, rows, arena)};
     work->query_list.heads >>= prologue->tiling.head_shift;
-    if (has_lengths(p) || call->pass == RG_BACKWARD) work->ticket = rg_arena_take(arena, 1, sizeof(u32));
-    if (has_lengths(p)) work->first_query_tiles = rg_arena_take(arena, (uint64_t)p->batch, sizeof(u32));
+    if (rg_has_lengths(p) || call->pass == RG_BACKWARD) work->ticket = rg_arena_take(arena, 1, sizeof(u32));
+    if (rg_has_lengths(p)) work->first_query_tiles = rg_arena_take(arena, (uint64_t)p->batch, sizeof(u32));
     if (call->pass == RG_FORWARD) return;
 
     work->key_list = lay_out_list(p, true, prologue->tiling.key_rows, arena);
@@ -122,7 +118,7 @@ regard_status rg_prologue_run(const rg_prologue *prologue, const rg_call *call, 
                               const rg_work *work) {
     RG_TRY(rg_check_tile_count((uint64_t)work->query_list.capacity * work->query_list.heads, gpu_call));
     RG_TRY(rg_check_tile_count((uint64_t)work->key_list.capacity * work->key_list.heads, gpu_call));
-    bool schedules = call->pass == RG_FORWARD ? work->ticket || call->out_amax : has_lengths(&call->problem);
+    bool schedules = call->pass == RG_FORWARD ? work->ticket || call->out_amax : rg_has_lengths(&call->problem);
     if (schedules) RG_TRY(rg_schedule_run(&prologue->schedule, call, gpu_call, work));
     if (call->pass == RG_FORWARD) return REGARD_OK;
 

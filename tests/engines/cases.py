@@ -40,6 +40,16 @@ def masks_and_heads():
     for heads, heads_kv in ((3, 3), (6, 2), (5, 1)):
         yield f"heads-{heads}-{heads_kv}", WINDOW.but(heads=heads, heads_kv=heads_kv)
         yield f"heads-{heads}-{heads_kv}-deterministic", WINDOW.but(heads=heads, heads_kv=heads_kv, deterministic=True)
+    for flag, name in ((False, ""), (True, "-deterministic")):
+        sliding = Case(q=650, heads=4, heads_kv=1, dim=128, causal=True, left=200, deterministic=flag)
+        yield f"by-head{name}", sliding
+        yield (
+            f"by-head-packed{name}",
+            sliding.but(q=Packed((560, 90, 300)), dim=80, heads=7, left=130, right=9, causal=False),
+        )
+        yield f"by-head-sorted-small{name}", sliding.but(q=520, batch=3, dim=64, heads=6)
+        yield f"by-head-sorted{name}", sliding.but(q=1290, batch=5, heads=32, heads_kv=8, left=600)
+        yield f"sliding-first{name}", sliding.but(q=1000, heads=5, heads_kv=None, dim=64, left=700)
     for dtype in ("f16", "f32", "f64"):
         yield f"dtype-{dtype}", WINDOW.but(dtype=dtype, dim=128, heads=1)
     for dim, dim_v in ((8, 8), (40, 40), (96, 96), (192, 128), (64, 256), (256, 256), (1, 1), (33, 7), (320, 320)):

@@ -2,11 +2,11 @@
 
 import collections
 import heapq
-import itertools
 
 import pytest
 import torch
 
+from tests.engines.cases import CASES
 from tests.engines.support import over_backends
 from tests.harness.backends import BACKENDS
 from tests.harness.case import Case, Packed
@@ -79,7 +79,7 @@ def test_unused_offsets_start_few_blocks(backend):
 
 @over_backends(prefixes=("sim-hopper", "sim-mma-80", "gpu"))
 def test_more_tiny_sequences_than_blocks(backend):
-    lengths = tuple(itertools.islice(itertools.cycle((1, 0, 2, 3, 9)), 130)) + (140,)
+    lengths = (1, 0, 2, 3, 9) * 26 + (140,)
     check(Case(q=Packed(lengths), heads=1, causal=True, hints=(140, 140)), backend)
 
 
@@ -122,3 +122,12 @@ def test_a_windowed_backward_finds_its_tiles_in_the_cache(heads, heads_kv, dim):
         items[ticket].append(tuple(tile))
     misses = count_misses([items[ticket] for ticket in sorted(items)], 8, 4 * 8)
     assert misses <= 1.5 * heads * 2048 // 64
+
+
+ORDERS = ("by-head", "by-head-packed-deterministic", "by-head-sorted-small-deterministic", "sliding-first")
+
+
+@over_backends("name", lambda backend: [(name,) for name in ORDERS], ("sim-hopper", "sim-mma-80"))
+def test_each_order_of_key_blocks(backend, name):
+    """They are larger than the named cases that the simulator takes by itself."""
+    assert check(CASES[name], backend, ["backward"]) == ["backward"]

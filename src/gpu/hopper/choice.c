@@ -80,6 +80,11 @@ static int64_t usual_length(const regard_problem *p, bool of_keys) {
     return (of_keys ? p->cu_seqlens_kv : p->cu_seqlens_q) && p->batch > 0 ? tokens / p->batch : tokens;
 }
 
+static int longest_length(const regard_problem *p, bool of_keys) {
+    int64_t tokens = of_keys ? p->seq_kv : p->seq_q, hint = of_keys ? p->max_seqlen_kv : p->max_seqlen_q;
+    return (int)((of_keys ? p->cu_seqlens_kv : p->cu_seqlens_q) && hint ? rg_min(hint, tokens) : tokens);
+}
+
 /* The keys of a sequence in which much of the work lies. Unused offsets bring the mean down to nothing. */
 static int64_t weighty_keys(const regard_problem *p) {
     int64_t mean = usual_length(p, true);
@@ -175,37 +180,47 @@ rg_hopper_order rg_hopper_order_tiles(const rg_gpu_plan *plan, const rg_call *ca
     return order;
 }
 
-/* Key blocks of one head wait for each other's part of dQ, so tickets go round several heads. But a block finds in L2
- * only what the one before it has just used, so the heads must be few. */
+/* Key blocks of one head wait for each other's part of dQ, so tickets go round several heads, and many in strict order.
+ * But a block finds in L2 only what the one before it has just used, so long heads must be few. */
 static void order_causal_blocks(const regard_problem *p, rg_hopper_order *order) {
     bool strict = p->flags & REGARD_DETERMINISTIC;
+    int64_t rows = band_width(p, 0, usual_length(p, false)) * (p->heads_q / p->heads_kv);
     order->keys.least_sliding = UINT32_MAX;
-    order->section_heads = strict && is_triangular(p) ? 32 : strict ? 8 : 4;
+    order->section_heads = strict && is_triangular(p) ? 32 : strict ? 8 : rows < 1 << 17 ? 4 : 2;
     order->section_keys = strict && is_triangular(p) ? 0 : 8192;
+}
+
+/* How many blocks of a sequence must slide, beside `others` that do not, for going by head to gain more than its waits
+ * cost. That depends on how far the blocks' lag would overflow L2. */
+static int64_t least_sliding(const rg_gpu_plan *plan, const regard_problem *p, int64_t others) {
+    double tile_bytes = 64 * 8 * (double)p->dim_qk, lag = 2 * (double)p->heads_q / (double)p->heads_kv;
+    double fill = plan->device.multiprocessors * lag * tile_bytes / plan->device.l2_bytes;
+    return fill < 0.52 ? UINT32_MAX : fill < 0.7 ? 8 * others : fill < 1.4 ? others : 3 * others / 4;
 }
 
 /* See key_order.h. `rows` see a block that slides. */
 static void order_sliding_blocks(const rg_gpu_plan *plan, const regard_problem *p, const WorkList *list, int rows,
                                  rg_hopper_order *order) {
     Window window = {(int)p->window_left, (int)p->window_right, (p->flags & REGARD_TOP_LEFT) != 0};
-    int64_t group = p->heads_q / p->heads_kv, blocks = plan->device.multiprocessors;
-    int64_t sliding = sliding_blocks(band_make(window, (int)p->seq_q, (int)p->seq_kv), list->tile_size),
-            others = list->tiles - sliding;
+    Band band = band_make(window, longest_length(p, false), longest_length(p, true));
+    int64_t sliding = sliding_blocks(band, list->tile_size), others = divide_up(band.keys, list->tile_size) - sliding;
+    int64_t least = least_sliding(plan, p, others);
+    bool grouped = p->heads_q > p->heads_kv, has_lengths = rg_has_lengths(p);
+    order_causal_blocks(p, order);
+    if (grouped && sliding < least) return;
 
-    /* Taking the sliding blocks first keeps them in step, and leaves the short ones to fill the last wave. Under GQA
-     * the others must be so many that few of them start before it ends. */
-    bool sorts = group == 1 ? rows > 768
-                            : !list->entries && sliding >= others && 2 * others * list->heads * p->batch >= 3 * blocks;
-    if (sorts) {
-        order_causal_blocks(p, order);
+    /* Taking the sliding blocks first keeps them in step, and leaves the short ones to fill the last wave. In a group,
+     * the others must be so many that few of them start before that wave ends. */
+    if (grouped ? !has_lengths && 2 * others * list->heads * p->batch >= 3 * (int64_t)plan->device.multiprocessors
+                : rows > 768) {
         order->keys.sliding_heads = 2;
         return;
     }
-    order->section_heads = group == 1 ? 16 : 8;
 
-    /* A sequence of a few windows loses more by waiting than by the lag, while L2 holds that. */
-    int64_t lagging_bytes = blocks * list->tile_size * group * 8 * p->dim_qk;
-    order->keys.least_sliding = 4 * lagging_bytes < 3 * (int64_t)plan->device.l2_bytes ? 3 * (u32)others : 1;
+    /* The more heads a section has, the less its blocks wait for each other, and the further they drift apart. */
+    order->keys.least_sliding = (u32)least;
+    order->section_heads = rows <= 512 && !grouped ? 32 : rows <= 1280 ? 16 : 8;
+    order->section_keys = 0;
 }
 
 rg_hopper_order rg_hopper_order_items(const rg_gpu_plan *plan, const rg_call *call, const WorkList *list) {
