@@ -123,11 +123,8 @@ INLINE void end_run(Row *r, Carried *carry, int is_first, int is_last) {
     await_previous_product(r);
     UNROLL for (int i = 0; i < DIM; i += PIECE) tensor_load(&o[i], output_cells(r) + i);
     tensor_wait_loads();
-    if (!is_last) {
-        rows_carry_take(carry, &r->top, &r->sum, 1, o, DIM, is_first);
-        return;
-    }
-    rows_carry_return(carry, &r->top, &r->sum, 1, o, DIM);
+    rows_carry_add(carry, &r->top, &r->sum, 1, o, DIM, is_first, is_last);
+    if (!is_last) return;
     UNROLL for (int column = 0; column < DIM; column += PIECE) {
         u32 words[PIECE];
         UNROLL for (int i = 0; i < PIECE; i++) words[i] = bits_of_float(o[column + i]);
@@ -137,7 +134,7 @@ INLINE void end_run(Row *r, Carried *carry, int is_first, int is_last) {
 }
 
 INLINE void take_steps(Row *r, const Tile *tile, Fp8Scales scales, int row, int begin, int end) {
-    Carried carry[CARRIED_VALUES + DIM];
+    Carried carry[ROWS_CARRY_PIECES(DIM)];
     NO_UNROLL for (int first = begin;; first += RUN_STEPS) {
         int left = end - first;
         r->top = LOWEST_FLOAT;

@@ -121,10 +121,7 @@ INLINE void take_tile(float *o, Rows *rows, const DecodeParams *p, const Piece *
 }
 
 INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {
-    if (is_last)
-        rows_carry_return(carry, rows->top, rows->sum, 2, o, DIM / 2);
-    else
-        rows_carry_take(carry, rows->top, rows->sum, 2, o, DIM / 2, is_first);
+    rows_carry_add(carry, rows->top, rows->sum, 2, o, DIM / 2, is_first, is_last);
 }
 
 /* ---- Results ---- */
@@ -216,7 +213,7 @@ INLINE void attend(const DecodeParams *p, const Piece *piece, int warp, int *kep
     float o[DIM / 2];
     UNROLL for (int i = 0; i < DIM / 2; i++) o[i] = 0;
     int key = piece->keys.begin - (DECODE_STAGES - 1) * KEYS;
-    Carried carry[CARRIED_VALUES + DIM / 2];
+    Carried carry[ROWS_CARRY_PIECES(DIM / 2)];
     NO_UNROLL for (;;) { /* runs are counted from the end */
         NO_UNROLL do {
             COPY_WAIT(DECODE_STAGES - 2);

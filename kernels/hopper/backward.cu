@@ -115,14 +115,6 @@ INLINE void take_keys(Math *m) {
     }
 }
 
-/* `first` is the count of dS at the item's start. */
-INLINE void run_steps(Math *m, const BackwardParams *p, Carried *carry, u32 first, int left) {
-    NO_UNROLL for (; left > 0; left--, advance(&m->weighing, p)) {
-        run_step(m, p);
-        end_step(carry, m->gradients, GRADIENTS, m->sent - first, 64);
-    }
-}
-
 /* dK takes K's place once the last dS has been multiplied by it. */
 INLINE void send_gradients(Math *m, const BackwardParams *p) {
     Shared *shared = m->shared;
@@ -137,22 +129,31 @@ INLINE int steps_after(const Math *m, const Item *item) {
     return warp_uniform(item->steps - item->active[m->half].end);
 }
 
+/* Returns the number of steps that see these keys. */
+INLINE int start_pass(Math *m, const BackwardParams *p, const Item *item, int pass) {
+    Range active = uniform_range(item->active[m->half]);
+    begin_pass(&m->weighing, item, pass);
+    skip_steps(m, p, active.begin);
+    take_keys(m);
+    return active.end - active.begin;
+}
+
 /* The steps that follow the last one to see these keys are passed only once the gradients are on their way. */
 INLINE void run_item(Math *m, const BackwardParams *p, const Item *item) {
-    Carried carry[GRADIENTS];
+    Carried carry[CARRY_PIECES(GRADIENTS)];
     m->unmasked = unmasked_rows(item->band, item->key + 64 * m->half);
     accumulator_clear(m->gradients, DIM_QK + DIM_V);
     u32 first = m->sent;
-    NO_UNROLL for (int pass = 0;;) {
-        Range active = uniform_range(item->active[m->half]);
-        begin_pass(&m->weighing, item, pass);
-        skip_steps(m, p, active.begin);
-        take_keys(m);
-        run_steps(m, p, carry, first, active.end - active.begin);
-        if (++pass == warp_uniform(item->passes)) break;
-        skip_steps(m, p, steps_after(m, item));
+    NO_UNROLL for (int pass = 0, left = 0;;) {
+        if (left == 0) left = start_pass(m, p, item, pass++);
+        int steps = steps_in_run(m->sent - first, left, 64);
+        NO_UNROLL for (left -= steps; steps > 0; steps--, advance(&m->weighing, p)) run_step(m, p);
+        int is_last = left == 0 && pass == warp_uniform(item->passes);
+        end_steps(carry, m->gradients, GRADIENTS, m->sent - first, 64, is_last);
+        if (is_last) break;
+        if (left == 0) skip_steps(m, p, steps_after(m, item));
     }
-    end_sum(carry, m->gradients, GRADIENTS, m->sent - first, 64);
+    pin_floats(m->gradients, GRADIENTS);
     send_gradients(m, p);
     skip_steps(m, p, steps_after(m, item));
 }
@@ -244,8 +245,8 @@ INLINE void run_query_gradients(const BackwardParams *p, Shared *shared) {
     for (;; chain.items++) {
         const Item *item = await_item(&shared->control, chain.items);
         if (warp_uniform(item->steps) < 0) return;
-        NO_UNROLL for (int pass = 0; pass < warp_uniform(item->passes); pass++) {
-            chain_begin_pass(&chain, item, pass);
+        NO_UNROLL for (int pass = warp_uniform(item->passes); pass > 0; pass--) {
+            chain_begin_pass(&chain, item);
             run_query_pass(p, shared, &chain, taken, item);
         }
         hand_over(item_release_barrier(&shared->control, chain.items));

@@ -48,17 +48,22 @@ INLINE void await_box(const ChainControl *chain, u32 n, int panel) {
 
 /* ---- The warpgroup that computes dQ ---- */
 
+/* Beside a score feature there are no registers to keep its addresses in. */
+INLINE u32 own_thread(void) { return (SCORES ? thread_index_anew() : thread_index()) % 128; }
+
 /* A quad holds a pair of rows, and a thread its piece i of 8 columns. Odd pairs swap pieces, to use the other banks. */
-INLINE u32 piece_address(u32 box, int panel, int i) {
-    u32 pair = thread_index() % 128 / 4;
-    return box + pair * BACKWARD_PAIR_BYTES(panel_width(panel)) + ((thread_index() % 8 * 16) ^ (i % 2 * 64)) +
-           i / 2 * 128;
+INLINE u32 first_piece(u32 box, int panel) {
+    u32 thread = own_thread();
+    return box + thread / 4 * BACKWARD_PAIR_BYTES(panel_width(panel)) + thread % 8 * 16;
 }
 
+INLINE u32 piece_address(u32 first, int i) { return (first ^ (i % 2 * 64)) + i / 2 * 128; }
+
 INLINE void add_sum(float *dq, u32 box, const Source *source, int panel) {
+    u32 first = first_piece(box, panel);
     UNROLL for (int i = 0; i < panel_width(panel) / 8; i++) {
         float piece[4];
-        shared_load_floats(piece, piece_address(box, panel, i));
+        shared_load_floats(piece, piece_address(first, i));
         UNROLL for (int j = 0; j < 4; j++) dq[4 * i + j] += piece[j];
     }
 
@@ -75,8 +80,9 @@ typedef struct {
     int opens_from, closes_below;
 } Chain;
 
-INLINE void chain_begin_pass(Chain *c, const Item *item, int pass) {
-    c->step = pass_start(uniform_step(item->first), pass);
+/* Only a step's row matters here, so all passes are alike. */
+INLINE void chain_begin_pass(Chain *c, const Item *item) {
+    c->step = uniform_step(item->first);
     c->stride = uniform_step(item->stride);
     c->opens_from = warp_uniform(item->opens_from);
     c->closes_below = warp_uniform(item->closes_below);
@@ -93,14 +99,15 @@ INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain
     u32 box = box_of(boxes, c->steps, panel), courier = c->steps % 2;
     await_box(chain, c->steps, panel);
     if (c->step.row >= c->closes_below) {
+        u32 first = first_piece(box, panel);
         UNROLL for (int i = 0; i < panel_width(panel) / 8; i++)
-            shared_store_floats(piece_address(box, panel, i), &dq[4 * i]);
+            shared_store_floats(piece_address(first, i), &dq[4 * i]);
     } else {
         if (c->step.row < c->opens_from) {
             await(shared_address(&chain->sum_arrived[courier][panel]), c->sums_got >> courier);
             add_sum(dq, box, &chain->sources[courier][panel], panel);
         }
-        accumulator_store(box, (int)thread_index() % 128 / 32, dq, panel_width(panel), p->call.scale, p->call.scale);
+        accumulator_store(box, (int)own_thread() / 32, dq, panel_width(panel), p->call.scale, p->call.scale);
     }
     hand_over(full_of(&chain->slots[courier][panel]));
 }

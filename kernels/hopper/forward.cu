@@ -212,11 +212,16 @@ INLINE void release_tile(const Consumer *c, u32 back) {
 
 /* ---- Blocks ---- */
 
+/* Large logits lose their reference first, which takes less code than a second way to exponentiate. */
 INLINE void exponentiate_first(Consumer *c, const ForwardParams *p) {
-    if (warp_any(rows_are_large(&c->rows)))
-        exponentiate(c->p, c->rows.sum, &c->rows, c->s, 0, BLOCK_N, p->scale, 0);
-    else
-        exponentiate(c->p, c->rows.sum, &c->rows, c->s, 0, BLOCK_N, p->scale, 1);
+    Rows from = c->rows;
+    float scale = p->scale;
+    if (warp_any(rows_are_large(&c->rows))) {
+        UNROLL for (int i = 0; i < BLOCK_N / 2; i++) c->s[i] = multiply_rounded(c->s[i], scale) - from.top[i / 2 % 2];
+        from.top[0] = from.top[1] = 0;
+        scale = 1;
+    }
+    exponentiate(c->p, c->rows.sum, &from, c->s, 0, BLOCK_N, scale, 1);
     drop_pairs(c->p, 0, BLOCK_N, c->kept);
 }
 
@@ -274,28 +279,25 @@ INLINE void next_block(Consumer *c, const ForwardParams *p) {
     c->rows.sum[1] += sums[1];
 }
 
-/* Between two blocks, o lacks the P V of the one before. That P is made again for the new reference. The carry has its
- * sum already. */
-INLINE void end_run(Consumer *c, const ForwardParams *p, Carried *carry, int is_first) {
-    float counted[2] = {0, 0};
-    if (c->blocks > 0) {
-        rows_carry_take(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first);
-        rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, p->scale);
-    } else {
-        rows_carry_return(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2);
-    }
-    exponentiate(c->p, counted, &c->rows, c->s, 0, BLOCK_N, p->scale, 0);
-    drop_pairs(c->p, 0, BLOCK_N, c->kept);
+/* Between two blocks, o lacks the P V of the one before. That is done here, and the next step repeats it with a P of 0.
+ */
+INLINE void end_run(Consumer *c, Carried *carry, int is_first) {
+    pin_pv(c);
+    start_pv(c, 0);
+    WGMMA_WAIT(0);
+    pin_pv(c);
+    UNROLL for (int i = 0; i < BLOCK_N / 4; i++) c->p[i] = 0;
+    rows_carry_add(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first, c->blocks == 0);
 }
 
 /* A tile's blocks after its first, in runs that are counted from the end. */
 INLINE void later_blocks(Consumer *c, const ForwardParams *p) {
-    Carried carry[CARRIED_VALUES + DIM_V / 2];
+    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2)];
     int after = (int)((u32)(c->blocks - 1) / RUN_BLOCKS * RUN_BLOCKS);
     for (int is_first = 1;; is_first = 0, after -= RUN_BLOCKS, c->blocks++) {
         NO_UNROLL while (--c->blocks > after) next_block(c, p);
         if (USUALLY(is_first && after == 0)) return;
-        end_run(c, p, carry, is_first);
+        end_run(c, carry, is_first);
         if (after == 0) return;
     }
 }

@@ -387,16 +387,15 @@ INLINE void later_blocks(Consumer *c, const Fp8ForwardParams *p, int last) {
 
 /* Runs and stretches are counted from the tile's end. */
 INLINE void run_tile(Consumer *c, const Fp8ForwardParams *p) {
-    Carried carry[CARRIED_VALUES + DIM_V / 2];
-    int is_first = 1;
+    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2)];
     take_queries(c, p);
-    for (;; is_first = 0, c->blocks--, c->key += BLOCK_N) {
+    for (int is_first = 1;; is_first = 0, c->blocks--, c->key += BLOCK_N) {
         first_block(c, p, is_first);
         later_blocks(c, p, (int)((u32)(c->blocks - 1) / RUN_BLOCKS * RUN_BLOCKS) + 1);
-        if (USUALLY(c->blocks == 1)) break;
-        rows_carry_take(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first);
+        if (USUALLY(is_first && c->blocks == 1)) break;
+        rows_carry_add(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first, c->blocks == 1);
+        if (c->blocks == 1) break;
     }
-    if (!USUALLY(is_first)) rows_carry_return(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2);
     store_output(c, p);
 }
 

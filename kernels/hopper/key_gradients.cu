@@ -121,17 +121,23 @@ INLINE void run_math(const BackwardParams *p, Shared *shared, Carried *carry, in
         if (ROOMY) fragments_load(m->held, is_keys ? DIM_V : DIM_QK, m->held_matrix, warp);
 
         u32 done = 0;
-        NO_UNROLL for (int pass = 0; pass < warp_uniform(item->passes); pass++) {
-            begin_pass(&m->weighing, item, pass);
-            NO_UNROLL for (int left = warp_uniform(item->steps); left > 0; left--, advance(&m->weighing, p)) {
+        NO_UNROLL for (int pass = 0, left = 0, is_last = 0; !is_last;) {
+            if (left == 0) {
+                begin_pass(&m->weighing, item, pass++);
+                left = warp_uniform(item->steps);
+            }
+            int steps = steps_in_run(done, left, 64);
+            done += (u32)steps;
+            NO_UNROLL for (left -= steps; steps > 0; steps--, advance(&m->weighing, p)) {
                 if (is_keys)
                     key_step(m);
                 else
                     value_step(m);
-                end_step(carry, m->sum, dim / 2, ++done, 64);
             }
+            is_last = left == 0 && pass == warp_uniform(item->passes);
+            end_steps(carry, m->sum, dim / 2, done, 64, is_last);
         }
-        end_sum(carry, m->sum, dim / 2, done, 64);
+        pin_floats(m->sum, dim / 2);
         send_gradient(p, &shared->matrices, control, n, index, is_keys, warp, m->sum,
                       is_keys ? p->call.scale : keep_scale(&p->call));
         mbarrier_arrive_warp(item_release_barrier(control, n));
@@ -158,7 +164,7 @@ KERNEL(regard_hopper_key_gradients, BACKWARD_THREADS(DIM_QK), 1, BackwardParams)
         if (warp == 1) run_keeper(&params, &shared->matrices, &shared->control);
     } else {
         REGISTERS_GROW_TO(232);
-        Carried carry[DIM_QK / 2];
+        Carried carry[CARRY_PIECES(DIM_QK / 2)];
         if (warp < 8)
             run_math(&params, shared, carry, 0, warp - 4);
         else

@@ -99,8 +99,7 @@ INLINE void exponentiate_large(float *p, const float *references, const Weighing
     }
 }
 
-/* Packs a chunk of P for dV, and leaves in `s` the weight of dP - delta in dS, negated if dropped. `kind` is a
- * constant. */
+/* Packs a chunk of P for dV, and leaves in `s` the weight of dP - delta in dS, negated if dropped. */
 INLINE void weigh_chunk(u32 *packed, float *s, const float *lse, const Weighing *w, int kind, const Care *care,
                         int chunk) {
     const Item *item = w->item;
@@ -111,9 +110,12 @@ INLINE void weigh_chunk(u32 *packed, float *s, const float *lse, const Weighing 
     packed += 4 * chunk;
     make_logits(p, s, w->call, &head, at);
     u64 kept = kept_scores(w->call, w->dropout, &head, at);
-    if (kind == LARGE) exponentiate_large(p, lse, w, care->stats, chunk);
+    if (kind == LARGE) {
+        exponentiate_large(p, lse, w, care->stats, chunk);
+    } else {
+        UNROLL for (int i = 0; i < 8; i++) p[i] = fast_exp2(multiply_add(p[i], w->exponent_scale, -lse[column_of(i)]));
+    }
     UNROLL for (int i = 0; i < 8; i++) {
-        if (kind != LARGE) p[i] = fast_exp2(multiply_add(p[i], w->exponent_scale, -lse[column_of(i)]));
         if (kind != PLAIN) p[i] = care->visible[i / 2 % 2] & (1u << (4 * chunk + column_of(i))) ? p[i] : 0;
         s[i] = kept >> i & 1 ? p[i] * cap_slope(w->call, s[i]) : -p[i] * cap_slope(w->call, s[i]);
     }
@@ -155,8 +157,8 @@ INLINE void weigh(u32 *packed, float *s, const float *lse, const Weighing *w, Ra
         care.visible[r] =
             visible_queries(w->item->band, w->item->key + w->key, w->step.row, r, (int)thread_index() % 32);
     }
-    if (large) {
-        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, LARGE, &care, i);
+    if (SCORES || large) { /* a third copy of the score features would be slow to compile */
+        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, large ? LARGE : MASKED, &care, i);
     } else {
         UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, MASKED, &care, i);
     }

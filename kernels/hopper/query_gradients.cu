@@ -167,15 +167,18 @@ INLINE void remove_excess(Consumer *c, const QueryGradientsParams *p) {
 }
 
 INLINE void run_blocks(Consumer *c, const QueryGradientsParams *p, int blocks) {
-    Carried carry[DIM_QK / 2];
+    Carried carry[CARRY_PIECES(DIM_QK / 2)];
     read_stats(c, p);
     ring_wait_full(&c->q_ring);
     c->key = c->tile->key;
-    NO_UNROLL for (int done = 1; done <= blocks; done++, c->key = next_key(c->tile, c->key)) {
-        run_block(c, p, done == blocks);
-        end_step(carry, c->dq, DIM_QK / 2, (u32)done, MOST_KEYS);
+    NO_UNROLL for (int done = 0; done < blocks;) {
+        NO_UNROLL for (int steps = steps_in_run((u32)done, blocks - done, MOST_KEYS); steps > 0; steps--) {
+            run_block(c, p, ++done == blocks);
+            c->key = next_key(c->tile, c->key);
+        }
+        end_steps(carry, c->dq, DIM_QK / 2, (u32)done, MOST_KEYS, done == blocks);
     }
-    end_sum(carry, c->dq, DIM_QK / 2, (u32)blocks, MOST_KEYS);
+    pin_floats(c->dq, DIM_QK / 2);
     if (warp_any(c->outer != 1)) remove_excess(c, p);
 }
 

@@ -33,9 +33,10 @@ enum {
     TILES = PAIR_KEYS / 16,
     IS_TIGHT = PAIR_KEYS * DIM_QK == 4096, /* in registers */
 
-    /* Columns. A warp loads the rest again each time: K's from its matrix, and V's from where it has put them aside. */
+    /* Columns. A warp loads the rest again each time: from K's matrix or V's, or from where it has put them aside. */
     HELD_OF_K = IS_TIGHT ? DIM_QK / 2 - 16 : DIM_QK,
-    HELD_OF_V = DIM_V - DQDKDV_ASIDE_COLUMNS(DIM_QK, KEYS, STAGES),
+    ASIDE = DQDKDV_ASIDE_COLUMNS(DIM_QK, KEYS, STAGES),
+    HELD_OF_V = STAGES == 1 ? (TARGET < 90 ? 96 : 128) : DIM_V - ASIDE,
 
     /* A step's scores are made PART queries at a time. Before sm_90, addresses take more of a thread's registers. */
     PART = IS_TIGHT && (SCORES || TARGET < 90) ? 16 : 32,
@@ -58,7 +59,7 @@ enum {
     K_AT = DQDKDV_CONTROL_BYTES(STAGES),
     STAGES_AT = K_AT + 2 * KEYS * DIM_QK,
     DS_AT = STAGES_AT + STAGES * STAGE_BYTES,
-    ASIDE_AT = DQDKDV_SHARED(DIM_QK, DIM_V, KEYS, QUERIES, STAGES) - 2 * KEYS * (DIM_V - HELD_OF_V),
+    ASIDE_AT = DQDKDV_SHARED(DIM_QK, DIM_V, KEYS, QUERIES, STAGES) - 2 * KEYS * ASIDE,
     BOXES_AT = STAGES == 1 ? STAGES_AT : K_AT - WARPS * MMA_BOX_BYTES,
 
     BLOCK_BARRIER = 1,
@@ -107,7 +108,7 @@ INLINE Matrix queries(u32 turn) {
 }
 INLINE Matrix ograds(u32 turn) { return matrix_at(queries(turn).address + 2 * QUERIES * DIM_QK, QUERIES, DIM_V); }
 
-/* In use only before the first step. */
+/* With two stages, in use only before the first step. With one, dS takes the place of its first panel alone. */
 INLINE Matrix values(void) { return matrix_at(shared_at(STAGES_AT + STAGE_BYTES), KEYS, DIM_V); }
 
 /* A fragment of P or dS is kept as four 8 x 8 matrices of 128 bytes. */
@@ -205,7 +206,8 @@ INLINE void multiply_held(float *s, Warp *w, int role, Matrix m, int part) {
     floats_clear(s, TILES * PART / 2);
     UNROLL for (int k = 0; k < m.dim / 16; k++) {
         if (role == MAKES_DV && 16 * k >= HELD_OF_K) hold(w, keys(), k);
-        UNROLL for (int t = 0; role == MAKES_DK && 16 * k >= HELD_OF_V && t < TILES; t++) {
+        if (role == MAKES_DK && !ASIDE && 16 * k >= HELD_OF_V) hold(w, values(), k);
+        UNROLL for (int t = 0; role == MAKES_DK && ASIDE && 16 * k >= HELD_OF_V && t < TILES; t++) {
             load_matrices(&w->held[k][4 * t], aside_of(w, t) + thread_index_anew() % 32 * 16);
         }
         multiply_across(s, PART, w->held[k], TILES, m, part * PART, k);
@@ -500,20 +502,23 @@ INLINE u32 run_item(Warp *w, const DqdkdvParams *p, Carried *carry, int role) {
     int count = TILES * (role == MAKES_DV ? DIM_V : DIM_QK) / 2;
     floats_clear(w->gradient, TILES * DIM_QK / 2);
     finish_loads();
-    UNROLL for (int k = 0; k < (role == MAKES_DV ? HELD_OF_K : DIM_V) / 16; k++)
+    UNROLL for (int k = 0; k < (role == MAKES_DV ? HELD_OF_K : HELD_OF_V + ASIDE) / 16; k++)
         hold(w, role == MAKES_DV ? keys() : values(), k);
-    UNROLL for (int t = 0; role == MAKES_DK && HELD_OF_V < DIM_V && t < TILES; t++) {
+    UNROLL for (int t = 0; role == MAKES_DK && ASIDE && t < TILES; t++) {
         weights_store(aside_of(w, t), &w->held[DIM_V / 16 - 1][4 * t]);
     }
 
     u32 turn = 0, added = 0;
-    NO_UNROLL for (; turn < (u32)w->steps; turn++) {
-        begin_turn(w, p, role, turn, added);
-        added = w->tile_before;
-        take_turn(w, p, role, turn);
-        end_step(carry, w->gradient, count, turn + 1, QUERIES);
+    NO_UNROLL while (turn < (u32)w->steps) {
+        NO_UNROLL do {
+            begin_turn(w, p, role, turn, added);
+            added = w->tile_before;
+            take_turn(w, p, role, turn);
+        }
+        while (++turn < (u32)w->steps && turn % (RUN_TERMS / QUERIES))
+            ;
+        end_steps(carry, w->gradient, count, turn, QUERIES, turn == (u32)w->steps);
     }
-    end_sum(carry, w->gradient, count, turn, QUERIES);
     if (p->parts > 1) write_record(w, p, role);
     u32 drawn = role == MAKES_DV ? draw_ticket(p) : 0;
     begin_turn(w, p, role, turn, added);
@@ -541,7 +546,7 @@ INLINE void run_role(Warp *w, const DqdkdvParams *p, Carried *carry, int role, u
 
 KERNEL(regard_mma_dqdkdv, THREADS, 1, DqdkdvParams) {
     Warp warp, *w = &warp;
-    Carried carry[TILES * DIM_QK / 2];
+    Carried carry[CARRY_PIECES(TILES * DIM_QK / 2)];
     wait_for_previous_kernel();
     let_next_kernel_start();
     u32 ticket = share_ticket(draw_ticket(&params));

@@ -20,7 +20,7 @@ enum {
     Q_BYTES = 2 * BLOCK_M * DIM_QK,
     K_BYTES = 2 * BLOCK_N * DIM_QK,
     STAGE_BYTES = 2 * BLOCK_N * (DIM_QK + DIM_V),
-    CARRY = CARRIED_VALUES + DIM_V / 2,   /* of 16 rows */
+    CARRY = ROWS_CARRY_PIECES(DIM_V / 2), /* of 16 rows */
     SUMS = TILES * (DIM_V + BLOCK_N) / 2, /* registers for o and S */
     HOLDS_Q = SUMS + TILES * DIM_QK / 4 <= (SCORES ? 160 : 184),
     BLOCKS = SUMS + TILES * DIM_QK / 4 <= (SCORES ? 88 : 120) ? 3 : 2
@@ -210,10 +210,7 @@ INLINE void attend(Warp *w, const MmaForwardParams *p) {
 INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
     UNROLL for (int t = 0; t < TILES; t++) {
         Rows rows = rows_of(w, t);
-        if (is_last)
-            rows_carry_return(&carry[t * CARRY], rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2);
-        else
-            rows_carry_take(&carry[t * CARRY], rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2, is_first);
+        rows_carry_add(&carry[t * CARRY], rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2, is_first, is_last);
         keep_rows(w, t, &rows);
     }
     w->large = 1;
@@ -229,11 +226,10 @@ INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
         }
         while ((w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N))
             ;
-        if (USUALLY(w->key >= end)) {
-            if (!is_first) end_run(w, carry, 0, 1);
-            return;
-        }
-        end_run(w, carry, is_first, 0);
+        int is_last = w->key >= end;
+        if (USUALLY(is_first && is_last)) return;
+        end_run(w, carry, is_first, is_last);
+        if (is_last) return;
     }
 }
 

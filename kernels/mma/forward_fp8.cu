@@ -129,7 +129,7 @@ INLINE void run_tile(Warp *w, const Call *call, const Work *work, int kv_head, R
     load_block(0, &k, &v);
 
     Range own = band_keys(w->band, w->row, w->row + 16);
-    Carried carry[CARRIED_VALUES + DIM_V / 2];
+    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2)];
     u32 stage = 0;
     for (int key = seen.begin;;) {
         int stop = min_int(key + RUN_KEYS(BLOCK_N), seen.end);
@@ -139,12 +139,12 @@ INLINE void run_tile(Warp *w, const Call *call, const Work *work, int kv_head, R
             if (key + BLOCK_N < seen.end) load_block(stage ^ 1, &k, &v);
             if (w->row < w->band.rows && key < own.end && key + BLOCK_N > own.begin) attend(w, call, key, stage);
         }
-        if (stop == seen.end) break;
-        rows_carry_take(carry, w->rows.top, w->rows.sum, 2, w->o, DIM_V / 2, key == seen.begin + RUN_KEYS(BLOCK_N));
+        int is_first = stop - seen.begin <= RUN_KEYS(BLOCK_N), is_last = stop == seen.end;
+        if (USUALLY(is_first && is_last)) return;
+        rows_carry_add(carry, w->rows.top, w->rows.sum, 2, w->o, DIM_V / 2, is_first, is_last);
+        if (is_last) return;
         begin_run(w);
     }
-    if (seen.end - seen.begin > RUN_KEYS(BLOCK_N))
-        rows_carry_return(carry, w->rows.top, w->rows.sum, 2, w->o, DIM_V / 2);
 }
 
 INLINE void store_output(Warp *w, const MmaForwardParams *p, const Work *work) {

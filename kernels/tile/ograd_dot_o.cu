@@ -78,6 +78,14 @@ typedef struct {
     u32 index; /* of its stats */
 } Tile;
 
+INLINE Tile tile_of_ticket(const OgradParams *p, int ticket) {
+    Work work = work_of_ticket(&p->call, &p->list, (u32)ticket);
+    int first_row = work.rank * TILE_ROWS;
+    Tile tile = {work, first_row, min_int(work.q.length - first_row, TILE_ROWS),
+                 (work.first_query_tile + (u32)work.rank) * (u32)p->call.heads_q + (u32)work.head};
+    return tile;
+}
+
 /* Lanes 0 to 3 of each eight write the stats of its four rows. */
 INLINE int writes_stats(void) { return thread_index() % 8 < 4; }
 INLINE int stats_row(void) { return own_row((int)thread_index_anew() % 4); }
@@ -97,14 +105,19 @@ INLINE void write_sink_term(const OgradParams *p, const Tile *tile, RowWeight we
     if (thread_index() % 32 == 0) p->sink_terms[(u64)tile->index * (TILE_ROWS / 16) + thread_index_anew() / 32] = term;
 }
 
+/* A warp's lanes look at all rows of the tile between them. */
+INLINE int sees_large_lse(const OgradParams *p, const Tile *tile) {
+    int large = 0, row = tile->first_row + (int)thread_index_anew() % 32;
+    UNROLL for (int i = 0; i < TILE_ROWS; i += 32) large |= is_large(row_lse(&p->call, &tile->work, row + i));
+    return large;
+}
+
 /* Returns whether the tile is large, which leaves the rest to write_large_stats. */
 INLINE int write_stats(const OgradParams *p, const Tile *tile) {
     const Call *call = &p->call;
     const Work *work = &tile->work;
-    int lane = (int)thread_index_anew() % 32, row = stats_row(), large = 0;
+    int lane = (int)thread_index_anew() % 32, row = stats_row(), large = sees_large_lse(p, tile);
     float lse = row_lse(call, work, tile->first_row + row), dots[4], *stats = stats_of(p, tile);
-    UNROLL for (int i = 0; i < TILE_ROWS / 32; i++) large |=
-        is_large(row_lse(call, work, tile->first_row + 32 * i + lane));
     dot_rows(dots, call, work, tile->first_row);
     large = warp_any(large);
 
@@ -117,10 +130,8 @@ INLINE int write_stats(const OgradParams *p, const Tile *tile) {
         stats[stats_slot(row)] = lse * LOG2_E;
         stats[TILE_ROWS + stats_slot(row)] = delta;
     }
-    if (thread_index() == 0) {
-        LargeRows rows = {large ? tile->rows : 0, 0, p->excess + entry_of(p, tile)};
-        *(LargeRows *)&stats[2 * TILE_ROWS] = rows;
-    }
+    LargeRows none = {0, 0, 0};
+    if (thread_index() == 0) *(LargeRows *)&stats[2 * TILE_ROWS] = none;
     RowWeight weight = {lse, 0};
     if (call->d_sinks && !large) write_sink_term(p, tile, weight, delta);
     return large;
@@ -131,6 +142,8 @@ INLINE void write_large_stats(const OgradParams *p, const Tile *tile) {
     float lse = row_lse(&p->call, &tile->work, tile->first_row + row);
     RowWeight weight = reweigh(&p->call, &tile->work, tile->first_row + warp_uniform(row / 16 * 16), row % 16, lse);
     float *stats = stats_of(p, tile) + stats_slot(stats_row());
+    LargeRows rows = {tile->rows, 0, p->excess + entry_of(p, tile)};
+    if (thread_index() == 0) *(LargeRows *)&stats_of(p, tile)[2 * TILE_ROWS] = rows;
     if (writes_stats()) *stats = weight.reference;
     if (writes_stats() && stats_row() < tile->rows) p->excess[entry_of(p, tile) + (u32)stats_row()] = weight.excess;
     if (p->call.d_sinks) write_sink_term(p, tile, weight, writes_stats() ? stats[TILE_ROWS] : 0);
@@ -146,7 +159,10 @@ INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
     if (keys.end <= keys.begin) zero_dq(&p->call, &tile->work, tile->first_row);
 }
 
-KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), 1024 / OGRAD_THREADS(TILE_ROWS), OgradParams) {
+/* Of an SM. Addresses take more registers where they are strided, and before sm_90. */
+#define RESIDENT_THREADS (STRIDED ? 512 : TARGET < 90 ? 640 : 1024)
+
+KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_THREADS(TILE_ROWS), OgradParams) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     if (block_index() == 0 && thread_index() == 0) *params.ticket = 0;
@@ -154,10 +170,7 @@ KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), 1024 / OGRAD_THREADS(TILE_R
     /* Backwards, so that what the main kernel reads first is still in L2. */
     NO_UNROLL for (int ticket = (int)(work_tickets(&params.list) - 1 - block_index()); ticket >= 0;
                    ticket -= (int)block_count()) {
-        Work work = work_of_ticket(&params.call, &params.list, (u32)ticket);
-        int first_row = work.rank * TILE_ROWS;
-        Tile tile = {work, first_row, min_int(work.q.length - first_row, TILE_ROWS),
-                     (work.first_query_tile + (u32)work.rank) * (u32)params.call.heads_q + (u32)work.head};
+        Tile tile = tile_of_ticket(&params, ticket);
         int large = write_stats(&params, &tile);
         clear_tile(&params, &tile);
         if (large) write_large_stats(&params, &tile);

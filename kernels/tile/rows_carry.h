@@ -15,50 +15,37 @@
 /* How far a run's reference may lie below the carry's. The rest that stays in o then cannot overflow. */
 #define RUN_DEPTH 16.0f
 
-/* A carry has these for each of two rows, and then the values of o. */
-enum { CARRIED_TOP = 0, CARRIED_SUM = 2, CARRIED_SUM_REST = 4, CARRIED_VALUES = 6 };
+/* The carry begins with a piece for each row, which holds these. */
+#define ROWS_CARRY_PIECES(count) (2 + CARRY_PIECES(count))
+enum { CARRIED_TOP, CARRIED_SUM, CARRIED_SUM_REST };
 
-/* Closes a run. The rows are left with no sum, with the lowest reference that the next run may have, and with what the
+/* Ends a run. After the last one the rows and o are those of all runs, and no reference has fallen.
+ *
+ * Before that the rows are left with no sum, with the lowest reference that the next run may have, and with what the
  * carry cannot hold in o. An FP8 result does not need that rest, and may begin afresh. */
-INLINE void rows_carry_take(Carried *carry, float *top, float *sum, int rows, float *o, int count, int is_first) {
-    float of_carry[2], of_run[2], of_rest[2];
-    carry += hidden_zero();
-    if (is_first) { /* unrolled, this costs the kernels' hot loops registers */
-        NO_UNROLL for (int i = 0; i < CARRIED_VALUES + count; i++) carry[i] = i < CARRIED_SUM ? LOWEST_FLOAT : 0;
-    }
+INLINE void rows_carry_add(Carried *carry, float *top, float *sum, int rows, float *o, int count, int is_first,
+                           int is_last) {
+    CarryFactors factors;
     UNROLL for (int r = 0; r < rows; r++) {
-        /* Each change of reference rounds the whole sum, so a small rise makes none. */
-        float before = carry[CARRIED_TOP + r], joint = top[r] - before > 1 ? top[r] : before;
-        of_carry[r] = reference_factor(before, joint);
-        of_run[r] = reference_factor(top[r], joint);
-        float term = multiply_add(sum[r], of_run[r], carry[CARRIED_SUM_REST + r] * of_carry[r]);
-        carry[CARRIED_SUM_REST + r] =
-            add_keeping_rest(&carry[CARRIED_SUM + r], carry[CARRIED_SUM + r] * of_carry[r], term);
-        carry[CARRIED_TOP + r] = joint;
-        top[r] = joint - RUN_DEPTH;
-        sum[r] = 0;
-        of_rest[r] = reference_factor(joint, top[r]);
-    }
-    UNROLL for (int i = 0; i < count; i++) {
-        int r = i / 2 % rows;
-        Carried *value = &carry[CARRIED_VALUES + i];
-        o[i] = add_keeping_rest(value, *value * of_carry[r], o[i] * of_run[r]) * of_rest[r];
-    }
-}
+        Carried none = {{LOWEST_FLOAT, 0, 0, 0}}, *kept = &carry[r + hidden_zero()], row = is_first ? none : *kept;
+        float *carried = row.values;
 
-/* Adds the carry to the last run. No reference falls. */
-INLINE void rows_carry_return(const Carried *carry, float *top, float *sum, int rows, float *o, int count) {
-    float of_carry[2], of_run[2];
-    carry += hidden_zero();
-    UNROLL for (int r = 0; r < rows; r++) {
-        float before = carry[CARRIED_TOP + r], joint = max_float(before, top[r]);
-        of_carry[r] = reference_factor(before, joint);
-        of_run[r] = reference_factor(top[r], joint);
-        sum[r] = multiply_add(carry[CARRIED_SUM + r], of_carry[r], sum[r] * of_run[r]);
-        top[r] = joint;
+        /* Each change of reference rounds the whole sum, so a small rise makes none. */
+        float joint = top[r] - carried[CARRIED_TOP] > (is_last ? 0 : 1) ? top[r] : carried[CARRIED_TOP];
+        float of_carry = reference_factor(carried[CARRIED_TOP], joint), of_run = reference_factor(top[r], joint);
+        float term = multiply_add(sum[r], of_run, carried[CARRIED_SUM_REST] * of_carry);
+        carried[CARRIED_SUM_REST] = add_keeping_rest(&carried[CARRIED_SUM], carried[CARRIED_SUM] * of_carry, term);
+        carried[CARRIED_TOP] = joint;
+        *kept = row;
+        top[r] = is_last ? joint : joint - RUN_DEPTH;
+        sum[r] = is_last ? carried[CARRIED_SUM] : 0;
+        UNROLL for (int i = r; i < 2; i++) {
+            factors.of_carry[i] = of_carry;
+            factors.of_run[i] = of_run;
+            factors.of_rest[i] = reference_factor(joint, top[r]);
+        }
     }
-    UNROLL for (int i = 0; i < count; i++) o[i] =
-        multiply_add(carry[CARRIED_VALUES + i], of_carry[i / 2 % rows], o[i] * of_run[i / 2 % rows]);
+    carry_add(carry + 2, o, count, factors, is_first, is_last);
 }
 
 #endif

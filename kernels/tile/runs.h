@@ -13,16 +13,18 @@ INLINE void settle(float *sums, int count) {
 #endif
 }
 
-/* Follows each step of `terms` terms, a power of two. `done` counts that step too. */
-INLINE void end_step(Carried *carry, float *sums, int count, u32 done, int terms) {
-    if (__builtin_expect(done % (u32)(RUN_TERMS / terms) != 0, 1)) return;
-    settle(sums, count);
-    carry_take(carry, sums, count, done == (u32)(RUN_TERMS / terms));
+/* How many of the `left` steps fit into the run, after `done` steps of `terms` terms each, a power of two. */
+INLINE int steps_in_run(u32 done, int left, int terms) {
+    return min_int(left, RUN_TERMS / terms - (int)(done % (u32)(RUN_TERMS / terms)));
 }
 
-INLINE void end_sum(const Carried *carry, float *sums, int count, u32 done, int terms) {
+/* Follows those steps. `done` now counts them too, and after the last ones `sums` get the total. */
+INLINE void end_steps(Carried *carry, float *sums, int count, u32 done, int terms, int are_last) {
+    const CarryFactors ones = {{1, 1}, {1, 1}, {1, 1}};
+    u32 run = (u32)(RUN_TERMS / terms);
+    if (USUALLY(are_last ? done <= run : done == 0 || done % run != 0)) return;
     settle(sums, count);
-    if (done >= (u32)(RUN_TERMS / terms)) carry_return(carry, sums, count);
+    carry_add(carry, sums, count, ones, done == run, are_last);
 }
 
 #endif

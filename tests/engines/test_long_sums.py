@@ -11,6 +11,7 @@ from tests.engines.support import over_backends
 from tests.harness.backends import BACKENDS, Simulated
 from tests.harness.case import FP8, Case, Data, Packed
 from tests.harness.problem import Problem, check
+from tests.sim import simulator
 
 HALVES = ("f16", "bf16")
 FULL_GRID = 132 * 128  # queries; with fewer, hopper cuts the keys into parts
@@ -184,3 +185,17 @@ def test_query_gradients_over_many_keys(backend, dtype, dim, power):
     problem.run("backward")
     exact = dim * float(tensors["v"][0, 0, 0, 0]) * float(tensors["k"][0, 0, 0, 0])
     require_close(tensors["dq"], exact, tolerance_of(case))
+
+
+BACKWARD_RUNS = {
+    "one-pass": Case(q=330, kv=140, heads=3, heads_kv=1),
+    "by-head": Case(q=640, heads=4, heads_kv=1, dim=128, causal=True, left=140),
+    "wide": Case(q=300, kv=520, heads=2, heads_kv=1, dim=256, left=400, right=0),
+}
+
+
+@over_backends("name", lambda backend: [(name,) for name in BACKWARD_RUNS], ("sim-hopper", "sim-mma-80"))
+def test_the_backward_s_runs_join_up(backend, name):
+    """Runs of 256 terms stand in for the real ones, which are too long to simulate."""
+    with simulator.patched("tile/carry.h", r"(?<=#define RUN_TERMS ).*", "256"):
+        assert check(BACKWARD_RUNS[name], backend, ["backward"]) == ["backward"]

@@ -66,7 +66,7 @@ def reachable(start, edges, region):
     return found
 
 
-def local_accesses_in_main_loops(code, with_spills=True):
+def local_accesses_in_main_loops(code):
     """Every spill counts. An access to a carry counts unless a branch lets each product go round without one.
 
     A spill has a fixed place in the frame, at which R1 points. A carry is indexed at run time.
@@ -78,7 +78,7 @@ def local_accesses_in_main_loops(code, with_spills=True):
         products = {at for at in loop if code.names[at].endswith("MMA")}
         rest = loop - (accesses - spills)
         are_skipped = rest == loop or all(at in reachable(at, code.after, rest) for at in products)
-        count += len(spills) * with_spills + len(accesses - spills) * (not are_skipped)
+        count += len(spills) + len(accesses - spills) * (not are_skipped)
     return count
 
 
@@ -120,16 +120,14 @@ def uses_local_memory(log):
     return any(local_memory(log))
 
 
-def find_faults(path, log, known_spill_bytes=0):
-    """Spill stores of at most `known_spill_bytes` pass wherever they are."""
+def find_faults(path, log):
     code = Code(subprocess.run([nvdisasm_file(), "-c", path], capture_output=True, text=True, check=True).stdout)
     faults = [line for line in log.splitlines() if "Potential Performance Loss" in line]
     faults += [f"{fault}; see nvdisasm -c {path}" for fault in bad_descriptors(code)]
     frame, stores, loads = local_memory(log)
-    are_known = 0 < stores <= known_spill_bytes
-    if frame and (count := local_accesses_in_main_loops(code, with_spills=not are_known)):
+    if frame and (count := local_accesses_in_main_loops(code)):
         faults.append(f"{count} loads and stores of local memory in a main loop; see nvdisasm -c {path}")
-    elif stores > max(COLD_SPILL_BYTES, known_spill_bytes):
+    elif stores > COLD_SPILL_BYTES:
         faults.append(f"{stores} bytes of spill stores and {loads} of spill loads")
     if frame > CARRY_BYTES + stores:
         faults.append(f"a stack frame of {frame} bytes, which is more than a carry")

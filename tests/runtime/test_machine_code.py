@@ -28,9 +28,6 @@ COMMON_TARGETS = [80, 89, 90, 100, 120]
 RUNS = [("usual", target) for target in TARGETS] + [("newest", target) for target in [*COMMON_TARGETS, 107]]
 RARER = {"f16", "softcap", "bias", "alibi", "dropout"}  # every other hopper variant is compiled
 
-# These spill in a main loop, since dK and dV alone take half of the registers. The bytes of spill stores may not grow.
-KNOWN_SPILLS = {("mma.dqdkdv.bf16.d256.v256.r16.m32.s1", target): 160 for target in (80, 86, 87, 89)}
-
 
 class Pair(NamedTuple):
     name: str
@@ -102,7 +99,7 @@ def inspect(pair, compiler, cache):
         return [f"{pair.name}: {result.stderr}"]
     _, path, log = result.stdout.split("\n", 2)
     assert result.stdout.startswith(f"[1/1] {pair.name}:")
-    faults = find_faults(path, log, KNOWN_SPILLS.get((pair.name, pair.target), 0))
+    faults = find_faults(path, log)
     return [f"{pair.name}: {fault}" for fault in faults]
 
 
@@ -214,13 +211,6 @@ def test_a_carry_must_be_small_and_off_the_main_loops_path(tmp_path):
 def test_much_spilling_is_found_outside_a_main_loop_too(tmp_path):
     [fault], _ = judge(tmp_path, (MMA_KERNEL % 32).replace("step < steps", "step < 1").replace("[4] = {};", LOADED))
     assert "bytes of spill stores" in fault
-
-
-def test_a_known_spill_may_not_grow(tmp_path):
-    result = probe(tmp_path, main=MMA_KERNEL % 16)
-    path, (_, stores, _) = entries(result)[0][1], local_memory(result.stdout)
-    assert find_faults(path, result.stdout, stores) == []
-    assert find_faults(path, result.stdout, stores - 4) != []
 
 
 def test_serialised_wgmma_is_found(tmp_path):
