@@ -39,7 +39,7 @@ extern "C" {
 
 typedef enum regard_status {
     REGARD_OK = 0,
-    REGARD_INVALID = 1,      /* the call breaks a rule; nothing was written */
+    REGARD_INVALID = 1,      /* the call, or an earlier one on its GPU, breaks a rule; nothing was written */
     REGARD_UNSUPPORTED = 2,  /* the call is legal, but no engine, or not this plan, serves it; nothing was written */
     REGARD_DEVICE_ERROR = 3, /* the driver or the kernel compiler is missing or failed */
     REGARD_OUT_OF_MEMORY = 4 /* of the host */
@@ -171,7 +171,7 @@ typedef struct regard_resources {
     void *stream;                     /* a CUstream or cudaStream_t; NULL is the legacy default stream */
     regard_parallel_for parallel_for; /* the CPU's threads; NULL means the library's own */
     void *pool;                       /* passed to parallel_for */
-    int32_t threads;                  /* the most CPU threads to use; 0 means one for each available core */
+    int32_t threads;                  /* the most CPU threads to use; 0 means one for each core, within the CPU quota */
     int32_t reserved;                 /* 0 */
 } regard_resources;
 
@@ -243,7 +243,10 @@ REGARD_API regard_status regard_backward_key(const regard_problem *problem, cons
 REGARD_API regard_status regard_workspace_size(const regard_plan *plan, const regard_problem *problem, size_t *bytes);
 
 /* On a GPU these only launch on the stream. They never allocate, compile, synchronise or read device memory, so they
- * can be captured in a graph. On the CPU they return when the results are written. */
+ * can be captured in a graph. On the CPU they return when the results are written.
+ *
+ * A bad length, offset or page id on a GPU gives NaN wherever it reaches. The first run or merge on that device after
+ * the GPU got there returns REGARD_INVALID, and later ones work. */
 REGARD_API regard_status regard_forward(const regard_plan *plan, const regard_problem *problem,
                                         const regard_forward_args *args);
 REGARD_API regard_status regard_backward(const regard_plan *plan, const regard_problem *problem,
