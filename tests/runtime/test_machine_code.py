@@ -18,7 +18,6 @@ from tests.runtime.machine_code import (
     bad_descriptors,
     find_faults,
     local_accesses_in_main_loops,
-    local_memory,
     uses_local_memory,
 )
 from tests.runtime.programs import COMMAND, TARGETS, entries, nvrtc_file, other_nvrtc, probe, run, skip_if_nvrtc_lacks
