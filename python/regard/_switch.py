@@ -22,6 +22,7 @@ from torch.utils._contextlib import context_decorator
 from regard._attention import attention
 from regard._call import make_call
 from regard._layout import empty_outputs
+from regard._recomputation import note_dropout
 from regard._sdpa import attend_any_size, restore, translate
 from regard._served import is_present, kind_of, require_engines
 
@@ -73,7 +74,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 
 def _dense(arguments: dict[str, Any]) -> Tensor:
     ((q, k, v), options), leading = translate(**arguments)
-    return restore(attend_any_size(_attend, q, k, v, options), leading)
+    o = attend_any_size(_attend, q, k, v, options)
+    if options["dropout_p"] and type(q) not in _TRACED_TYPES:  # a graph keeps the setting that it was traced under
+        note_dropout()
+    return restore(o, leading)
 
 
 def _varlen(arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
