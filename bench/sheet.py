@@ -50,13 +50,16 @@ def read_sheet(
 def _check_commas(where: str, header: list[str], cells: list[str], thousands: Sequence[str], overlong: bool) -> None:
     """An unquoted 4,096 makes two cells, and a row that omits its last cell has room for both.
 
-    A pair such as 1,128 is more often two cells. It is refused only in a row that is longer than others, or if it is
-    within one of a multiple of 1,024.
+    A pair such as 1,128 is more often two cells. It is refused only in a row that is longer than others, if it is
+    within one of a multiple of 1,024, or if it would give a head dim that is no multiple of 8.
     """
-    for name, (left, right) in zip(header, pairwise(cells), strict=False):
+    for (name, following), (left, right) in zip(pairwise([*header, ""]), pairwise(cells), strict=False):
         if not re.fullmatch(r"[1-9]\d{0,2},\d{3}", f"{left},{right}"):
             continue
-        if right.startswith("0") or (name in thousands and (overlong or (int(left + right) + 1) % 1024 <= 2)):
+        odd_dim = following.startswith("dim_") and int(right) % 8
+        if right.startswith("0") or (
+            name in thousands and (overlong or odd_dim or (int(left + right) + 1) % 1024 <= 2)
+        ):
             raise SheetError(
                 f"{where}: {left},{right} under {name} can be read two ways; "
                 f"write {left}{right} for one number, or {left},{int(right)}.0 for two"
