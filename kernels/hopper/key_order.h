@@ -16,8 +16,8 @@
 #include "tile/work.h"
 
 typedef struct {
-    u32 sliding_heads; /* unless 0, the sliding blocks come first, in sections of so many heads, and only they go by
-                          head */
+    /* Unless 0, the sliding blocks come first, in sections of so many heads, and only they go by head. */
+    u32 sliding_heads;
     u32 least_sliding; /* otherwise, all blocks of a sequence go by head if so many of them slide */
 } KeyOrder;
 

@@ -1,9 +1,8 @@
 /* The backward on mma.sync. It runs between ograd_dot_o and convert_dq.
  *
  * Work. An item is KEYS keys of one KV head, and persistent blocks draw items by ticket. An item's steps walk down the
- * query tiles that see it, for all query heads of the group, so dK and dV are complete
- * when they leave the registers. They do so while the next item's K and V arrive. Where that gives too few items, each
- * takes only a part of the group.
+ * query tiles that see it, for all query heads of the group, so dK and dV are complete when they leave the registers.
+ * They do so while the next item's K and V arrive. Where that gives too few items, each takes only a part of the group.
  *
  * Products. Scores are transposed, with keys for rows, and a pair of warps shares PAIR_KEYS of them:
  *

@@ -1,7 +1,7 @@
 /* The fp32 sums of dQ. A tile of them is cut into patches of 16 rows by 8 columns, one mma's result each, in row-major
- * order. Within a patch the order is the one in which a warp's additions fill whole lines. A sequence's
- * last rows, if they are fewer than 16, are plain rows instead. So the sums are no larger than dQ, whatever the
- * lengths. */
+ * order. Within a patch the order is the one in which a warp's additions fill whole lines.
+ *
+ * A sequence's last rows, if they are fewer than 16, are plain rows instead. So no length makes the sums outgrow dQ. */
 #ifndef MMA_SUMS_H
 #define MMA_SUMS_H
 

@@ -108,7 +108,7 @@ def count_misses(items, workers, capacity):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize(("heads", "heads_kv", "dim"), [(6, 1, 64), (3, 1, 192)])
+@pytest.mark.parametrize(("heads", "heads_kv", "dim"), [(6, 1, 64), (6, 1, 192)])
 def test_a_windowed_backward_finds_its_tiles_in_the_cache(heads, heads_kv, dim):
     """An H100's L2 holds about four tiles of Q, dO and sums for each SM. Most are to be fetched only once."""
     backend = BACKENDS["sim-hopper"]

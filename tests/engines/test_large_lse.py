@@ -10,7 +10,7 @@ import torch
 from tests.decode.test_merge import BACKENDS as MERGING_BACKENDS
 from tests.decode.test_merge import Merge
 from tests.engines.support import over_backends
-from tests.harness.case import Case, Packed, Padded, View
+from tests.harness.case import Case, Data, Packed, Padded, View
 from tests.harness.memory import TORCH_TYPES
 from tests.harness.problem import Problem
 
@@ -206,3 +206,17 @@ def test_a_merge_s_weights_sum_to_one(backend):
     assert backend.watch(merge.call, merge.buffers, 0) == []
     share = (x["lse_b"] - x["lse_a"]).sigmoid()
     torch.testing.assert_close(x["o"], x["o_a"].lerp(x["o_b"], share), rtol=0, atol=1e-5)
+
+
+@over_backends(
+    "queries dim spread",
+    lambda backend: [(1, 128, 3e4), (70, 64, 3e4), (70, 128, 3e3), (70, 256, 3e4)],
+    ("cpu-avx2", "sim-hopper", "sim-mma-80", "gpu"),
+)
+def test_weights_of_huge_products_sum_to_one(backend, queries, dim, spread):
+    """The last bit of such a logit changes its weight manyfold, so every kernel must round it alike."""
+    problem = Problem(Case(q=queries, kv=100, heads=4, dim=dim, data=Data(q=spread, k=spread)), backend)
+    problem.tensors["d_o"].fill_(1)
+    problem.run("forward")
+    problem.run("backward")
+    assert (problem.tensors["dv"].double().sum(1) / queries - 1).abs().max() < 0.01

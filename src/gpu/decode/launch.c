@@ -65,7 +65,7 @@ static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const 
                            .partials = r->partials};
     rg_gpu_call(call, &decode.call);
     if (p->batch) count_sectors(&decode, p);
-    decode.answers_for_lengths = p->cu_seqlens_q || p->cu_seqlens_kv || p->seqlens_q || p->seqlens_kv;
+    decode.answers_for_lengths = rg_has_lengths(p);
     if (decode.answers_for_lengths) RG_TRY(rg_gpu_mailbox(p->device_index, &decode.mailbox));
     bool overlap = false;
     for (int i = 0; i < RG_COUNT(r->launches); i++) {

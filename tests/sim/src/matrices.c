@@ -104,7 +104,7 @@ INNER void store_d_fragment(size_t lane, float *d, size_t n, bool add) {
 
 /* ---- mma ---- */
 
-/* Along k, the products are taken in the order of the registers. `each` is the number of elements in one. */
+/* The products are taken in the order of k, as wgmma's are. `each` is the number of elements in a register. */
 INNER void multiply_fragments(Warp *warp, int dtype, size_t each) {
     Two sums[2][LANES];
     float a[LANES][16], wide[16];
@@ -119,8 +119,9 @@ INNER void multiply_fragments(Warp *warp, int dtype, size_t each) {
     for (size_t half = 0; half < 2; half++) {
         Floats rows[8] = {0};
         for (size_t k = 0; k < 8 * each; k++) {
-            size_t lane = k / (2 * each), element = (k / each % 2 * 2 + half) * each + k % each;
-            for (size_t row = 0; row < 8; row++) rows[row] += b[k] * a[4 * row + lane][element];
+            size_t lane = k / each % 4, reg = k / (4 * each), element = (reg * 2 + half) * each + k % each;
+            for (size_t row = 0; row < 8; row++)
+                rows[row] += b[(2 * lane + reg) * each + k % each] * a[4 * row + lane][element];
         }
         memcpy(sums[half], rows, sizeof rows);
     }
