@@ -26,7 +26,7 @@ def import_build(package: Path) -> ModuleType:
     """Imports a copy, whose torch operators get a namespace of their own, and leaves sys.modules as it was."""
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(package, Path(folder, "regard"), ignore=shutil.ignore_patterns("__pycache__", "bin"))
-        for source in copy.glob("*.py"):
+        for source in copy.rglob("*.py"):
             source.write_bytes(re.sub(rb"regard(?=::)|(?<=\bops\.)regard\b", b"regard_baseline", source.read_bytes()))
         first = _take_modules()
         sys.path.insert(0, folder)

@@ -23,6 +23,12 @@ set_target_properties(regard_python PROPERTIES
 # Copies and not links, so that the build folder still works when it is moved.
 file(GLOB_RECURSE package_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/regard
      regard/*.py regard/*.pyi regard/py.typed)
+# The copy of a module that has moved could still be imported.
+file(GLOB_RECURSE stale_files RELATIVE ${package} ${package}/*.py ${package}/*.pyi)
+list(REMOVE_ITEM stale_files ${package_files})
+if(stale_files)
+  file(REMOVE_RECURSE ${package})
+endif()
 foreach(file IN LISTS package_files)
   add_custom_command(
     OUTPUT ${package}/${file}

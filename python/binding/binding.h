@@ -12,7 +12,7 @@
 #include "exchange.h"
 #include "regard.h"
 
-/* The fields of regard._call.Call, in order, which every entry point takes as positional arguments. */
+/* The fields of regard._binding.call.Call, in order, which every entry point takes as positional arguments. */
 enum {
     ARG_Q,
     ARG_K,
@@ -55,7 +55,7 @@ enum { ARG_O = ARG_WANT_D_SINKS + 1, ARG_LSE, ARG_D_O, ARG_D_LSE, ARG_DQ, ARG_DK
 
 enum { MERGE_ARGS = 6 };
 
-/* These continue regard_dtype, and index regard._torch.DTYPES. */
+/* These continue regard_dtype, and index regard._binding.torch_objects.DTYPES. */
 enum { RG_INT32 = REGARD_F64 + 1, RG_INT64, RG_UINT8, RG_OTHER_DTYPE };
 
 /* A device is a CUDA ordinal or one of these. */
@@ -106,7 +106,7 @@ typedef struct {
 
 bool rg_py_view_tensor(PyObject *tensor, const char *name, rg_py_view *view);
 
-/* Reads a regard._layout.StandIn, and makes up an address that overlaps no other slot's. */
+/* Reads a regard._binding.layout.StandIn, and makes up an address that overlaps no other slot's. */
 bool rg_py_view_stand_in(PyObject *stand_in, const char *name, int slot, rg_py_view *view);
 
 int rg_py_dtype_of(PyObject *torch_dtype);

@@ -1,4 +1,5 @@
-/* Everything that the binding asks of torch. regard._torch gathers the objects, so only it knows where they live. */
+/* Everything that the binding asks of torch. regard._binding.torch_objects gathers the objects, so only it knows where
+ * they live. */
 #include "binding.h"
 
 #include <pthread.h>
@@ -71,7 +72,8 @@ static bool connect_module(PyObject *module) {
 bool rg_py_connect_torch(void) {
     rg_py_torch.requires_grad = PyUnicode_InternFromString("requires_grad");
     level_name = PyUnicode_InternFromString("_current_level");
-    PyObject *module = rg_py_torch.requires_grad && level_name ? PyImport_ImportModule("regard._torch") : NULL;
+    PyObject *module =
+        rg_py_torch.requires_grad && level_name ? PyImport_ImportModule("regard._binding.torch_objects") : NULL;
     if (!module) return false;
     bool connected = connect_module(module);
     Py_DECREF(module);

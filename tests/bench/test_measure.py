@@ -234,7 +234,7 @@ def two_builds():
     return (
         same,
         other._C.__file__ != regard._C.__file__,
-        other._operators.attention.name(),
+        other._ops.operators.attention.name(),
         __import__("regard") is regard,
     )
 

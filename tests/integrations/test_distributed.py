@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from regard import distributed
-from regard._schedule import Schedule, chunks_of
+from regard.distributed._schedule import Schedule, chunks_of
 
 
 @pytest.mark.parametrize(("ranks", "device"), [(2, "cpu"), (4, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)])

@@ -186,7 +186,7 @@ def test_bad_input_leaves_the_cache_alone(change, message):
 def test_a_declined_call_leaves_the_cache_alone():
     new, cache = torch.ones(2, 2, 2, 24), torch.zeros(2, 8, 2, 24)
     declined = replace(regard.explain(new, cache, cache), engine=None, _text="no engine")
-    with mock.patch("regard._served.explain", return_value=declined), pytest.raises(NotImplementedError):
+    with mock.patch("regard._ops.engine_checks.explain", return_value=declined), pytest.raises(NotImplementedError):
         fa.flash_attn_with_kvcache(new, cache, cache, new, new, cache_seqlens=1)
     assert not cache.any()
 

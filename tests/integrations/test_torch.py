@@ -39,7 +39,7 @@ def math_attention(*args, **kwargs):
 
 
 def switched(*args, **kwargs):
-    with regard.use_in_torch(), calls_from("_switch") as calls:
+    with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls:
         o = torch_attention(*args, **kwargs)
     assert len(calls) == 1
     return o
@@ -105,7 +105,7 @@ def test_bad_input(shapes, message):
 def test_the_switch_reaches_layers_threads_and_inference_mode(device):
     layer = torch.nn.MultiheadAttention(2 * D, 2, device=device, dtype=dtype_on(device))
     (x,) = normal(device, (10, 3, 2 * D), grad=False)
-    with regard.use_in_torch(), calls_from("_switch") as calls:
+    with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls:
         layer(x, x, x, need_weights=False)[0].sum().backward()
         with torch.inference_mode():
             torch_attention(*[x.clone()] * 3)
@@ -120,7 +120,7 @@ def test_the_switch_nests_and_turns_off():
     (x,) = normal("cpu", (1, 1, 4, D))
 
     def is_on():
-        with calls_from("_switch") as calls:
+        with calls_from("_sdpa.use_in_torch") as calls:
             torch_attention(x, x, x)
         return bool(calls)
 
@@ -148,7 +148,7 @@ def test_a_declined_call_goes_to_torch_with_one_warning(device):
     if device == "cuda":
         with pytest.raises(NotImplementedError, match="f32"):
             regard.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-    refusal = mock.patch("regard._switch.attention", side_effect=NotImplementedError("it takes no f32"))
+    refusal = mock.patch("regard._sdpa.use_in_torch.attention", side_effect=NotImplementedError("it takes no f32"))
     with (
         refusal if device == "cpu" else nullcontext(),
         regard.use_in_torch(),
@@ -167,7 +167,7 @@ def test_a_declined_call_goes_to_torch_with_one_warning(device):
 @torch.no_grad()
 def test_a_declined_call_goes_to_torch_when_it_is_compiled(device):
     x = torch.randn(1, 3, 9, 56, device=device)
-    refusal = mock.patch("regard._served.explain", partial(regard.explain, target=90))
+    refusal = mock.patch("regard._ops.engine_checks.explain", partial(regard.explain, target=90))
     with refusal, regard.use_in_torch(), pytest.warns(match="(?s)Regard declines.*f32"):
         o = torch.compile(lambda x: torch_attention(x, x, x), backend="aot_eager", fullgraph=True)(x)
     assert torch.equal(o, torch_attention(x, x, x))
@@ -177,7 +177,7 @@ def test_a_declined_call_goes_to_torch_when_it_is_compiled(device):
 def test_the_switch_passes_on_an_error_about_lengths(grad):
     """On a GPU it may be that of an earlier call. A refusal of the call's own arguments is left to torch."""
     (x,) = normal("cpu", (1, 2, 8, D), grad=grad)
-    earlier = mock.patch("regard._switch.attention", side_effect=ValueError("seqlens_kv[0] was 9"))
+    earlier = mock.patch("regard._sdpa.use_in_torch.attention", side_effect=ValueError("seqlens_kv[0] was 9"))
     with regard.use_in_torch():
         with earlier, pytest.raises(ValueError, match="seqlens_kv"):
             torch_attention(x, x, x)
@@ -203,7 +203,11 @@ def test_an_earlier_calls_bad_length_is_raised_through_the_switch(dim):
 def test_a_call_whose_backward_is_declined_goes_to_torch_at_once():
     (x,) = normal("cpu", (1, 3, 9, 40))
     forward_only = replace(regard.explain(x, x, x), backward_engine=None, _text="no backward")
-    with regard.use_in_torch(), calls_from("_switch") as calls, mock.patch("regard._served.explain") as explain:
+    with (
+        regard.use_in_torch(),
+        calls_from("_sdpa.use_in_torch") as calls,
+        mock.patch("regard._ops.engine_checks.explain") as explain,
+    ):
         explain.return_value = forward_only
         with pytest.warns(match="no backward"):
             torch_attention(x, x, x).sum().backward()
@@ -222,7 +226,7 @@ def test_the_switch_takes_varlen_attn(device):
         options, expected = {"is_causal": True}, ((None, 0),)
 
     def ours(*inputs):
-        with regard.use_in_torch(), calls_from("_switch") as calls:
+        with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls:
             o, lse = varlen_attn(*inputs, cu, cu, 53, 53, **options, return_aux=AuxRequest(True))
         assert (len(calls), lse.shape) == (1, (2, 90))
         return o
@@ -276,7 +280,7 @@ def second_derivative(x):
 )
 def test_calls_that_stay_with_torch(function, reason):
     (x,) = normal("cpu", (1, 2, 5, 8))
-    with regard.use_in_torch(), calls_from("_switch") as calls, pytest.warns(match=reason) as caught:
+    with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls, pytest.warns(match=reason) as caught:
         results = function(x), function(x)
     assert (len(caught), calls) == (1, [])
     assert torch.equal(results[1], function(x))
@@ -295,7 +299,7 @@ def test_batched_gradients(device):
 
 def test_the_switch_as_a_decorator():
     (x,) = normal("cpu", (1, 1, 4, D))
-    with calls_from("_switch") as calls:
+    with calls_from("_sdpa.use_in_torch") as calls:
         decorated = regard.use_in_torch()(lambda: torch_attention(x, x, x))
         for count in range(2):
             torch_attention(x, x, x)

@@ -6,7 +6,7 @@ import transformers
 from transformers import masking_utils
 
 import regard.transformers
-from regard._model_mask import describe
+from regard.transformers._mask_reader import describe
 from tests.integrations.models import (
     CHUNKED,
     HYBRID,

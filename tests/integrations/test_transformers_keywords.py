@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from regard._model_mask import describe
 from regard.transformers import _attend
+from regard.transformers._mask_reader import describe
 from tests.integrations.models import LAYERS, assert_close, batch, build
 from tests.integrations.support import assert_matches, calls_from, normal, on_devices
 

@@ -185,10 +185,10 @@ def no_engine(monkeypatch):
     monkeypatch.setattr("regard._C.explain", on_a_gpu)
     for name in ("regard.attention", "regard.transformers.attention"):
         monkeypatch.setattr(name, refuse)
-    monkeypatch.setattr("regard._model_in_torch._warned", set())
-    regard._served.refusal.cache_clear()
+    monkeypatch.setattr("regard.transformers._layer_in_torch._warned", set())
+    regard._ops.engine_checks.refusal.cache_clear()
     yield
-    regard._served.refusal.cache_clear()
+    regard._ops.engine_checks.refusal.cache_clear()
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss", "deepseek_v32"])

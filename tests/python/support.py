@@ -105,7 +105,7 @@ def check(case, device, attention=regard.attention):
         pytest.skip("this GPU's engine takes no FP8 q")
     problem = problem_on(device, case)
     state = torch.tensor(case.dropout_state, dtype=torch.uint64).view(torch.int64).to(device)
-    with mock.patch("regard._autograd.draw_dropout_state", lambda device: state):
+    with mock.patch("regard._ops.autograd.draw_dropout_state", lambda device: state):
         results = step(problem, arguments(problem), attention)
     judge(problem, results)
     return results

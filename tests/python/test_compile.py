@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import regard
-from regard._call import INPUTS, make_call
+from regard._binding.call import INPUTS, make_call
 from tests.engines.cases import CASES
 from tests.engines.suites import DENSE, PACKED
 from tests.harness.case import Case, Packed, View

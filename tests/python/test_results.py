@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import regard
-from regard._autograd import attention_backward
+from regard._ops.autograd import attention_backward
 from tests.cpu.children import passes_after_fork
 from tests.engines.cases import CASES, FAR_CASES
 from tests.engines.suites import DENSE, PACKED, VARIATIONS

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from regard._mask_stand_in import Mask
+from regard._torch_internals import assert_async, compiles_one_graph
+from regard.transformers._mask_stand_in import Mask
 
 
 def _tighter(a: int | None, b: int | None) -> int | None:
@@ -72,7 +73,7 @@ def _holds(condition: Tensor, rule: str) -> bool:
     """An exported graph cannot ask, so it goes on as if the answer were yes, and checks that when it runs."""
     if not torch.compiler.is_exporting():
         return bool(condition.all())
-    torch._assert_async(condition.all(), f"Regard's exported graph needs {rule}")
+    assert_async(condition.all(), f"Regard's exported graph needs {rule}")
     return True
 
 
@@ -168,7 +169,7 @@ _describe_outside_the_graph = torch.compiler.disable(
 
 @torch.compiler.assume_constant_result
 def _must_be_one_graph() -> bool:
-    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
+    return compiles_one_graph()
 
 
 def describe_in_any_mode(**arguments: Any) -> Mask:

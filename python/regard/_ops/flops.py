@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from regard import _operators
-from regard._call import INPUTS, Call
+from regard._binding.call import INPUTS, Call
+from regard._ops import operators
+from regard._torch_internals import is_fake
 
 
 def _has_values(x: Tensor) -> bool:
@@ -45,12 +45,12 @@ def _count(inputs: tuple[Any, ...], products_qk: int, products_v: int) -> Any:
     return 2 * heads * _scores(call) * (products_qk * dim + products_v * call.v.shape[-1])
 
 
-@register_flop_formula([_operators.attention.overloadpacket, _operators.attention_into.overloadpacket], get_raw=True)
+@register_flop_formula([operators.attention.overloadpacket, operators.attention_into.overloadpacket], get_raw=True)
 def _forward(*inputs: Any, **_: Any) -> Any:
     return _count(inputs, 1, 1)
 
 
-@register_flop_formula(_operators.attention_backward.overloadpacket, get_raw=True)
+@register_flop_formula(operators.attention_backward.overloadpacket, get_raw=True)
 def _backward(*inputs: Any, **_: Any) -> Any:
     """The scores again, dQ and dK; the weights' gradient and dV."""
     return _count(inputs, 3, 2)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from regard import _C
-from regard._call import Call, refuse_tensors_as_options
+from regard._binding.call import Call, refuse_tensors_as_options
+from regard._torch_internals import hint_and_expression
 
 _DEVICE_CODES = {"cpu": -1, "meta": -2}
 _OTHER_DEVICE = -3
@@ -29,9 +30,10 @@ def _example(number: Any) -> int:
     """A value that a symbolic size may take. Unlike int(), this does not pin a compiled graph to it."""
     if not isinstance(number, torch.SymInt):
         return int(number)
-    if number.node.hint is not None:
-        return int(number.node.hint)
-    expression = number.node.expr  # it depends on data, so tracing has seen no value
+    hint, expression = hint_and_expression(number)
+    if hint is not None:
+        return int(hint)
+    # It depends on data, so tracing has seen no value.
     return int(expression.xreplace(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
 
 

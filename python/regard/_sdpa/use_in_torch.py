@@ -4,7 +4,6 @@ The switch registers kernels with torch's dispatcher, above the point where torc
 reaches every caller, whatever was imported first: other threads, torch.nn's layers, and torch.compile's tracing.
 """
 
-import importlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,20 +14,18 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.compiler.config
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._contextlib import context_decorator
 
-from regard._attention import attention
-from regard._call import make_call
-from regard._layout import empty_outputs
-from regard._recomputation import note_dropout
-from regard._sdpa import attend_any_size, restore, translate
-from regard._served import is_present, kind_of, require_engines
+from regard import _torch_internals as internals
+from regard._binding.call import make_call
+from regard._binding.layout import empty_outputs
+from regard._ops.attention import attention
+from regard._ops.engine_checks import is_present, kind_of, require_engines
+from regard._sdpa.checkpoint_dropout import note_dropout
+from regard._sdpa.translation import attend_any_size, restore, translate
 
 # Inference mode skips the autograd keys.
 _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
-_TRACED_TYPES = (FakeTensor, FunctionalTensor)
+_TRACED_TYPES = (internals.FakeTensor, internals.FunctionalTensor)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, *_TRACED_TYPES)
 _CACHE_TAG = "+regard"
 
@@ -108,7 +105,7 @@ def _varlen(arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
 
 def _better_in_torch(query: Tensor, has_backends: bool) -> str | None:
     """Why a call stays with torch although an engine may take it."""
-    if torch._C._are_functorch_transforms_active():
+    if internals.are_transforms_active():
         return "it is made under a torch.func transform, which may need derivatives that Regard does not have"
     flags = torch.backends.cuda  # they govern the CPU too
     fused = (flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled)
@@ -121,7 +118,7 @@ def _better_in_torch(query: Tensor, has_backends: bool) -> str | None:
 
 def _kernel(operator: Any, key: str, name: str, ours: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
     theirs = torch.library.get_kernel(operator, key)
-    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    defaults = internals.argument_defaults(operator)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(_thread, "in_torch", False):
@@ -165,15 +162,14 @@ def _set(enabled: bool) -> bool:
     with _lock:
         if enabled == bool(_libraries):
             return enabled
-        importlib.import_module("torch.nn.attention.varlen")  # defines its operator
-        dense, varlen = torch.ops.aten.scaled_dot_product_attention.default, torch.ops.torch_attn._varlen_attn.default
+        dense, varlen = internals.attention_operators()
         if enabled:
             _libraries.append(_override(dense, "scaled_dot_product_attention", _dense))
             _libraries.append(_override(varlen, "varlen_attn", _varlen))
         while _libraries and not enabled:
-            _libraries.pop()._destroy()
+            internals.destroy_library(_libraries.pop())
         for operator in (dense, varlen):
-            operator._dispatch_cache.clear()  # tracing remembers which kernel each key led to
+            internals.forget_kernels(operator)
         # torch.compile's disk cache is keyed on a graph that still names torch's function.
         tag = torch.compiler.config.cache_key_tag
         torch.compiler.config.cache_key_tag = tag + _CACHE_TAG if enabled else tag.removesuffix(_CACHE_TAG)
@@ -196,7 +192,8 @@ class use_in_torch:  # it reads as a function, like torch.set_grad_enabled
 
     def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         _set(self._was_enabled)
-        decorated: Callable[_Parameters, _Result] = context_decorator(partial(use_in_torch, self._enabled), function)
+        setting = partial(use_in_torch, self._enabled)
+        decorated: Callable[_Parameters, _Result] = internals.context_decorator(setting, function)
         return decorated
 
     def __enter__(self) -> None:

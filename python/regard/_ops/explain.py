@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from regard import _C
-from regard._attention import attention
-from regard._call import Call, make_call, with_readable_arrays
-from regard._kernels import has_odd_dims, padded_dim
-from regard._layout import StandIn, stand_ins
+from regard._binding.call import Call, make_call, with_readable_arrays
+from regard._binding.launch import has_odd_dims, padded_dim
+from regard._binding.layout import StandIn, stand_ins
+from regard._ops.attention import attention
 
 _OPTIONS = frozenset(inspect.signature(attention).parameters)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from regard import _C
-from regard._call import Call
-from regard._explain import explain
-from regard._kernels import padded_dim
-from regard._layout import StandIn
+from regard._binding.call import Call
+from regard._binding.launch import padded_dim
+from regard._binding.layout import StandIn
+from regard._ops.explain import explain
 
 _served: set[tuple[Any, ...]] = set()
 

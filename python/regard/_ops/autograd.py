@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.autograd import forward_ad
 
-from regard import _C, _kernels, _operators
-from regard._call import (
+from regard import _C
+from regard._binding import launch
+from regard._binding.call import (
     DIFFERENTIABLE,
     INPUTS,
     TENSOR_NAMES,
@@ -22,7 +22,9 @@ from regard._call import (
     tensors_of,
     with_readable_arrays,
 )
-from regard._kernels import BackwardArgs
+from regard._binding.launch import BackwardArgs
+from regard._ops import operators
+from regard._torch_internals import TransformType, is_legacy_batched, may_have_tangents, transform_stack
 
 
 def _is_eager(q: Tensor, *others: Tensor | None) -> bool:
@@ -31,21 +33,20 @@ def _is_eager(q: Tensor, *others: Tensor | None) -> bool:
 
 def _is_transformed() -> bool:
     """Whether torch.func is at work. Its functionalize takes operators, but no autograd.Function."""
-    stack = None if torch.compiler.is_dynamo_compiling() else _functorch.get_interpreter_stack()
-    return bool(stack and all(level.key() != _functorch.TransformType.Functionalize for level in stack))
+    stack = None if torch.compiler.is_dynamo_compiling() else transform_stack()
+    return bool(stack and all(level.key() != TransformType.Functionalize for level in stack))
 
 
 def _is_batched(args: BackwardArgs) -> bool:
     """As by autograd.grad(is_grads_batched=True), which runs an operator once for each gradient."""
-    batched = _functorch.is_legacy_batchedtensor
-    return batched(args.d_o) or (args.d_lse is not None and batched(args.d_lse))
+    return is_legacy_batched(args.d_o) or (args.d_lse is not None and is_legacy_batched(args.d_lse))
 
 
 def _backward(call: Call, args: BackwardArgs) -> Gradients:
     # With create_graph=True the operator leaves a node in the graph that refuses to be differentiated.
     if not torch.is_grad_enabled() and _is_eager(*tensors_of(call), *args[2:]) and not _is_batched(args):
-        return _kernels.backward(call, args)
-    return _operators.backward(call, args, _TransformedBackward.apply if _is_transformed() else None)
+        return launch.backward(call, args)
+    return operators.backward(call, args, _TransformedBackward.apply if _is_transformed() else None)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -67,7 +68,7 @@ class RegardAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
         call, output = args[DIFFERENTIABLE:]
-        output = output or _kernels.forward(call)
+        output = output or launch.forward(call)
         _save(ctx, call, output)
         return output
 
@@ -92,14 +93,14 @@ class _TransformedAttention(torch.autograd.Function):
     """The operator again, since torch.func cannot use the derivative that is registered with one."""
 
     generate_vmap_rule = True
-    forward = staticmethod(lambda *inputs: _operators.attention(*inputs))
+    forward = staticmethod(lambda *inputs: operators.attention(*inputs))
     setup_context = staticmethod(_save)
     backward = staticmethod(_operator_gradients)
 
 
 class _TransformedBackward(torch.autograd.Function):
     generate_vmap_rule = True
-    forward = staticmethod(lambda *inputs: _operators.attention_backward(*inputs))
+    forward = staticmethod(lambda *inputs: operators.attention_backward(*inputs))
     setup_context = staticmethod(lambda ctx, inputs, output: None)
     backward: Any = staticmethod(_refuse_second_derivative)
 
@@ -149,13 +150,13 @@ def attend(call: Call) -> Tensor | tuple[Tensor, Tensor]:
         call = call._replace(deterministic=True)
 
     if not _is_eager(*tensors_of(call)):
-        if forward_ad._current_level >= 0:
+        if may_have_tangents():
             _refuse_tangents(call)
-        o, lse = _operators.forward(call, _TransformedAttention.apply if _is_transformed() else None)
+        o, lse = operators.forward(call, _TransformedAttention.apply if _is_transformed() else None)
     elif tracked:
         o, lse = _record(*call[:DIFFERENTIABLE], Call._make((*call[:INPUTS], True, None, None)), None)
     else:
-        result: Tensor | tuple[Tensor, Tensor] = _kernels.forward(call)
+        result: Tensor | tuple[Tensor, Tensor] = launch.forward(call)
         return result
     return (o, lse) if call.return_lse else o
 

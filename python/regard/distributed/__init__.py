@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from regard._attention import attention as _local_attention
-from regard._autograd import attention_backward
-from regard._call import make_call, window_bounds, with_readable_arrays
-from regard._layout import empty_outputs
-from regard._merge import merge
-from regard._schedule import Block, Parcel, Schedule, chunks_of
+from regard._binding.call import make_call, window_bounds, with_readable_arrays
+from regard._binding.layout import empty_outputs
+from regard._ops.attention import attention as _local_attention
+from regard._ops.autograd import attention_backward
+from regard._ops.merge import merge
+from regard.distributed._schedule import Block, Parcel, Schedule, chunks_of
 
 __all__ = ["attention", "shard", "unshard"]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from regard._attention import attention
+from regard._ops.attention import attention
 
 Arguments = tuple[list[Tensor], dict[str, Any]]  # q, k and v, and the keywords of regard.attention
 

@@ -12,8 +12,9 @@ from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from regard._mask_stand_in import Mask
-from regard._model_in_torch import join
+from regard._torch_internals import assert_async
+from regard.transformers._layer_in_torch import join
+from regard.transformers._mask_stand_in import Mask
 
 Options = dict[str, Any]  # of regard.attention
 
@@ -85,7 +86,7 @@ def _refuse_in_graph(found: Tensor, unless: str) -> None:
     if torch.jit.is_tracing():  # which drops an assertion as dead code
         torch.jit.script(_raise_if)(found, _ADVICE + unless)
     else:
-        torch._assert_async(~found, _ADVICE + unless)
+        assert_async(~found, _ADVICE + unless)
 
 
 def _split_now(mask: Mask, restarts: Tensor, real: Tensor | None, options: Options, may_pack: bool) -> Options:

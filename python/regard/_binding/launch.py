@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from regard import _C
-from regard._call import Call, Gradients
-from regard._layout import empty_gradients, empty_outputs
+from regard._binding.call import Call, Gradients
+from regard._binding.layout import empty_gradients, empty_outputs
+from regard._torch_internals import is_zero_tensor
 
 GPU_DIM_MULTIPLE = 8
 
@@ -75,7 +76,7 @@ def forward(call: Call) -> Any:
 
 def _holds_its_values(gradient: Tensor | None) -> bool:
     """Autograd may hand over a lazily negated view, or zeros with no memory."""
-    return gradient is None or not (gradient.is_neg() or gradient._is_zerotensor())
+    return gradient is None or not (gradient.is_neg() or is_zero_tensor(gradient))
 
 
 def backward(call: Call, args: BackwardArgs) -> Gradients:

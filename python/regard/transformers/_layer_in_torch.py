@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from regard import _served
-from regard._switch import in_torch
+from regard._ops import engine_checks
+from regard._sdpa.use_in_torch import in_torch
 
 _warned: set[tuple[Any, ...]] = set()
 
@@ -23,7 +23,7 @@ def warn_once(device: torch.device, tensors: tuple[Any, ...], reason: str) -> No
 
 @torch.compiler.assume_constant_result
 def _is_declined(device: torch.device, tensors: tuple[Any, ...]) -> bool:
-    reason = _served.refusal(device, *tensors)
+    reason = engine_checks.refusal(device, *tensors)
     if reason:
         warn_once(device, tensors, reason)
     return bool(reason)

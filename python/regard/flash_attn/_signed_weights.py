@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from regard._autograd import attend
-from regard._call import Call
+from regard._binding.call import Call
+from regard._ops.autograd import attend
 
 BLOCK = 128  # FlashAttention rounds both lengths up to this
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from regard._autograd import attend_fields
+from regard._binding.call import window_bounds
 from regard._C import try_forward
-from regard._call import window_bounds
+from regard._ops.autograd import attend_fields
 
 
 def attention(

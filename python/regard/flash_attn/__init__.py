@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from regard import _kv_cache
-from regard._attention import attention
-from regard._autograd import attend, draw_dropout_state
-from regard._call import make_call
-from regard._layout import empty_outputs
-from regard._served import require_engines
-from regard._signed_weights import signed_weights
+from regard._binding.call import make_call
+from regard._binding.layout import empty_outputs
+from regard._ops.attention import attention
+from regard._ops.autograd import attend, draw_dropout_state
+from regard._ops.engine_checks import require_engines
+from regard.flash_attn import _kv_cache
+from regard.flash_attn._signed_weights import signed_weights
 
 __all__ = [
     "flash_attn_func",

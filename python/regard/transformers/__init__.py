@@ -15,12 +15,12 @@ if TorchVersion(transformers.__version__) < "5.4.0.dev0":
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from regard._attention import attention
-from regard._mask_stand_in import Mask
-from regard._model_in_torch import attend_in_torch, is_declined, join, kinds, warn_once
-from regard._model_mask import describe_in_any_mode
-from regard._model_samples import Options, packing, split_samples, take_positions, watch_positions
-from regard._sdpa import autocast
+from regard._ops.attention import attention
+from regard._sdpa.translation import autocast
+from regard.transformers._layer_in_torch import attend_in_torch, is_declined, join, kinds, warn_once
+from regard.transformers._mask_reader import describe_in_any_mode
+from regard.transformers._mask_stand_in import Mask
+from regard.transformers._packed_samples import Options, packing, split_samples, take_positions, watch_positions
 
 __all__: list[str] = []
 

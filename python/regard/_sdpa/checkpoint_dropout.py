@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from regard._torch_internals import CHECKPOINT_NODE, CHECKPOINT_UNPACKER, current_autograd_node
+
 _DRAWN, _REPEATED = "regard.drawn", "regard.repeated"  # keys of a node's metadata
 _MISMATCH = (
     "a checkpoint drew its attention's dropout in {} and recomputed it in {}, so the gradients are wrong: "
@@ -18,7 +20,7 @@ _MISMATCH = (
 
 
 def _is_checkpoint(node: Any) -> bool:
-    return type(node).__name__ == "CheckpointFunctionBackward"
+    return type(node).__name__ == CHECKPOINT_NODE
 
 
 def _callers(name: str) -> Iterator[FrameType]:
@@ -43,9 +45,9 @@ def _expect_repeat(node: Any) -> None:
 
 def note_dropout() -> None:
     """For each eager call with dropout that the switch has given to Regard."""
-    node: Any = torch._C._current_autograd_node()
+    node = current_autograd_node()
     # A non-reentrant checkpoint recomputes in the hook of whichever node first unpacks one of its tensors.
-    if _is_checkpoint(node) and not any(_callers("unpack_hook")):
+    if _is_checkpoint(node) and not any(_callers(CHECKPOINT_UNPACKER)):
         if _DRAWN not in node.metadata:
             raise RuntimeError(_MISMATCH.format("torch", "Regard"))
         node.metadata[_REPEATED] = True

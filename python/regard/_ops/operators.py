@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regard import _kernels
-from regard._call import INPUTS, Call, Gradients, refuse_tensors_as_options
-from regard._kernels import BackwardArgs
-from regard._layout import empty_gradients, empty_outputs
+from regard._binding import launch
+from regard._binding.call import INPUTS, Call, Gradients, refuse_tensors_as_options
+from regard._binding.launch import BackwardArgs
+from regard._binding.layout import empty_gradients, empty_outputs
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? seqlens_q, "
@@ -59,12 +59,12 @@ def _define(name: str, schema: str, operator: Callable[..., Any], real: Any, fak
     return getattr(torch.ops.regard, name).default
 
 
-attention = _define("attention", f"({_INPUTS}) -> (Tensor, Tensor)", _attention, _kernels.forward, empty_outputs)
+attention = _define("attention", f"({_INPUTS}) -> (Tensor, Tensor)", _attention, launch.forward, empty_outputs)
 attention_into = _define(
     "attention_into",
     f"({_INPUTS}, Tensor(a!)? out, Tensor(b!)? out_amax) -> (Tensor, Tensor)",
     _attention_into,
-    _kernels.forward,
+    launch.forward,
     empty_outputs,
 )
 attention_backward = _define(
@@ -72,7 +72,7 @@ attention_backward = _define(
     f"({_INPUTS}, bool want_d_bias, bool want_d_sinks, Tensor o, Tensor lse, Tensor d_o, Tensor? d_lse) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _attention_backward,
-    _kernels.backward,
+    launch.backward,
     _fake_backward,
 )
 

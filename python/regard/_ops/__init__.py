@@ -1,0 +1,1 @@
+"""Regard's own functions, and the torch operators and derivatives behind them."""

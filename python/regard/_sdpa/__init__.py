@@ -1,0 +1,1 @@
+"""Regard in the place of torch's own attention."""
