@@ -12,7 +12,7 @@ from unittest import mock
 from tests.harness import binding
 from tests.harness.layout import describe, lay_out
 from tests.harness.random_cases import Size
-from tests.harness.support import PROMISES
+from tests.harness.support import PROMISES, promises
 
 SCHEDULES = ("random", "latest", "random", "earliest", "latest")  # when simulated asynchronous work completes
 
@@ -55,7 +55,7 @@ class Backend:
         """Raises Unavailable."""
 
     def must_serve(self, case, which):
-        return PROMISES[self.engine].covers(case, which)
+        return promises(self.engine, self.target, case, which)
 
     def serves(self, case, which):
         """Whether the engine must serve this pass, or says that it does."""

@@ -1,4 +1,4 @@
-"""What each engine promises to serve, and how to learn what more it takes."""
+"""What each engine promises to serve, which is all of docs/support.md, and what random problems draw from."""
 
 from dataclasses import dataclass
 
@@ -64,10 +64,34 @@ class Support(Record):
 ANY_DIMS = (1, 7, 8, 16, 24, 32, 33, 48, 64, 64, 80, 96, 128, 130, 256, 320)
 MMA_OPTIONS = frozenset(("dim_v", "any_view", "softcap", "alibi", "bias", "dropout"))
 
-# An engine that declines any of this fails the tests. What it takes beyond this is tested too.
+# Random problems draw from these, and from whatever more an engine takes. Each option is promised by itself.
 PROMISES = {
     "reference": Support(("f32", "bf16", "f16", "f64"), ANY_DIMS, frozenset(EXAMPLES)),
     "cpu": Support(("f32", "f32", "bf16", "f16"), ANY_DIMS, frozenset(EXAMPLES)),
     "hopper": Support(("bf16", "f16"), (64, 128) * 8, frozenset(("paged", "fp8_cache", "batch_invariant"))),
     "mma": Support(("bf16", "f16"), (*GPU_DIMS, *(64, 128) * 8), MMA_OPTIONS),
 }
+
+
+def gpu_promises(engine, target, case, which):
+    """docs/support.md for hopper and mma, with the mixes of options that each of their kernels takes."""
+    options = options_of(case, which)
+    scores = options & {"softcap", "bias", "alibi", "dropout"}
+    multiple = 16 if options & {"fp8", "fp8_cache"} else 8
+    if any(dim % multiple or dim > 256 for dim in (case.dim, case.v_dim)):
+        return False
+    if "fp8" in options:
+        return target >= 89 and options <= {"fp8", "dim_v"}
+    if case.dtype not in ("bf16", "f16"):
+        return False
+    needs_decode = {"paged", "fp8_cache", *(["batch_invariant"] if engine == "hopper" and which == "forward" else [])}
+    if options & needs_decode:
+        return not options & {"any_view", "bias", "dropout"}
+    if engine == "mma":
+        return True
+    return "any_view" not in options and len(scores) <= 1 and not (which == "backward" and case.d_bias)
+
+
+def promises(engine, target, case, which):
+    """An engine that declines such a pass fails the tests."""
+    return gpu_promises(engine, target, case, which) if target else PROMISES[engine].covers(case, which)
