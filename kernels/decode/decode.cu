@@ -6,7 +6,7 @@
 #define HEADROOM 6.0f
 
 /* A piece is summed in runs of so many keys: see tile/rows_carry.h. Each tile may round a row's sum by 2^-24. */
-enum { RUN = 128 * KEYS };
+enum { RUN = 256 * KEYS < RUN_KEYS(KEYS) ? 256 * KEYS : RUN_KEYS(KEYS) };
 STATIC_ASSERT(RUN <= RUN_KEYS(KEYS) && (RUN & (RUN - 1)) == 0, "a run is short enough, and a mask finds its end");
 
 /* ---- Rows ---- */

@@ -80,28 +80,28 @@ INLINE void load_columns(float *columns, u32 stats) {
     UNROLL for (int i = 0; i < 4; i++) load_chunk_columns(&columns[4 * i], stats, i);
 }
 
-/* What a step's weights need beyond the formula. */
-enum { PLAIN, MASKED, LARGE };
-
+/* For a step that needs a mask or has large stats. */
 typedef struct {
-    u32 visible[2]; /* unless PLAIN: the scores of each row that the mask shows */
+    u32 visible[2]; /* the scores of each row */
     u32 stats;
+    int large;
+    float exponent_scale;
 } Care;
 
-/* Turns a chunk's logits, less their scale, into P where the stats are large. */
-INLINE void exponentiate_large(float *p, const float *references, const Weighing *w, u32 stats, int chunk) {
+/* Where the stats are large, a chunk's logits lose their rows' references, and the rows' excess takes the place of lse.
+ */
+INLINE void take_references(float *logits, float *lse, const Weighing *w, u32 stats, int chunk) {
     const LargeRows *large =
         large_rows_of((const char *)shared_memory() + (stats - shared_address(shared_memory())), 64);
     int row = w->step.row % STATS_ROWS + 16 * chunk + 2 * (int)(thread_index_anew() % 4);
-    UNROLL for (int i = 0; i < 8; i++) {
-        float distance = multiply_rounded(p[i], logit_scale(w->call)) - references[column_of(i)];
-        p[i] = fast_exp2(multiply_add(distance, LOG2_E, -excess_of(large, row + i / 4 * 8 + i % 2)));
-    }
+    UNROLL for (int i = 0; i < 8; i++) logits[i] =
+        multiply_rounded(logits[i], logit_scale(w->call)) - lse[column_of(i)];
+    UNROLL for (int j = 0; j < 4; j++) lse[j] = excess_of(large, row + j / 2 * 8 + j % 2);
 }
 
-/* Packs a chunk of P for dV, and leaves in `s` the weight of dP - delta in dS, negated if dropped. */
-INLINE void weigh_chunk(u32 *packed, float *s, const float *lse, const Weighing *w, int kind, const Care *care,
-                        int chunk) {
+/* Packs a chunk of P for dV, and leaves in `s` the weight of dP - delta in dS, negated if dropped. `care` may be NULL.
+ */
+INLINE void weigh_chunk(u32 *packed, float *s, float *lse, const Weighing *w, const Care *care, int chunk) {
     const Item *item = w->item;
     ScoreHead head = score_head(w->call, item->sequence, item->q.head + w->step.head, item->band.rows, item->band.keys);
     ScorePlace at = {w->step.row + 16 * chunk, item->key + w->key, 16, 1, (int)thread_index() % 32};
@@ -110,13 +110,10 @@ INLINE void weigh_chunk(u32 *packed, float *s, const float *lse, const Weighing 
     packed += 4 * chunk;
     make_logits(p, s, w->call, &head, at);
     u64 kept = kept_scores(w->call, w->dropout, &head, at);
-    if (kind == LARGE) {
-        exponentiate_large(p, lse, w, care->stats, chunk);
-    } else {
-        UNROLL for (int i = 0; i < 8; i++) p[i] = fast_exp2(multiply_add(p[i], w->exponent_scale, -lse[column_of(i)]));
-    }
+    if (MAKES_LOGITS && care && care->large) take_references(p, lse, w, care->stats, chunk);
     UNROLL for (int i = 0; i < 8; i++) {
-        if (kind != PLAIN) p[i] = care->visible[i / 2 % 2] & (1u << (4 * chunk + column_of(i))) ? p[i] : 0;
+        p[i] = fast_exp2(multiply_add(p[i], care ? care->exponent_scale : w->exponent_scale, -lse[column_of(i)]));
+        if (care) p[i] = care->visible[i / 2 % 2] & (1u << (4 * chunk + column_of(i))) ? p[i] : 0;
         s[i] = kept >> i & 1 ? p[i] * cap_slope(w->call, s[i]) : -p[i] * cap_slope(w->call, s[i]);
     }
     UNROLL for (int i = 0; i < 4; i++) packed[i] = pack_pair(p[2 * i], p[2 * i + 1]);
@@ -147,20 +144,19 @@ INLINE void differentiate_chunk(u32 *packed, const float *weights, const float *
 }
 
 /* weigh_chunk for all four, whose lse is loaded. */
-INLINE void weigh(u32 *packed, float *s, const float *lse, const Weighing *w, Range unmasked, u32 stats, int large) {
-    Care care = {{0, 0}, stats};
-    if (!large && w->step.row >= unmasked.begin && w->step.row < unmasked.end) {
-        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, PLAIN, &care, i);
-        return;
-    }
-    UNROLL for (int r = 0; r < 2; r++) {
-        care.visible[r] =
-            visible_queries(w->item->band, w->item->key + w->key, w->step.row, r, (int)thread_index() % 32);
-    }
-    if (SCORES || large) { /* a third copy of the score features would be slow to compile */
-        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, large ? LARGE : MASKED, &care, i);
+INLINE void weigh(u32 *packed, float *s, float *lse, const Weighing *w, Range unmasked, u32 stats, int large) {
+    if (large || w->step.row < unmasked.begin || w->step.row >= unmasked.end) {
+        Care care = {{0, 0}, stats, large, large ? LOG2_E : w->exponent_scale};
+        if (!MAKES_LOGITS && !USUALLY(!large)) { /* all at once, so that no branch parts the chunks */
+            UNROLL for (int i = 0; i < 4; i++) take_references(&s[8 * i], &lse[4 * i], w, stats, i);
+        }
+        UNROLL for (int r = 0; r < 2; r++) {
+            care.visible[r] =
+                visible_queries(w->item->band, w->item->key + w->key, w->step.row, r, (int)thread_index() % 32);
+        }
+        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, &care, i);
     } else {
-        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, MASKED, &care, i);
+        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, 0, i);
     }
 }
 

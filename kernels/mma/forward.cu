@@ -226,10 +226,11 @@ INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
         }
         while ((w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N))
             ;
-        int is_last = w->key >= end;
-        if (USUALLY(is_first && is_last)) return;
-        end_run(w, carry, is_first, is_last);
-        if (is_last) return;
+        if (USUALLY(w->key >= end)) {
+            if (!is_first) end_run(w, carry, 0, 1);
+            return;
+        }
+        end_run(w, carry, is_first, 0);
     }
 }
 

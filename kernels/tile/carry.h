@@ -24,12 +24,10 @@ typedef struct ALIGNED(16) {
 
 /* The carry of so many sums. They pass through its first pieces, so that a rolled loop can reach them. */
 #define CARRY_PIECES(count) (CARRY_STAGE + (count) / 4)
-enum { CARRY_STAGE = 8 };
-
-#if TARGET == 89 && defined(FP8_DTYPE)
-#define CARRY_IS_STAGED 0 /* there it makes the main loop spill */
+#if defined(MMA_FORWARD) || defined(MMA_FORWARD_FP8)
+#define CARRY_STAGE 0 /* a stage makes their main loops spill */
 #else
-#define CARRY_IS_STAGED 1
+#define CARRY_STAGE 8
 #endif
 
 /* 0, which no compiler can know. With constant indices alone, ptxas would keep a carry in registers. */
@@ -49,33 +47,48 @@ typedef struct {
 
 /* Adds a run's value i to its total. Returns the total after the last run, and before that what the total cannot hold.
  */
-INLINE float carry_value(float *total, float value, int i, const CarryFactors *f, int is_first, int is_last) {
-    float before = is_first ? 0 : *total * (i & 2 ? f->of_carry[1] : f->of_carry[0]);
-    float rest = add_keeping_rest(total, before, value * (i & 2 ? f->of_run[1] : f->of_run[0]));
-    return is_last ? *total : rest * (i & 2 ? f->of_rest[1] : f->of_rest[0]);
+INLINE float carry_value(float *total, float value, int i, const CarryFactors *f, int is_last) {
+    float rest = add_keeping_rest(total, *total * f->of_carry[i / 2 % 2], value * f->of_run[i / 2 % 2]);
+    return is_last ? *total : rest * f->of_rest[i / 2 % 2];
 }
 
-/* Adds a run to the carry, and leaves carry_value's results in `sums`, so the next run must add to them. */
-INLINE void carry_add(Carried *carry, float *sums, int count, CarryFactors factors, int is_first, int is_last) {
-    carry += hidden_zero();
-    float *stage = (float *)carry, *totals = (float *)(carry + CARRY_STAGE);
-    UNROLL for (int i = 0; !CARRY_IS_STAGED && i < count; i++) {
-        sums[i] = carry_value(&totals[i], sums[i], i, &factors, is_first, is_last);
+/* The short code. The sums pass through the stage, a few pieces at a time. */
+INLINE void carry_in_pieces(Carried *stage, Carried *totals, float *sums, int pieces, const CarryFactors *f,
+                            int is_first, int is_last) {
+    UNROLL for (int i = 0; i < pieces; i++) {
+        Carried piece = {{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}};
+        stage[i] = piece;
     }
-    UNROLL for (int first = 0; CARRY_IS_STAGED && first < count; first += 4 * CARRY_STAGE) {
-        int pieces = min_int((count - first) / 4, CARRY_STAGE);
-        UNROLL for (int i = 0; i < pieces; i++) {
-            const float *four = &sums[first + 4 * i];
-            Carried piece = {{four[0], four[1], four[2], four[3]}};
-            carry[i] = piece;
-        }
-        NO_UNROLL for (int i = 0; i < 4 * pieces; i++) {
-            stage[i] = carry_value(&totals[first + i], stage[i], i, &factors, is_first, is_last);
-        }
-        UNROLL for (int i = 0; i < pieces; i++) {
-            Carried piece = carry[i];
-            UNROLL for (int j = 0; j < 4; j++) sums[first + 4 * i + j] = piece.values[j];
-        }
+    NO_UNROLL for (int i = 0; i < pieces; i++) {
+        Carried none = {{0, 0, 0, 0}}, total = is_first ? none : totals[i], run = stage[i];
+        UNROLL for (int j = 0; j < 4; j++) run.values[j] = carry_value(&total.values[j], run.values[j], j, f, is_last);
+        totals[i] = total;
+        stage[i] = run;
+    }
+    UNROLL for (int i = 0; i < pieces; i++) {
+        Carried piece = stage[i];
+        UNROLL for (int j = 0; j < 4; j++) sums[4 * i + j] = piece.values[j];
+    }
+}
+
+/* Longer code, which needs fewer registers. */
+INLINE void carry_in_place(volatile float *totals, float *sums, int count, const CarryFactors *f, int is_first,
+                           int is_last) {
+    NO_UNROLL for (int i = 0; is_first && i < count; i++) totals[i] = 0;
+    UNROLL for (int i = 0; i < count; i++) {
+        float total = totals[i];
+        sums[i] = carry_value(&total, sums[i], i, f, is_last);
+        if (!is_last) totals[i] = total;
+    }
+}
+
+/* Adds a run to the carry, and leaves carry_value's results in `sums`, so the next run must add to them. `carry` must
+ * have had hidden_zero added. */
+INLINE void carry_add(Carried *carry, float *sums, int count, CarryFactors factors, int is_first, int is_last) {
+    if (!CARRY_STAGE) carry_in_place((float *)carry, sums, count, &factors, is_first, is_last);
+    UNROLL for (int first = 0; CARRY_STAGE && first < count / 4; first += CARRY_STAGE) {
+        carry_in_pieces(carry, carry + CARRY_STAGE + first, sums + 4 * first, min_int(count / 4 - first, CARRY_STAGE),
+                        &factors, is_first, is_last);
     }
 }
 

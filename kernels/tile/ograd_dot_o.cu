@@ -173,6 +173,7 @@ KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_TH
         Tile tile = tile_of_ticket(&params, ticket);
         int large = write_stats(&params, &tile);
         clear_tile(&params, &tile);
+        if (!large && ticket < (int)block_count()) return; /* here, since the code beyond would arrive late */
         if (large) write_large_stats(&params, &tile);
     }
 }

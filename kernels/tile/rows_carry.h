@@ -26,8 +26,9 @@ enum { CARRIED_TOP, CARRIED_SUM, CARRIED_SUM_REST };
 INLINE void rows_carry_add(Carried *carry, float *top, float *sum, int rows, float *o, int count, int is_first,
                            int is_last) {
     CarryFactors factors;
+    carry += hidden_zero();
     UNROLL for (int r = 0; r < rows; r++) {
-        Carried none = {{LOWEST_FLOAT, 0, 0, 0}}, *kept = &carry[r + hidden_zero()], row = is_first ? none : *kept;
+        Carried none = {{LOWEST_FLOAT, 0, 0, 0}}, *kept = &carry[r], row = is_first ? none : *kept;
         float *carried = row.values;
 
         /* Each change of reference rounds the whole sum, so a small rise makes none. */

@@ -24,7 +24,7 @@ INLINE void end_steps(Carried *carry, float *sums, int count, u32 done, int term
     u32 run = (u32)(RUN_TERMS / terms);
     if (USUALLY(are_last ? done <= run : done == 0 || done % run != 0)) return;
     settle(sums, count);
-    carry_add(carry, sums, count, ones, done == run, are_last);
+    carry_add(carry + hidden_zero(), sums, count, ones, done == run, are_last);
 }
 
 #endif
