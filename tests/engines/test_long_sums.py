@@ -15,7 +15,7 @@ from tests.sim import simulator
 
 HALVES = ("f16", "bf16")
 FULL_GRID = 132 * 128  # queries; with fewer, hopper cuts the keys into parts
-TIMEOUT = pytest.mark.timeout(90, method="thread", func_only=True)
+TIMEOUT = pytest.mark.timeout(300, method="thread", func_only=True)  # the longest share a GPU with all other workers
 
 ONE_SM = Simulated("sim-hopper", "hopper", 90)
 ONE_SM.multiprocessors = 1  # which any problem fills

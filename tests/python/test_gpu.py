@@ -22,6 +22,7 @@ def captured(function, pool=None):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, pool):
         results = function()
+    torch.cuda.synchronize()  # torch writes the generator's state on the capture's stream, which no replay waits for
     return graph, results
 
 

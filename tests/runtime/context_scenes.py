@@ -108,8 +108,14 @@ def check_another_context(enter):
     check_mailbox()
 
 
+def enter_created():
+    """In place of the current one. On top of it, setting no context would bring that one back."""
+    drive("cuCtxSetCurrent", None)
+    handle("cuCtxCreate_v2", 0, 0)
+
+
 def created():
-    check_another_context(lambda: handle("cuCtxCreate_v2", 0, 0))
+    check_another_context(enter_created)
 
 
 def enter_green():
