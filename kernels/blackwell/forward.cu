@@ -9,8 +9,8 @@
  *
  * So the next S is made while this one becomes P, and exponentials, which take longer than the products, never pause.
  * No two products rely on running in order unless they have the same result. */
-#define BLACKWELL_FORWARD
 #include "blackwell/products.h"
+#include "io/fp8.h"
 
 enum {
     PIECE = 32, /* columns of one load or store of tensor memory */
@@ -123,7 +123,7 @@ INLINE void end_run(Row *r, Carried *carry, int is_first, int is_last) {
     await_previous_product(r);
     UNROLL for (int i = 0; i < DIM; i += PIECE) tensor_load(&o[i], output_cells(r) + i);
     tensor_wait_loads();
-    rows_carry_add(carry, &r->top, &r->sum, 1, o, DIM, is_first, is_last);
+    rows_carry_add(carry, CARRY_STAGED, &r->top, &r->sum, 1, o, DIM, is_first, is_last);
     if (!is_last) return;
     UNROLL for (int column = 0; column < DIM; column += PIECE) {
         u32 words[PIECE];
@@ -134,13 +134,14 @@ INLINE void end_run(Row *r, Carried *carry, int is_first, int is_last) {
 }
 
 INLINE void take_steps(Row *r, const Tile *tile, Fp8Scales scales, int row, int begin, int end) {
-    Carried carry[ROWS_CARRY_PIECES(DIM)];
+    Carried carry[ROWS_CARRY_PIECES(DIM, CARRY_STAGED)];
     NO_UNROLL for (int first = begin;; first += RUN_STEPS) {
         int left = end - first;
         r->top = LOWEST_FLOAT;
         r->sum = 0;
-        NO_UNROLL for (int i = 0; i < min_int(left, RUN_STEPS); i++)
+        NO_UNROLL for (int i = 0; i < min_int(left, RUN_STEPS); i++) {
             take_step(r, tile->band, scales, row, tile->key + (first + i) * KEYS, i);
+        }
         if (end - begin > RUN_STEPS) end_run(r, carry, first == begin, left <= RUN_STEPS);
         if (left <= RUN_STEPS) return;
     }

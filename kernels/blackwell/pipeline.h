@@ -3,8 +3,13 @@
 #define BLACKWELL_PIPELINE_H
 
 #include "blackwell/spec.h"
-#include "hopper/ring.h"
-#include "tile/rows_carry.h"
+#include "io/ring.h"
+#include "sum/rows_carry.h"
+
+STATIC_ASSERT(!K_DIM || TARGET == 107, "only sm_107 has k_dim; other chips give wrong results with it");
+STATIC_ASSERT(PRODUCT_K == (K_DIM ? 64 : 32), "a product has a k of 64 with k_dim, and of 32 without");
+STATIC_ASSERT(KV_STAGES >= 2, "the KV ring needs two stages");
+STATIC_ASSERT(BLACKWELL_SHARED(OUT_DTYPE, KV_STAGES) <= BLACKWELL_SHARED_LIMIT, "too much shared memory");
 
 enum {
     DIM = BLACKWELL_DIM,
@@ -76,11 +81,11 @@ typedef struct {
     Range seen[GROUPS]; /* the steps in which a group sees some key */
 } Tile;
 
-INLINE u32 first_ticket(void) { return block_index() / 2; }
+INLINE u32 first_ticket(void) { return cta_index() / 2; }
 
 #define EACH_TICKET(ticket, p)                                                                                         \
     NO_UNROLL for (u32 ticket = first_ticket(), tickets = work_tickets(&(p)->list); (ticket) < tickets;                \
-                   (ticket) = fixed_turn_after(ticket, block_count() / 2))
+                   (ticket) = static_ticket_after(ticket, cta_count() / 2))
 
 INLINE Tile tile_of_ticket(const BlackwellParams *p, u32 ticket) {
     Tile tile;

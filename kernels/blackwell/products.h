@@ -3,7 +3,7 @@
 #define BLACKWELL_PRODUCTS_H
 
 #include "blackwell/pipeline.h"
-#include "tile/ragged.h"
+#include "io/ragged.h"
 
 /* ---- Loading ---- */
 
@@ -34,8 +34,9 @@ INLINE void load_queries_and_keys(const BlackwellParams *p, Shared *shared) {
             load_box(&k, shared->k[k.stage], &p->k, k_origin, tile.key + step * KEYS + (int)pair_rank() * KEYS / 2, 0);
             if (step > 0) continue;
             claim_stage(&q, BLACKWELL_Q_BYTES); /* after K, since its buffer may free later */
-            UNROLL for (int group = 0; group < GROUPS; group++)
+            UNROLL for (int group = 0; group < GROUPS; group++) {
                 load_box(&q, shared->q[q.stage][group], &p->q, q_origin, first_row(&tile, group), 0);
+            }
             ring_advance(&q);
         }
     }
@@ -97,9 +98,10 @@ INLINE void multiply_keys(const BlackwellParams *p, const Shared *shared) {
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 if (!sees_step(&tile, group, step)) continue;
                 take_cells(shared_address(&shared->s_empty), issued++ - 1);
-                UNROLL for (int i = 0; i < DIM; i += PRODUCT_K)
+                UNROLL for (int i = 0; i < DIM; i += PRODUCT_K) {
                     tensor_product(s, i > 0, matrix_descriptor(&shared->q[q.stage][group][i], DIM),
                                    matrix_descriptor(&shared->k[k.stage][i], DIM), FORM);
+                }
                 tensor_commit(shared_address(&shared->s_full[group]));
             }
         }
@@ -118,10 +120,12 @@ INLINE void multiply_values(const BlackwellParams *p, const Shared *shared) {
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 if (!sees_step(&tile, group, step)) continue;
                 take_cells(full_of(&shared->p_slots[group]), issued[group]++);
-                UNROLL for (int i = 0; i < KEYS; i += PRODUCT_K) tensor_product_from_cells(
-                    cells + O_CELLS + group * DIM, i > 0 || (u32)(step - tile.seen[group].begin) % RUN_STEPS > 0,
-                    cells + P_CELLS + (group * KEYS + i) / 4,
-                    matrix_descriptor(&shared->v[v.stage][i * DIM / 2], DIM / 2), FORM | FORM_B_TRANSPOSED);
+                UNROLL for (int i = 0; i < KEYS; i += PRODUCT_K) {
+                    tensor_product_from_cells(
+                        cells + O_CELLS + group * DIM, i > 0 || (u32)(step - tile.seen[group].begin) % RUN_STEPS > 0,
+                        cells + P_CELLS + (group * KEYS + i) / 4,
+                        matrix_descriptor(&shared->v[v.stage][i * DIM / 2], DIM / 2), FORM | FORM_B_TRANSPOSED);
+                }
                 tensor_commit(empty_of(&shared->p_slots[group]));
             }
         }

@@ -6,8 +6,7 @@
 #define BLACKWELL_SPEC_H
 
 #include "math/tensor_map.h"
-#include "tile/fp8.h"
-#include "tile/spec.h"
+#include "score/spec.h"
 
 #define BLACKWELL_DIM 128
 #define BLACKWELL_THREADS 384
@@ -52,14 +51,5 @@ typedef struct {
     WorkList list;
     int first_rows_first; /* the first rows see the most keys */
 } BlackwellParams;
-
-/* ---- What a variant must satisfy ---- */
-
-#ifdef BLACKWELL_FORWARD
-STATIC_ASSERT(!K_DIM || TARGET == 107, "only sm_107 has k_dim; other chips give wrong results with it");
-STATIC_ASSERT(PRODUCT_K == (K_DIM ? 64 : 32), "a product has a k of 64 with k_dim, and of 32 without");
-STATIC_ASSERT(KV_STAGES >= 2, "the KV ring needs two stages");
-STATIC_ASSERT(BLACKWELL_SHARED(OUT_DTYPE, KV_STAGES) <= BLACKWELL_SHARED_LIMIT, "too much shared memory");
-#endif
 
 #endif

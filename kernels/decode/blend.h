@@ -33,8 +33,9 @@ INLINE void blend_in(Blend *blend, const Blend *others, int count) {
     float scale = mass == 0 ? 0 : fast_reciprocal(mass);
     UNROLL for (int c = 0; c < 4; c++) {
         float sum = blend->o.at[c] * (kept * scale);
-        UNROLL for (int i = 0; i < count; i++) sum =
-            multiply_add(others[i].o.at[c], mass_under(others[i].weight, top) * scale, sum);
+        UNROLL for (int i = 0; i < count; i++) {
+            sum = multiply_add(others[i].o.at[c], mass_under(others[i].weight, top) * scale, sum);
+        }
         blend->o.at[c] = sum;
     }
     blend->weight.top = top;

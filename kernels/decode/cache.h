@@ -22,7 +22,7 @@ INLINE u32 moved(u32 address, int rows, int chunks) {
 
 /* ---- Copies ---- */
 
-/* The keys of one piece. */
+/* The keys of one split. */
 typedef struct {
     const char *k, *v; /* this lane's first chunk in page 0 */
     const int *table;
@@ -45,16 +45,16 @@ INLINE Source source_of(const DecodeParams *p, int sequence, int head, int first
     return source;
 }
 
-/* For copy_tile. The table is read only for keys of the piece. */
+/* For copy_block. The table is read only for keys of the split. */
 INLINE int look_up_page(const Pages *pages, const Source *source, int warp_key, int lane) {
     int key = warp_key + lane % WARP_KEYS;
     return source->table && key < source->end ? source->table[quotient(key, pages->size)] : source->sequence;
 }
 
-/* Starts to copy this warp's part of a tile, from `warp_key` on, to the rows from `warp_row` on. Keys past the piece's
+/* Starts to copy this warp's part of a tile, from `warp_key` on, to the rows from `warp_row` on. Keys past the split's
  * end and columns past a head dim become zeros, and are not read. */
-INLINE void copy_tile(const DecodeParams *p, const Source *source, u32 tile, int warp_row, int warp_key, int page,
-                      u64 policy, int lane) {
+INLINE void copy_block(const DecodeParams *p, const Source *source, u32 tile, int warp_row, int warp_key, int page,
+                       u64 policy, int lane) {
     int own_key = warp_key + lane % WARP_KEYS, chunk = lane % ROW_LANES, column = chunk * CHUNK_COLUMNS;
     u32 last_page = (u32)p->pages.count - 1, own_page = (u32)page < last_page ? (u32)page : last_page;
     if ((u32)page > last_page && own_key < source->end) *source->mark = source->sequence;
@@ -65,10 +65,14 @@ INLINE void copy_tile(const DecodeParams *p, const Source *source, u32 tile, int
         const char *k = source->k + row_page * (u64)p->call.k.batch + slot * (u64)p->call.k.token;
         const char *v = source->v + row_page * (u64)p->call.v.batch + slot * (u64)p->call.v.token;
         u32 to = tile + chunk_offset(warp_row + row, chunk);
-        UNROLL for (int i = 0; i < CHUNKS; i += ROW_LANES) copy_async_with_policy(
-            moved(to, 0, i), k + 16L * i, valid && column < p->call.dim_qk - i * CHUNK_COLUMNS, policy);
-        UNROLL for (int i = 0; i < CHUNKS; i += ROW_LANES) copy_async_with_policy(
-            moved(to, 0, CHUNKS + i), v + 16L * i, valid && column < p->call.dim_v - i * CHUNK_COLUMNS, policy);
+        UNROLL for (int i = 0; i < CHUNKS; i += ROW_LANES) {
+            copy_async_with_policy(moved(to, 0, i), k + 16L * i, valid && column < p->call.dim_qk - i * CHUNK_COLUMNS,
+                                   policy);
+        }
+        UNROLL for (int i = 0; i < CHUNKS; i += ROW_LANES) {
+            copy_async_with_policy(moved(to, 0, CHUNKS + i), v + 16L * i,
+                                   valid && column < p->call.dim_v - i * CHUNK_COLUMNS, policy);
+        }
     }
 }
 
@@ -77,25 +81,23 @@ INLINE void copy_tile(const DecodeParams *p, const Source *source, u32 tile, int
 /* A thread's j-th pair in a row of q or o starts at column_of_lane + column_of_pair. ldmatrix hands a thread four
  * neighbours of FP8, so over such a cache the columns of each 16 are taken in that order. */
 INLINE int column_of_lane(int lane) { return lane % 4 * (CHUNK_COLUMNS / 4); }
-INLINE int column_of_pair(int j) { return CACHE_DTYPE ? j / 2 * 16 + j % 2 * 2 : j * 8; }
+INLINE int column_of_pair(int j) { return KV_DTYPE ? j / 2 * 16 + j % 2 * 2 : j * 8; }
 
 /* Where the accumulator holds element i of that pair, for row r. */
-INLINE int index_in_o(int j, int r, int i) {
-    return CACHE_DTYPE ? j / 2 * 8 + 4 * i + 2 * r + j % 2 : 4 * j + 2 * r + i;
-}
+INLINE int index_in_o(int j, int r, int i) { return KV_DTYPE ? j / 2 * 8 + 4 * i + 2 * r + j % 2 : 4 * j + 2 * r + i; }
 
 /* What widen's results must be multiplied by. */
-#define WIDEN_FACTOR (CACHE_DTYPE == DTYPE_E4M3 && TARGET < 89 ? 256.0f : 1.0f)
+#define WIDEN_FACTOR (KV_DTYPE == DTYPE_E4M3 && TARGET < 89 ? 256.0f : 1.0f)
 
 /* Four of FP8 to two pairs of f16. e5m2 is the upper byte of an f16. So is e4m3, one bit lower, but for its NaN. */
 INLINE void widen(u32 *pairs, u32 four) {
-#if CACHE_DTYPE == DTYPE_E4M3 && TARGET >= 89
+#if KV_DTYPE == DTYPE_E4M3 && TARGET >= 89
     unpack_fp8(pairs, four);
 #else
     UNROLL for (int i = 0; i < 2; i++) {
         u32 bytes = permute_bytes(four, 0, i ? 0x3424 : 0x1404), size = bytes >> 1 & 0x3f803f80;
         u32 nan = (size + 0x00800080) & 0x40004000;
-        pairs[i] = CACHE_DTYPE == DTYPE_E5M2 ? bytes : (bytes & 0x80008000) | size | nan;
+        pairs[i] = KV_DTYPE == DTYPE_E5M2 ? bytes : (bytes & 0x80008000) | size | nan;
     }
 #endif
 }
@@ -108,9 +110,9 @@ INLINE void multiply_by_keys(float *s, const u32 *q, u32 tile, int lane) {
         UNROLL for (int key = 0; key < KEYS; key += 16) {
             u32 k[4], wide[2];
             load_matrices(k, moved(own, key, chunk));
-            UNROLL for (int i = 0; i < 4; i += CACHE_DTYPE ? 1 : 2) {
-                if (CACHE_DTYPE) widen(wide, k[i]);
-                mma(&s[key / 2 + i / 2 * 4], &q[(chunk + i % 2) * CHUNK_COLUMNS / 4], CACHE_DTYPE ? wide : &k[i]);
+            UNROLL for (int i = 0; i < 4; i += KV_DTYPE ? 1 : 2) {
+                if (KV_DTYPE) widen(wide, k[i]);
+                mma(&s[key / 2 + i / 2 * 4], &q[(chunk + i % 2) * CHUNK_COLUMNS / 4], KV_DTYPE ? wide : &k[i]);
             }
         }
     }
@@ -125,7 +127,7 @@ INLINE void multiply_by_values(float *o, const u32 *p, u32 tile, int lane) {
             load_matrices_transposed(v, moved(own, key, CHUNKS + chunk));
             UNROLL for (int i = 0; i < 4; i += 2) {
                 float *sums = &o[(chunk + i / 2) * CHUNK_COLUMNS / 2];
-                if (!CACHE_DTYPE) {
+                if (!KV_DTYPE) {
                     mma(sums, &p[key / 4], &v[i]);
                     continue;
                 }

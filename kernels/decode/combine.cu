@@ -2,7 +2,7 @@
  * of several when there are many: most of those need nothing, and the rest lie in runs, so a warp's are far apart. */
 #include "decode/blend.h"
 #include "decode/warp.h"
-#include "tile/mask.h"
+#include "score/mask.h"
 
 enum { AT_ONCE = 6 }; /* partials that a lane loads before it uses any */
 
@@ -13,13 +13,16 @@ enum { AT_ONCE = 6 }; /* partials that a lane loads before it uses any */
 INLINE void blend_lanes(Blend *blend, int lanes) {
     if (lanes == 32) return;
     float top = blend->weight.top;
-    UNROLL for (int distance = 16; distance > 0; distance /= 2) if (distance >= lanes) top =
-        max_float(top, warp_exchange(top, distance));
+    UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+        if (distance >= lanes) top = max_float(top, warp_exchange(top, distance));
+    }
     float mass = mass_under(blend->weight, top);
     UNROLL for (int c = 0; c < 4; c++) blend->o.at[c] *= mass * SHRINK;
-    UNROLL for (int distance = 16; distance > 0; distance /= 2) if (distance >= lanes) {
-        mass += warp_exchange(mass, distance);
-        UNROLL for (int c = 0; c < 4; c++) blend->o.at[c] += warp_exchange(blend->o.at[c], distance);
+    UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+        if (distance >= lanes) {
+            mass += warp_exchange(mass, distance);
+            UNROLL for (int c = 0; c < 4; c++) blend->o.at[c] += warp_exchange(blend->o.at[c], distance);
+        }
     }
     float scale = mass == 0 ? 0 : fast_reciprocal(mass * SHRINK);
     UNROLL for (int c = 0; c < 4; c++) blend->o.at[c] *= scale;
@@ -34,10 +37,10 @@ INLINE void blend_partials(Blend *blend, const CombineParams *p, RowPartials row
     NO_UNROLL for (int first = lane / lanes; first < count; first += AT_ONCE * p->spread) {
         Blend others[AT_ONCE];
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            int piece = first + i * p->spread;
-            u32 index = piece ? row.rest + (u32)piece - 1 : row.first;
+            int split = first + i * p->spread;
+            u32 index = split ? row.rest + (u32)split - 1 : row.first;
             others[i] = nothing;
-            if (piece >= count || index >= p->partials.count || column >= dim) continue;
+            if (split >= count || index >= p->partials.count || column >= dim) continue;
             others[i].weight = p->partials.weights[index];
             others[i].o = *(const Columns *)(p->partials.o + (u64)index * (u32)p->partials.width + column);
         }
@@ -73,7 +76,7 @@ INLINE Row find_row(const CombineParams *p, u32 index) {
 KERNEL(regard_combine, COMBINE_THREADS, 8, CombineParams) {
     const Call *call = &params.call;
     int lane = (int)(thread_index() % 32), lanes = 32 / params.spread;
-    u32 warp = block_index() * (COMBINE_THREADS / 32) + thread_index() / 32;
+    u32 warp = cta_index() * (COMBINE_THREADS / 32) + thread_index() / 32;
     int column = 4 * ((int)(warp % params.row_warps) * lanes + lane % lanes);
     u32 first = warp / params.row_warps;
     if (first >= params.row_step) return;

@@ -1,11 +1,11 @@
-/* The forward over a KV cache. spec.h explains items, workers and pieces. */
+/* The forward over a KV cache. spec.h explains items, workers and splits. */
 #include "decode/cache.h"
 #include "decode/faults.h"
-#include "tile/rows_carry.h"
+#include "sum/rows_carry.h"
 
 #define HEADROOM 6.0f
 
-/* A piece is summed in runs of so many keys: see tile/rows_carry.h. Each tile may round a row's sum by 2^-24. */
+/* A split is summed in runs of so many keys: see sum/rows_carry.h. Each tile may round a row's sum by 2^-24. */
 enum { RUN = 256 * KEYS < RUN_KEYS(KEYS) ? 256 * KEYS : RUN_KEYS(KEYS) };
 STATIC_ASSERT(RUN <= RUN_KEYS(KEYS) && (RUN & (RUN - 1)) == 0, "a run is short enough, and a mask finds its end");
 
@@ -18,13 +18,13 @@ typedef struct {
     u32 partial;
 } Row;
 
-INLINE Row row_of(const DecodeParams *p, const Piece *piece, int index) {
+INLINE Row row_of(const DecodeParams *p, const Split *split, int index) {
     const Division *d = &p->division;
     int token = quotient(index, d->tile_heads), head = rest(index, d->tile_heads);
-    int in_group = rest(piece->item, d->parts) * d->tile_heads.value + head;
-    Row row = {0, piece->token + token, quotient(piece->item, d->parts) * p->call.group + in_group,
-               piece->partial + (u32)token * d->token_step + (u32)head * d->head_step};
-    row.is_real = token < d->tile_tokens && row.token < piece->sequence.q.length && in_group < p->call.group;
+    int in_group = rest(split->item, d->head_tiles) * d->tile_heads.value + head;
+    Row row = {0, split->token + token, quotient(split->item, d->head_tiles) * p->call.group + in_group,
+               split->partial + (u32)token * d->token_step + (u32)head * d->head_step};
+    row.is_real = token < d->tile_tokens && row.token < split->sequence.q.length && in_group < p->call.group;
     return row;
 }
 
@@ -42,51 +42,57 @@ INLINE u32 row_notes(void) { return shared_address(shared_memory()) + NOTES_OFFS
  * Returns the power of two that undoes the scaling. */
 INLINE float convert_row(u32 *q, int r) {
     float largest = 0;
-    UNROLL for (int i = r; i < DIM / 4; i += 2) largest = max_float(
-        largest, max_float(abs_float(float_of_bits(q[i] << 16)), abs_float(float_of_bits(q[i] & 0xffff0000u))));
+    UNROLL for (int i = r; i < DIM / 4; i += 2) {
+        largest = max_float(
+            largest, max_float(abs_float(float_of_bits(q[i] << 16)), abs_float(float_of_bits(q[i] & 0xffff0000u))));
+    }
     u32 exponent = (u32)clamp_int((int)(bits_of_float(quad_max(largest)) >> 23), 15, 254);
     float factor = float_of_bits((2 * 127 + 14 - exponent) << 23);
-    UNROLL for (int i = r; i < DIM / 4; i += 2) q[i] =
-        pack_pair(float_of_bits(q[i] << 16) * factor, float_of_bits(q[i] & 0xffff0000u) * factor);
+    UNROLL for (int i = r; i < DIM / 4; i += 2) {
+        q[i] = pack_pair(float_of_bits(q[i] << 16) * factor, float_of_bits(q[i] & 0xffff0000u) * factor);
+    }
     return float_of_bits((exponent - 14) << 23);
 }
 
-INLINE void load_queries(Queries *queries, const DecodeParams *p, const Piece *piece, int head_kv, int first_row,
+INLINE void load_queries(Queries *queries, const DecodeParams *p, const Split *split, int head_kv, int first_row,
                          int count, int lane) {
     const Call *call = &p->call;
-    const Sequence *sequence = &piece->sequence;
+    const Sequence *sequence = &split->sequence;
     float scale = call->scores & SCORE_SOFTCAP ? call->cap_scale : call->scale, notes[4] = {0, 0, 0, 0};
-    if (CACHE_DTYPE) scale *= head_value(&p->k_descale, sequence->index, head_kv, 1) * WIDEN_FACTOR;
+    if (KV_DTYPE) scale *= head_value(&p->k_descale, sequence->index, head_kv, 1) * WIDEN_FACTOR;
     UNROLL for (int r = 0; r < 2; r++) {
         UNROLL for (int j = 0; j < DIM / 8; j++) queries->q[2 * j + r] = 0;
         queries->scale[r] = scale;
         if (count <= 8 * r) continue;
-        Row row = row_of(p, piece, first_row + lane / 4 + 8 * r);
+        Row row = row_of(p, split, first_row + lane / 4 + 8 * r);
         const u16 *from = (const u16 *)view_row(&call->q, sequence->index, sequence->q.start + row.token, row.head) +
                           column_of_lane(lane);
         int columns = row.is_real ? call->dim_qk : 0;
-        UNROLL for (int j = 0; j < DIM / 8; j++) if (column_of_pair(j) < columns) queries->q[2 * j + r] =
-            *(const u32 *)(from + column_of_pair(j));
+        UNROLL for (int j = 0; j < DIM / 8; j++) {
+            if (column_of_pair(j) < columns) queries->q[2 * j + r] = *(const u32 *)(from + column_of_pair(j));
+        }
         notes[r] = row.is_real ? head_value(&call->alibi_slopes, sequence->index, row.head, 0) : 0;
         notes[2 + r] = float_of_bits((u32)row.token);
     }
     shared_store_floats(row_notes(), notes);
-    if (DTYPE != Q_DTYPE) UNROLL
-        for (int r = 0; r < 2; r++) queries->scale[r] *= convert_row(queries->q, r);
+    if (MMA_DTYPE != IN_DTYPE) {
+        UNROLL for (int r = 0; r < 2; r++) queries->scale[r] *= convert_row(queries->q, r);
+    }
 }
 
 /* ---- One tile ---- */
 
-/* As in tile/scores.h, but here the rows differ in head, and several may share a token. */
-INLINE void make_row_logits(float *s, const DecodeParams *p, const Piece *piece, const Queries *queries, int key,
+/* As in score/hook.h, but here the rows differ in head, and several may share a token. */
+INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split, const Queries *queries, int key,
                             int lane) {
     const Call *call = &p->call;
-    Band band = piece->sequence.band;
+    Band band = split->sequence.band;
     UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = multiply_rounded(s[i], queries->scale[i / 2 % 2]);
-    if (call->scores & SCORE_SOFTCAP) UNROLL
-        for (int i = 0; i < KEYS / 2; i++) s[i] = multiply_rounded(fast_tanh(s[i]), call->softcap);
+    if (call->scores & SCORE_SOFTCAP) {
+        UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = multiply_rounded(fast_tanh(s[i]), call->softcap);
+    }
     int covered =
-        band_covers(band, piece->token, min_int(p->division.tile_tokens, band.rows - piece->token), key, KEYS);
+        band_covers(band, split->token, min_int(p->division.tile_tokens, band.rows - split->token), key, KEYS);
     if (covered && !(call->scores & SCORE_ALIBI)) return;
 
     float notes[4];
@@ -104,12 +110,12 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Piece *piece,
 
 /* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most tiles need no shuffle and no rescaling. The
  * reference is subtracted before the change of base, which is exact however large the logits are. */
-INLINE void take_tile(float *o, Rows *rows, const DecodeParams *p, const Piece *piece, const Queries *queries, u32 tile,
-                      int key, int lane) {
+INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split *split, const Queries *queries,
+                       u32 tile, int key, int lane) {
     float s[KEYS / 2];
     u32 weights[KEYS / 4];
     multiply_by_keys(s, queries->q, tile, lane);
-    make_row_logits(s, p, piece, queries, key, lane);
+    make_row_logits(s, p, split, queries, key, lane);
     float rise = max_float(largest_own_score(s, KEYS, 0) - rows->top[0], largest_own_score(s, KEYS, 1) - rows->top[1]);
     if (warp_any(rise > HEADROOM)) rows_raise(rows, o, DIM, s, KEYS, 1);
     const Rows at_zero = {{0, 0}, {0, 0}};
@@ -121,7 +127,7 @@ INLINE void take_tile(float *o, Rows *rows, const DecodeParams *p, const Piece *
 }
 
 INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {
-    rows_carry_add(carry, rows->top, rows->sum, 2, o, DIM / 2, is_first, is_last);
+    rows_carry_add(carry, CARRY_STAGED, rows->top, rows->sum, 2, o, DIM / 2, is_first, is_last);
 }
 
 /* ---- Results ---- */
@@ -130,10 +136,10 @@ typedef struct ALIGNED(8) {
     float x, y;
 } FloatPair;
 
-INLINE void store_row(const float *o, const Rows *rows, int r, const DecodeParams *p, const Piece *piece, Row row,
+INLINE void store_row(const float *o, const Rows *rows, int r, const DecodeParams *p, const Split *split, Row row,
                       float v_scale, int lane) {
     const Call *call = &p->call;
-    int sequence = piece->sequence.index, token = piece->sequence.q.start + row.token, is_whole = piece->count == 1;
+    int sequence = split->sequence.index, token = split->sequence.q.start + row.token, is_whole = split->count == 1;
     float sink = call->sinks && is_whole && row.is_real ? call->sinks[row.head] : MINUS_INFINITY, lse;
     float factor = row_finish(&lse, rows, r, sink) * v_scale;
     Weight weight = {rows->top[r], quad_sum(rows->sum[r]) * (float)(1 << P_SHIFT)};
@@ -143,7 +149,7 @@ INLINE void store_row(const float *o, const Rows *rows, int r, const DecodeParam
         u16 *to = (u16 *)view_row(&call->o, sequence, token, row.head) + column_of_lane(lane);
         UNROLL for (int j = 0; j < DIM / 8; j++) {
             float x = o[index_in_o(j, r, 0)] * factor, y = o[index_in_o(j, r, 1)] * factor;
-            u32 pair = DTYPE == Q_DTYPE ? pack_pair(x, y) : pack_bf16_pair(x, y);
+            u32 pair = MMA_DTYPE == IN_DTYPE ? pack_pair(x, y) : pack_bf16_pair(x, y);
             if (column_of_pair(j) < call->dim_v) *(u32 *)(to + column_of_pair(j)) = pair;
         }
         if (lane % 4 == 0 && call->lse.data) *(float *)view_row(&call->lse, sequence, token, row.head) = lse;
@@ -155,19 +161,19 @@ INLINE void store_row(const float *o, const Rows *rows, int r, const DecodeParam
         }
         if (lane % 4 == 0) p->partials.weights[row.partial] = weight;
     }
-    if (lane % 4 == 0 && piece->is_first && p->partials.rows) {
-        RowPartials made = {row.partial, row.partial + p->division.piece_step, piece->count, 0};
+    if (lane % 4 == 0 && split->is_first && p->partials.rows) {
+        RowPartials made = {row.partial, row.partial + p->division.split_step, split->count, 0};
         p->partials.rows[index_of_row(call, sequence, token, row.head)] = made;
     }
 }
 
-/* ---- A piece ---- */
+/* ---- A split ---- */
 
 INLINE void sync_worker(void) {
     if (WORKER_WARPS == 1)
         sync_warp();
     else
-        sync_block();
+        sync_cta();
 }
 
 /* A warp's part in filling its worker's ring. */
@@ -179,73 +185,75 @@ typedef struct {
 } Feed;
 
 /* Loads return in order, so the next tile's page is asked for before this tile's keys. */
-INLINE void request_tile(const DecodeParams *p, Feed *feed, int *kept_tiles, int lane) {
+INLINE void request_block(const DecodeParams *p, Feed *feed, int *kept_blocks, int lane) {
     int next_page = look_up_page(&p->pages, &feed->source, feed->key + KEYS, lane);
     if (feed->key - feed->row < feed->source.end) {
-        u64 policy = copy_policy((*kept_tiles)-- <= 0);
-        copy_tile(p, &feed->source, feed->tile, feed->row, feed->key, feed->page, policy, lane);
+        u64 policy = copy_policy((*kept_blocks)-- <= 0);
+        copy_block(p, &feed->source, feed->tile, feed->row, feed->key, feed->page, policy, lane);
     }
     copy_commit();
     feed->page = next_page;
     feed->key += KEYS;
-    feed->tile = feed->tile + TILE_BYTES == feed->ring + RING_BYTES ? feed->ring : feed->tile + TILE_BYTES;
+    feed->tile = feed->tile + BLOCK_BYTES == feed->ring + RING_BYTES ? feed->ring : feed->tile + BLOCK_BYTES;
 }
 
-/* The ring starts empty for each piece. Meanwhile the other workers keep the memory busy. */
-INLINE void attend(const DecodeParams *p, const Piece *piece, int warp, int *kept_tiles) {
+/* The ring starts empty for each split. Meanwhile the other workers keep the memory busy. */
+INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kept_blocks) {
     const Division *d = &p->division;
-    const Sequence *sequence = &piece->sequence;
-    int lane = (int)(thread_index() % 32), own = warp % WORKER_WARPS, head_kv = quotient(piece->item, d->parts);
-    int own_rows = min_int(d->tile_tokens, sequence->q.length - piece->token) * d->tile_heads.value - 16 * own;
+    const Sequence *sequence = &split->sequence;
+    int lane = (int)(thread_index() % 32), own = warp % WORKER_WARPS, head_kv = quotient(split->item, d->head_tiles);
+    int own_rows = min_int(d->tile_tokens, sequence->q.length - split->token) * d->tile_heads.value - 16 * own;
     u32 ring = shared_address(shared_memory()) + (u32)(warp / WORKER_WARPS * RING_BYTES);
     int *mark = mark_of(warp / WORKER_WARPS);
-    Feed feed = {source_of(p, sequence->index, head_kv, sequence->first_key, piece->keys.end, mark, lane),
+    Feed feed = {source_of(p, sequence->index, head_kv, sequence->first_key, split->keys.end, mark, lane),
                  ring,
                  ring,
                  own * WARP_KEYS,
-                 piece->keys.begin + own * WARP_KEYS,
+                 split->keys.begin + own * WARP_KEYS,
                  0};
     feed.page = look_up_page(&p->pages, &feed.source, feed.key, lane);
     Queries queries;
-    load_queries(&queries, p, piece, head_kv, 16 * own, own_rows, lane);
+    load_queries(&queries, p, split, head_kv, 16 * own, own_rows, lane);
 
     Rows rows = {{LOWEST_FLOAT, LOWEST_FLOAT}, {0, 0}};
     float o[DIM / 2];
     UNROLL for (int i = 0; i < DIM / 2; i++) o[i] = 0;
-    int key = piece->keys.begin - (DECODE_STAGES - 1) * KEYS;
-    Carried carry[ROWS_CARRY_PIECES(DIM / 2)];
+    int key = split->keys.begin - (DECODE_STAGES - 1) * KEYS;
+    Carried carry[ROWS_CARRY_PIECES(DIM / 2, CARRY_STAGED)];
     NO_UNROLL for (;;) { /* runs are counted from the end */
-        NO_UNROLL do {
+        NO_UNROLL
+        do {
             COPY_WAIT(DECODE_STAGES - 2);
             sync_worker();
-            request_tile(p, &feed, kept_tiles, lane);
-            if (key >= piece->keys.begin && own_rows > 0) take_tile(o, &rows, p, piece, &queries, feed.tile, key, lane);
+            request_block(p, &feed, kept_blocks, lane);
+            if (key >= split->keys.begin && own_rows > 0)
+                take_block(o, &rows, p, split, &queries, feed.tile, key, lane);
             key += KEYS;
-        }
-        while ((key - piece->keys.end) & (RUN - KEYS))
-            ;
-        int is_first = key - piece->keys.begin <= RUN, is_last = key >= piece->keys.end;
+        } while ((key - split->keys.end) & (RUN - KEYS));
+        int is_first = key - split->keys.begin <= RUN, is_last = key >= split->keys.end;
         if (USUALLY(is_first && is_last)) break;
-        if (key > piece->keys.begin && own_rows > 0) end_run(carry, o, &rows, is_first, is_last);
+        if (key > split->keys.begin && own_rows > 0) end_run(carry, o, &rows, is_first, is_last);
         if (is_last) break;
     }
 
     /* The worker has met since its last copy began, so every warp sees the mark. */
     int is_marked = warp_any(*mark == sequence->index);
     if (is_marked) rows.sum[0] = rows.sum[1] = float_of_bits(SPOILT_BITS);
-    float v_scale = CACHE_DTYPE ? head_value(&p->v_descale, sequence->index, head_kv, 1) * WIDEN_FACTOR : 1;
-    UNROLL for (int r = 0; r < 2; r++) if (own_rows > 8 * r)
-        store_row(o, &rows, r, p, piece, row_of(p, piece, 16 * own + lane / 4 + 8 * r), v_scale, lane);
-    if (__builtin_expect(is_marked, 0) && own == 0) answer_for_pages(p, piece);
+    float v_scale = KV_DTYPE ? head_value(&p->v_descale, sequence->index, head_kv, 1) * WIDEN_FACTOR : 1;
+    UNROLL for (int r = 0; r < 2; r++) {
+        if (own_rows > 8 * r)
+            store_row(o, &rows, r, p, split, row_of(p, split, 16 * own + lane / 4 + 8 * r), v_scale, lane);
+    }
+    if (__builtin_expect(is_marked, 0) && own == 0) answer_for_pages(p, split);
 }
 
-KERNEL(regard_decode, THREADS, DECODE_BLOCKS(DIM), DecodeParams) {
+KERNEL(regard_decode, THREADS, DECODE_CTAS(DIM), DecodeParams) {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    u32 sector = block_index() + thread_index() * block_count();
+    u32 sector = cta_index() + thread_index() * cta_count();
     if (sector < params.table_sectors) prefetch_sector(params.pages.table + 8 * (u64)sector);
     if (sector < params.q_sectors) prefetch_sector(params.call.q.data + 32 * (u64)sector);
-    int warp = warp_uniform((int)(thread_index() / 32)), worker = (int)block_index() * WORKERS + warp / WORKER_WARPS;
+    int warp = warp_uniform((int)(thread_index() / 32)), worker = (int)cta_index() * WORKERS + warp / WORKER_WARPS;
     Share share = find_share(&params, worker);
     int spoils = spoils_of_call();
     global_store_word_if(params.partials.spoils && sector == 0, params.partials.spoils, (u32)spoils);
@@ -254,11 +262,11 @@ KERNEL(regard_decode, THREADS, DECODE_BLOCKS(DIM), DecodeParams) {
         if (spoils == SPOILS_CALL) return;
     }
     *mark_of(warp / WORKER_WARPS) = -1;
-    int kept_tiles = share.size < params.division.long_share ? 0 : params.division.kept_tiles;
-    Piece piece;
-    NO_UNROLL while (next_piece(&params, &share, &piece)) {
+    int kept_blocks = share.size < params.division.long_share ? 0 : params.division.kept_blocks;
+    Split split;
+    NO_UNROLL while (next_split(&params, &share, &split)) {
         set_share_aside(&share, warp);
-        attend(&params, &piece, warp, &kept_tiles);
-        share = resume_share(piece.sequence, warp);
+        attend(&params, &split, warp, &kept_blocks);
+        share = resume_share(split.sequence, warp);
     }
 }

@@ -1,15 +1,13 @@
 /* Merges the results for two sets of keys. A row lies within one warp, so it can be overwritten in place. */
-#define DTYPE DTYPE_F16 /* bf16 needs no more than a shift and pack_bf16_pair */
-
 #include "decode/blend.h"
-#include "tile/mask.h"
+#include "score/mask.h"
 
 INLINE float widened(u32 element, int dtype) {
-    return dtype == DTYPE_F16 ? pair_low(element) : float_of_bits(element << 16);
+    return dtype == DTYPE_F16 ? f16_pair_low(element) : float_of_bits(element << 16);
 }
 
 INLINE u32 narrowed(float low, float high, int dtype) {
-    return dtype == DTYPE_F16 ? pack_pair(low, high) : pack_bf16_pair(low, high);
+    return dtype == DTYPE_F16 ? pack_f16_pair(low, high) : pack_bf16_pair(low, high);
 }
 
 /* Four columns from `from` on, of which the row has `count`. */
@@ -46,7 +44,7 @@ KERNEL(regard_merge_two, MERGE_THREADS, 4, MergeParams) {
     const Columns zeros = {{0, 0, 0, 0}};
     const MergeResult *whole = &params.whole;
     int lanes = 1 << params.lanes_log2, first = 4 * ((int)thread_index() & (lanes - 1));
-    u32 row = block_index() * (MERGE_THREADS >> params.lanes_log2) + (thread_index() >> params.lanes_log2);
+    u32 row = cta_index() * (MERGE_THREADS >> params.lanes_log2) + (thread_index() >> params.lanes_log2);
     int head = (int)(row % params.heads), token = (int)(row / params.heads % params.tokens);
     int sequence = (int)(row / params.heads / params.tokens), is_real = row < params.rows;
 
@@ -64,7 +62,9 @@ KERNEL(regard_merge_two, MERGE_THREADS, 4, MergeParams) {
             both[i].o = load_columns(part, from, params.dim - column);
             both[i].weight = weights[i];
         }
-        UNROLL for (int i = 0; i < 2; i++) if (weights[i].mass == 0) both[i].o = zeros;
+        UNROLL for (int i = 0; i < 2; i++) {
+            if (weights[i].mass == 0) both[i].o = zeros;
+        }
         blend_in(&both[0], &both[1], 1);
         total = both[0].weight;
         store_columns(whole, view_row(&whole->o, sequence, token, head) + column * whole->o.dim, params.dim - column,

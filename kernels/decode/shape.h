@@ -2,24 +2,16 @@
 #ifndef DECODE_SHAPE_H
 #define DECODE_SHAPE_H
 
-/* Every FP8 value is an f16, and converts in one instruction, so the products over such a cache are made in f16. */
-#if CACHE_DTYPE
-#define DTYPE DTYPE_F16
-#define FP8_DTYPE CACHE_DTYPE
-#else
-#define DTYPE Q_DTYPE
-#endif
-
 #include "decode/spec.h"
 #include "ptx/ptx.h"
 
 enum {
-    ROW_BYTES = DECODE_ROW_BYTES(DIM, CACHE_DTYPE),
+    ROW_BYTES = DECODE_ROW_BYTES(DIM, KV_DTYPE),
     KEYS = DECODE_KEYS(ROW_BYTES, DIM, WORKER_WARPS),
     WORKERS = DECODE_WORKERS(ROW_BYTES, WORKER_WARPS),
     THREADS = DECODE_THREADS(ROW_BYTES, WORKER_WARPS),
     RING_BYTES = DECODE_RING_BYTES(ROW_BYTES, DIM, WORKER_WARPS),
-    TILE_BYTES = RING_BYTES / DECODE_STAGES,
+    BLOCK_BYTES = RING_BYTES / DECODE_STAGES,
 
     /* In shared memory. */
     NOTES_OFFSET = WORKERS * RING_BYTES,

@@ -1,13 +1,13 @@
-/* Gives each team of workers an equal share of all key tiles, by the real lengths.
+/* Gives each team of workers an equal share of all key blocks, by the real lengths.
  *
  * Items are laid end to end, by sequence, then tile of tokens, then bundle of heads. Each takes a place for each of its
- * key tiles, and item_cost more. Every block adds these up for itself, so no kernel has to run first. */
+ * key blocks, and item_cost more. Every block adds these up for itself, so no kernel has to run first. */
 #ifndef DECODE_SHARES_H
 #define DECODE_SHARES_H
 
 #include "decode/shape.h"
 #include "decode/warp.h"
-#include "tile/report.h"
+#include "work/report.h"
 
 typedef struct {
     int index;
@@ -20,9 +20,9 @@ typedef struct {
     Sequence sequence;
     int token, item; /* the first token, and which of its team * bundles items this is */
     Range keys;
-    int is_first, count; /* of the item's pieces; a later piece knows only that there are several */
+    int is_first, count; /* of the item's splits; a later split knows only that there are several */
     u32 partial;         /* the number of the first row's */
-} Piece;
+} Split;
 
 INLINE Sequence sequence_at(const DecodeParams *p, int index, int *spoils) {
     Extent q = sequence_extent(&p->call.queries, index), kv = sequence_extent(&p->call.keys, index);
@@ -34,14 +34,15 @@ INLINE Sequence sequence_at(const DecodeParams *p, int index, int *spoils) {
 }
 
 /* An item that sees no key still has one, which writes its rows. */
-INLINE int tiles_of(Range keys) { return divide_up(max_int(keys.end - keys.begin, 1), KEYS); }
+INLINE int blocks_of(Range keys) { return divide_up(max_int(keys.end - keys.begin, 1), KEYS); }
 
 INLINE u64 places_of_sequence(const DecodeParams *p, int index, int *spoils) {
     const Division *d = &p->division;
     Sequence sequence = sequence_at(p, index, spoils);
     u64 places = 0;
-    NO_UNROLL for (int token = 0; token < sequence.q.length; token += d->tile_tokens) places +=
-        (u32)(tiles_of(band_keys(sequence.band, token, token + d->tile_tokens)) + d->item_cost);
+    NO_UNROLL for (int token = 0; token < sequence.q.length; token += d->tile_tokens) {
+        places += (u32)(blocks_of(band_keys(sequence.band, token, token + d->tile_tokens)) + d->item_cost);
+    }
     return places * (u32)d->bundles;
 }
 
@@ -53,13 +54,13 @@ typedef struct {
     Sequence sequence;
     int token, bundle; /* of the next item, unless the sequence has no such token */
     i64 at;            /* where that item starts */
-    int tile;          /* its tiles before this one have been taken */
+    int tile;          /* its blocks before this one have been taken */
 } Share;
 
 /* At least total / shares, and hardly more. */
 INLINE u64 share_size(const Division *d, u64 total) {
     u64 last = total - 1, size = (last >> 31) * d->per_share + ((last & 0x7fffffff) * d->per_share >> 31) + 1;
-    return size < (u32)d->least_tiles ? (u32)d->least_tiles : size;
+    return size < (u32)d->least_blocks ? (u32)d->least_blocks : size;
 }
 
 /* Each thread leaves the places of its sequences in shared memory, and above them what their lengths spoil. */
@@ -81,10 +82,11 @@ INLINE Share find_share(const DecodeParams *p, int worker) {
     int thread = (int)thread_index(), lane = (int)(thread_index() % 32), run = divide_up(p->call.batch, THREADS);
     int spoils = SPOILS_NOTHING;
     u64 own = 0;
-    NO_UNROLL for (int b = thread * run; b < min_int((thread + 1) * run, p->call.batch); b++) own +=
-        places_of_sequence(p, b, &spoils);
+    NO_UNROLL for (int b = thread * run; b < min_int((thread + 1) * run, p->call.batch); b++) {
+        own += places_of_sequence(p, b, &spoils);
+    }
     thread_sums()[thread] = own | (u64)spoils << SPOILS_SHIFT;
-    sync_block();
+    sync_cta();
 
     own = 0;
     UNROLL for (int i = 0; i < LANE_SUMS; i++) own += places_of_thread(LANE_SUMS * lane + i);
@@ -113,23 +115,23 @@ INLINE Share find_share(const DecodeParams *p, int worker) {
     return share;
 }
 
-/* A share's first and last piece may be partial. Those that begin an item are kept apart from the others, so that the
+/* A share's first and last split may be partial. Those that begin an item are kept apart from the others, so that the
  * rest of a row's partials lie side by side. */
-INLINE void place_free_piece(const Division *d, const Share *share, int is_first, int tiles_after, Piece *piece) {
-    piece->count = is_first ? 1 : 2;
-    if (is_first && tiles_after > 0)
-        piece->count += share->size < tiles_after ? divide_up(tiles_after, (int)share->size) : 1;
-    piece->partial = d->first_partial + (is_first ? 0 : d->piece_step - 1) +
+INLINE void place_free_split(const Division *d, const Share *share, int is_first, int blocks_after, Split *split) {
+    split->count = is_first ? 1 : 2;
+    if (is_first && blocks_after > 0)
+        split->count += share->size < blocks_after ? divide_up(blocks_after, (int)share->size) : 1;
+    split->partial = d->first_partial + (is_first ? 0 : d->split_step - 1) +
                      (u32)(share->member * d->slot_tokens) * d->token_step + (u32)share->index;
 }
 
-/* Only an item that holds all of its sequence's tokens has several fixed pieces. */
-INLINE void place_fixed_piece(const DecodeParams *p, int index, int count, Piece *piece) {
+/* Only an item that holds all of its sequence's tokens has several fixed splits. */
+INLINE void place_fixed_split(const DecodeParams *p, int index, int count, Split *split) {
     const Division *d = &p->division;
-    u32 token = d->slot_tokens ? (u32)piece->sequence.index * (u32)d->slot_tokens : (u32)piece->sequence.q.start;
-    piece->count = count;
-    piece->partial =
-        d->first_partial + token * d->token_step + (u32)(piece->item * d->tile_heads.value) * d->head_step + (u32)index;
+    u32 token = d->slot_tokens ? (u32)split->sequence.index * (u32)d->slot_tokens : (u32)split->sequence.q.start;
+    split->count = count;
+    split->partial =
+        d->first_partial + token * d->token_step + (u32)(split->item * d->tile_heads.value) * d->head_step + (u32)index;
 }
 
 INLINE void pass_items(const Division *d, Share *share, int count, int places) {
@@ -141,38 +143,38 @@ INLINE void pass_items(const Division *d, Share *share, int count, int places) {
     share->token += d->tile_tokens;
 }
 
-/* Takes the share's next piece of the next item, or passes items of which it has none and returns 0. */
-INLINE int take_piece(const DecodeParams *p, Share *share, Piece *piece) {
+/* Takes the share's next split of the next item, or passes items of which it has none and returns 0. */
+INLINE int take_split(const DecodeParams *p, Share *share, Split *split) {
     const Division *d = &p->division;
     Range keys = band_keys(share->sequence.band, share->token, share->token + d->tile_tokens);
-    int tiles = tiles_of(keys), places = tiles + d->item_cost, left = d->bundles - share->bundle;
+    int blocks = blocks_of(keys), places = blocks + d->item_cost, left = d->bundles - share->bundle;
     if (share->at + places <= 0) {
         pass_items(d, share, share->at + (i64)left * places <= 0 ? left : (int)((u64)-share->at / (u32)places), places);
         return 0;
     }
 
     int first = max_int(share->at < 0 ? (int)-share->at : 0, share->tile);
-    int end = share->size - share->at < tiles ? (int)(share->size - share->at) : tiles, step = end - first;
-    piece->sequence = share->sequence;
-    piece->token = share->token;
-    piece->item = share->bundle * d->team.value + share->member;
-    if (d->fixed_pieces) {
-        step = max_int(divide_up(tiles, d->fixed_pieces), d->least_tiles);
+    int end = share->size - share->at < blocks ? (int)(share->size - share->at) : blocks, step = end - first;
+    split->sequence = share->sequence;
+    split->token = share->token;
+    split->item = share->bundle * d->team.value + share->member;
+    if (d->fixed_splits) {
+        step = max_int(divide_up(blocks, d->fixed_splits), d->least_blocks);
         int index = divide_up(first, step);
         first = index * step;
-        place_fixed_piece(p, index, divide_up(tiles, step), piece);
+        place_fixed_split(p, index, divide_up(blocks, step), split);
     } else {
-        place_free_piece(d, share, first == 0, tiles - end, piece);
+        place_free_split(d, share, first == 0, blocks - end, split);
     }
-    piece->is_first = first == 0;
-    piece->keys.begin = keys.begin + min_int(first, tiles) * KEYS;
-    piece->keys.end = max_int(min_int(keys.begin + min_int(first + step, tiles) * KEYS, keys.end), piece->keys.begin);
+    split->is_first = first == 0;
+    split->keys.begin = keys.begin + min_int(first, blocks) * KEYS;
+    split->keys.end = max_int(min_int(keys.begin + min_int(first + step, blocks) * KEYS, keys.end), split->keys.begin);
     share->tile = first + step;
     if (share->tile >= end) pass_items(d, share, 1, places);
     return first < end;
 }
 
-/* What of a share waits in shared memory during a piece, so as to leave its registers to the hot loop. */
+/* What of a share waits in shared memory during a split, so as to leave its registers to the hot loop. */
 typedef struct {
     i64 size, at;
     int index, member, next_sequence, token, bundle, tile;
@@ -196,8 +198,8 @@ INLINE Share resume_share(Sequence sequence, int warp) {
     return share;
 }
 
-/* One flat loop. In nested ones the compiler lifts all of a piece's addresses ahead of its first load. */
-INLINE int next_piece(const DecodeParams *p, Share *share, Piece *piece) {
+/* One flat loop. In nested ones the compiler lifts all of a split's addresses ahead of its first load. */
+INLINE int next_split(const DecodeParams *p, Share *share, Split *split) {
     NO_UNROLL while (share->at < share->size) {
         if (share->token >= share->sequence.q.length) {
             if (share->next_sequence >= p->call.batch) return 0;
@@ -205,7 +207,7 @@ INLINE int next_piece(const DecodeParams *p, Share *share, Piece *piece) {
             share->sequence = sequence_at(p, share->next_sequence++, &spoils);
             share->token = 0;
         }
-        if (share->sequence.q.length > 0 && take_piece(p, share, piece)) return 1;
+        if (share->sequence.q.length > 0 && take_split(p, share, split)) return 1;
     }
     return 0;
 }

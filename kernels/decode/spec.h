@@ -1,20 +1,20 @@
 /* Constants and parameters of the decode kernels. The host includes this too.
  *
  * An item is a tile of rows, and a row is one query head of one token, so the heads of a group share a read of K and V.
- * A worker is one or more warps with 16 rows each, and a ring of key tiles in shared memory. It takes pieces: runs of
- * an item's key tiles. The pieces of an item that has several leave partial results, which `combine` blends. */
+ * A worker is one or more warps with 16 rows each, and a ring of key tiles in shared memory. It takes splits: runs of
+ * an item's key tiles. The splits of an item that has several leave partial results, which `combine` blends. */
 #ifndef DECODE_SPEC_H
 #define DECODE_SPEC_H
 
+#include "io/call.h"
 #include "math/dtypes.h"
 #include "math/fault.h"
-#include "tile/call.h"
 
-/* ---- decode: Q_DTYPE, DIM (both head dims), CACHE_DTYPE (0 for q's), WORKER_WARPS ---- */
+/* ---- decode: IN_DTYPE, DIM (both head dims), KV_DTYPE (0 for q's), WORKER_WARPS ---- */
 
 #define DECODE_SHARED_LIMIT (99 * 1024)
 #define DECODE_STAGES 3
-#define DECODE_ROW_BYTES(dim, cache_dtype) ((cache_dtype) ? (dim) : 2 * (dim))
+#define DECODE_ROW_BYTES(dim, kv_dtype) ((kv_dtype) ? (dim) : 2 * (dim))
 
 /* A lone warp's tile is small, so that many warps have tiles on their way. So is one beside the widest o. */
 #define DECODE_KEYS(row_bytes, dim, worker_warps)                                                                      \
@@ -33,7 +33,7 @@
      (4 + 8) * DECODE_THREADS(row_bytes, worker_warps))
 
 /* The blocks that an SM's registers must hold. */
-#define DECODE_BLOCKS(dim) ((dim) > 64 ? 2 : 3)
+#define DECODE_CTAS(dim) ((dim) > 64 ? 2 : 3)
 
 /* Divides a number below 2^29 by a multiplication. With a magic of 0 every quotient is 0. */
 typedef struct {
@@ -60,35 +60,35 @@ typedef struct {
     Divisor size;
 } Pages;
 
-/* How one launch cuts its part of a call into pieces. */
+/* How one launch cuts its part of a call into splits. */
 typedef struct {
     int least_queries, most_queries; /* it leaves other sequences alone */
     int tile_tokens;                 /* of an item */
     Divisor tile_heads;
-    Divisor parts; /* items that a group's heads make */
+    Divisor head_tiles; /* items that a group's heads make */
 
     /* A team's workers take the same keys of neighbouring heads, which usually lie side by side in memory. A tile of
      * tokens has team * bundles items. */
     Divisor team;
     int bundles;
-    int shares;      /* one for each team */
-    u32 per_share;   /* 2^31 / shares, rounded up */
-    int least_tiles; /* of a share, and of a fixed piece */
-    int item_cost;   /* of starting and ending an item, in tiles */
+    int shares;       /* one for each team */
+    u32 per_share;    /* 2^31 / shares, rounded up */
+    int least_blocks; /* of a share, and of a fixed split */
+    int item_cost;    /* of starting and ending an item, in tiles */
 
-    /* If 0, items are cut where shares end. Otherwise an item is cut by its own length into at most this many pieces,
-     * and a piece goes to the share in which it starts. */
-    int fixed_pieces;
+    /* If 0, items are cut where shares end. Otherwise an item is cut by its own length into at most this many splits,
+     * and a split goes to the share in which it starts. */
+    int fixed_splits;
 
     /* Partials are numbered from first_partial, with these steps to that of a row's next head, next token and second
-     * piece. Free pieces have room for slot_tokens tokens in each worker. Fixed ones have it in each sequence, or if
+     * split. Free splits have room for slot_tokens tokens in each worker. Fixed ones have it in each sequence, or if
      * it is 0, for each token of q. */
-    u32 first_partial, head_step, token_step, piece_step;
+    u32 first_partial, head_step, token_step, split_step;
     int slot_tokens;
 
-    /* With a share of long_share places or more, L2 keeps a worker's first kept_tiles as usual. It drops all others
+    /* With a share of long_share places or more, L2 keeps a worker's first kept_blocks as usual. It drops all others
      * first. */
-    int long_share, kept_tiles;
+    int long_share, kept_blocks;
 } Division;
 
 /* Of a partial result: the sum of exp(logit) over its keys is mass * exp(top). */
@@ -123,7 +123,7 @@ typedef struct {
     int answers_for_lengths; /* of a call's two launches, the first fills spoilt rows and reports bad lengths */
 } DecodeParams;
 
-/* ---- combine: DTYPE. Blends partial results, and fills the rows of o and lse that belong to no sequence. ---- */
+/* ---- combine: MMA_DTYPE. Blends partial results, and fills the rows of o and lse that belong to no sequence. ---- */
 
 #define COMBINE_THREADS 128
 #define COMBINE_COLUMNS 128 /* of a warp whose spread is 1 */

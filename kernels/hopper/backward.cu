@@ -3,7 +3,6 @@
  * Each of two math warpgroups holds dK and dV for 64 of an item's keys. The two never meet at a barrier, and each skips
  * the steps that cannot see its keys. A third computes dQ from both halves of dS in shared memory, and dq_chain.h sums
  * that over the key blocks. */
-#define HOPPER_BACKWARD
 #include "hopper/dq_chain.h"
 #include "hopper/key_math.h"
 
@@ -106,9 +105,10 @@ INLINE void skip_steps(Math *m, const BackwardParams *p, int count) {
 }
 
 INLINE void take_keys(Math *m) {
-    UNROLL for (int is_keys = 0; is_keys < 2; is_keys++)
+    UNROLL for (int is_keys = 0; is_keys < 2; is_keys++) {
         await(full_of(&m->shared->control.held_slots[m->items % HELD_SETS][held_index(m->half, is_keys)]),
               m->items / HELD_SETS);
+    }
     if (ROOMY) {
         fragments_load(m->k, DIM_QK, held_of(m->shared, m->items, m->half, 1), m->warp);
         fragments_load(m->v, DIM_V, held_of(m->shared, m->items, m->half, 0), m->warp);
@@ -140,7 +140,7 @@ INLINE int start_pass(Math *m, const BackwardParams *p, const Item *item, int pa
 
 /* The steps that follow the last one to see these keys are passed only once the gradients are on their way. */
 INLINE void run_item(Math *m, const BackwardParams *p, const Item *item) {
-    Carried carry[CARRY_PIECES(GRADIENTS)];
+    Carried carry[CARRY_PIECES(GRADIENTS, CARRY_STAGED)];
     m->unmasked = unmasked_rows(item->band, item->key + 64 * m->half);
     accumulator_clear(m->gradients, DIM_QK + DIM_V);
     u32 first = m->sent;
@@ -263,7 +263,7 @@ KERNEL(regard_hopper_backward, BACKWARD_THREADS(DIM_QK), 1, BackwardParams) {
         mbarrier_init_fence();
     }
     if (warp == 1 && elect_one()) items_prefetch_maps(&params);
-    sync_block();
+    sync_cta();
     wait_for_previous_kernel();
 
     /* ptxas lays the last branch out first, where the launch has begun to fetch. */

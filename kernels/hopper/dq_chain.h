@@ -100,8 +100,9 @@ INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain
     await_box(chain, c->steps, panel);
     if (c->step.row >= c->closes_below) {
         u32 first = first_piece(box, panel);
-        UNROLL for (int i = 0; i < panel_width(panel) / 8; i++)
+        UNROLL for (int i = 0; i < panel_width(panel) / 8; i++) {
             shared_store_floats(piece_address(first, i), &dq[4 * i]);
+        }
     } else {
         if (c->step.row < c->opens_from) {
             await(shared_address(&chain->sum_arrived[courier][panel]), c->sums_got >> courier);

@@ -11,8 +11,8 @@
  * Only a tile's first block takes a maximum. If a later block's sum shows that this has become too low, the block is
  * done again from S, which is still in registers. So the time depends on the data, and the result does not. */
 #include "hopper/forward_traffic.h"
-#include "hopper/parts.h"
-#include "tile/rows_carry.h"
+#include "hopper/splits.h"
+#include "sum/rows_carry.h"
 
 enum { RUN_BLOCKS = (RUN_KEYS(BLOCK_N) + BLOCK_N - 1) / BLOCK_N };
 
@@ -40,7 +40,7 @@ INLINE const Tile *tile_back(const Consumer *c, u32 back) { return &c->shared->q
 
 /* The token of the warp's first row. */
 INLINE int warp_row(const Consumer *c, const ForwardParams *p, const Tile *tile) {
-    return tile->row + (16 * c->warp >> p->work.head_shift);
+    return tile->row + (16 * c->warp >> p->work.gqa_shift);
 }
 
 INLINE u32 query_matrix(const Consumer *c) {
@@ -76,7 +76,7 @@ INLINE void take_tile(Consumer *c, const ForwardParams *p) {
     c->hidden = tile->blocks - c->blocks;
     c->key = tile->key + skew;
     c->k_skew = (u32)skew * ROW_BYTES;
-    c->unmasked = unmasked_keys(tile->band, warp_row(c, p, tile), p->work.head_shift);
+    c->unmasked = unmasked_keys(tile->band, warp_row(c, p, tile), p->work.gqa_shift);
 }
 
 INLINE void sign_queries(Consumer *c, const ForwardParams *p) {
@@ -87,7 +87,7 @@ INLINE void start_qk(Consumer *c) {
     u32 k = operand_of(shared_address(c->shared->k) + c->k_ring.stage * K_BYTES + c->k_skew, KV_ROWS);
     if (Q_IN_REGISTERS) pin_words(c->q, DIM_QK / 4);
     ring_wait_full(&c->k_ring);
-    turn_wait(c->group);
+    ping_pong_wait(c->group);
 #if !Q_IN_REGISTERS
     u32 q = fresh_operand(query_matrix(c), 64);
 #endif
@@ -124,7 +124,7 @@ INLINE void finish_qk(Consumer *c, const ForwardParams *p, int is_first) {
     apply_features(c, p);
     if (c->key >= c->unmasked.begin && c->key < c->unmasked.end) return;
     const Tile *tile = tile_back(c, 0);
-    mask_keys_of_heads(c->s, BLOCK_N, tile->band, warp_row(c, p, tile), p->work.head_shift, c->key, c->lane,
+    mask_keys_of_heads(c->s, BLOCK_N, tile->band, warp_row(c, p, tile), p->work.gqa_shift, c->key, c->lane,
                        MINUS_INFINITY);
 }
 
@@ -155,14 +155,14 @@ INLINE void start_products(Consumer *c, int early_keys) {
     pin_pv(c);
     start_qk(c);
     start_pv(c, early_keys);
-    turn_pass(c->group);
+    ping_pong_pass(c->group);
 }
 
 /* ---- Results ---- */
 
 INLINE char *own_row(const Consumer *c, const ForwardParams *p, const Tile *tile, const View *view, int r) {
     char *first = view->data ? view_row(view, tile->sequence, tile->start, tile->q.head) : 0;
-    return tile_row(tile, view, first, warp_row(c, p, tile), p->work.head_shift, r);
+    return tile_row(tile, view, first, warp_row(c, p, tile), p->work.gqa_shift, r);
 }
 
 INLINE float own_sink(const Consumer *c, const ForwardParams *p, const Tile *tile) {
@@ -192,9 +192,9 @@ INLINE void send_o(Consumer *c, const ForwardParams *p, const Tile *tile, const 
 }
 
 /* A warpgroup that lies before the sequence gives no columns. */
-INLINE void store_part(const Consumer *c, const ForwardParams *p, const Tile *tile, int has_rows) {
+INLINE void store_split(const Consumer *c, const ForwardParams *p, const Tile *tile, int has_rows) {
     const Call *call = &p->work.call;
-    PartLane lane = {
+    SplitLane lane = {
         {0, 0}, {0, 0}, {0, 0}, {0, 0}, own_sink(c, p, tile), keep_scale(call), has_rows ? call->dim_v : 0};
     UNROLL for (int r = 0; r < 2 * has_rows; r++) {
         lane.row[r] = own_row(c, p, tile, &call->o, r);
@@ -202,7 +202,8 @@ INLINE void store_part(const Consumer *c, const ForwardParams *p, const Tile *ti
         lane.top[r] = c->rows.top[r];
         lane.sum[r] = c->rows.sum[r];
     }
-    part_store(part_record(p->records, tile->ticket, 4 * CONSUMERS, c->warp, DIM_V), lane, c->o, has_rows ? DIM_V : 0);
+    split_store(split_record(p->records, tile->ticket, 4 * CONSUMERS, c->warp, DIM_V), lane, c->o,
+                has_rows ? DIM_V : 0);
     sync_warp(); /* without it ptxas takes the whole tile loop for divergent, and gives up the uniform registers */
 }
 
@@ -230,7 +231,7 @@ INLINE void opening_block(Consumer *c, const ForwardParams *p) {
     load_fragments(c);
     sign_queries(c, p);
     start_qk(c);
-    turn_pass(c->group);
+    ping_pong_pass(c->group);
     WGMMA_WAIT(0);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -287,12 +288,12 @@ INLINE void end_run(Consumer *c, Carried *carry, int is_first) {
     WGMMA_WAIT(0);
     pin_pv(c);
     UNROLL for (int i = 0; i < BLOCK_N / 4; i++) c->p[i] = 0;
-    rows_carry_add(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first, c->blocks == 0);
+    rows_carry_add(carry, CARRY_STAGED, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first, c->blocks == 0);
 }
 
 /* A tile's blocks after its first, in runs that are counted from the end. */
 INLINE void later_blocks(Consumer *c, const ForwardParams *p) {
-    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2)];
+    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2, CARRY_STAGED)];
     int after = (int)((u32)(c->blocks - 1) / RUN_BLOCKS * RUN_BLOCKS);
     for (int is_first = 1;; is_first = 0, after -= RUN_BLOCKS, c->blocks++) {
         NO_UNROLL while (--c->blocks > after) next_block(c, p);
@@ -304,8 +305,8 @@ INLINE void later_blocks(Consumer *c, const ForwardParams *p) {
 
 INLINE void skip_keys(Consumer *c) {
     skip_block(&c->k_ring);
-    turn_wait(c->group);
-    turn_pass(c->group);
+    ping_pong_wait(c->group);
+    ping_pong_pass(c->group);
 }
 
 /* A tile's last P V, with no Q K^T to go beside it. */
@@ -314,12 +315,12 @@ INLINE void closing_block(Consumer *c, const ForwardParams *p, const Tile *tile)
     pin_pv(c);
     start_pv(c, 0);
     ring_wait_empty(&c->o_ring);
-    if (p->work.parts == 1) send_lse(c, p, tile, factor);
+    if (p->work.splits == 1) send_lse(c, p, tile, factor);
     finish_pv(c);
-    if (p->work.parts == 1)
+    if (p->work.splits == 1)
         send_o(c, p, tile, factor);
     else
-        store_part(c, p, tile, 1);
+        store_split(c, p, tile, 1);
 }
 
 /* Runs through one tile or more. True if it has taken a further one, of which this warpgroup sees nothing. */
@@ -354,14 +355,14 @@ INLINE void consume(const ForwardParams *p, Shared *shared, int warp) {
     c->v_ring = ring_make(shared->v_slots, KV_STAGES);
     c->o_ring = ring_make(&shared->o_slots[c->group], 1);
 
-    if (c->group == CONSUMERS - 1) turn_pass(c->group);
+    if (c->group == CONSUMERS - 1) ping_pong_pass(c->group);
     for (;;) {
         take_tile(c, p);
         int has_rows = c->blocks > 0 && !run_tiles(c, p);
         if (!has_rows) {
             if (c->hidden == 0) break;
             ring_release(&c->q_ring);
-            if (p->work.parts > 1) store_part(c, p, tile_back(c, 0), 0);
+            if (p->work.splits > 1) store_split(c, p, tile_back(c, 0), 0);
         }
         release_tile(c, 0);
         NO_UNROLL for (int i = 0; i < c->hidden; i++) {
@@ -369,7 +370,7 @@ INLINE void consume(const ForwardParams *p, Shared *shared, int warp) {
             skip_block(&c->v_ring);
         }
     }
-    if (c->group == 0) turn_wait(c->group); /* takes the last turn passed */
+    if (c->group == 0) ping_pong_wait(c->group); /* takes the last turn passed */
 }
 
 KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
@@ -392,7 +393,7 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
         tma_prefetch_map(&params.v);
         tma_prefetch_map(&params.o);
     }
-    sync_block();
+    sync_cta();
     if (params.work.list.entries) wait_for_previous_kernel();
 
     /* ptxas lays the last branch out first, where the launch has begun to fetch. The first load waits for this code. */

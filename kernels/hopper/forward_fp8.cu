@@ -2,26 +2,28 @@
  * they begin the next.
  *
  * FP8 products take only K-major operands, so two producer warps transpose each block of V in shared memory. They
- * also widen K for a call that asks for lse: see tile/fp8_rows.h. One thread feeds all of Q, K and V.
+ * also widen K for a call that asks for lse: see score/softmax_fp8.h. One thread feeds all of Q, K and V.
  *
  * Only the first block of a run of keys takes a maximum. If a later block's P reaches the top of its type, or the mean
  * P sinks towards the bottom, the block is done again from S, which is still in registers. */
-#define HOPPER_FORWARD_FP8
-#include "tile/fp8_rows.h"
-
 #include "hopper/fp8_carry.h"
+#include "score/softmax_fp8.h"
 
-#define SKEW 0
 #define HOLDS_Q (QK_FORM == QK_HELD)
 #define WIDENS (QK_FORM == QK_WIDE)
 
 typedef struct {
     char *o_row, *lse_row; /* the sequence's row 0; lse_row may be NULL */
     Fp8Scales scales;
-    float sinks[1 << MOST_HEAD_SHIFT];
+    float sinks[1 << MOST_GQA_SHIFT];
 } TileExtras;
 
 #include "hopper/tiles.h"
+
+STATIC_ASSERT(DIM_QK % 64 == 0 && DIM_QK <= 256 && DIM_V % 64 == 0 && DIM_V <= 256, "unsupported head dim");
+STATIC_ASSERT(CONSUMERS == 2 || CONSUMERS == 3, "registers are shared out among two or three consumers");
+STATIC_ASSERT(BLOCK_N % 32 == 0 && BLOCK_N <= 256, "a product takes 32 keys, and a TMA box at most 256");
+STATIC_ASSERT(FP8_STAGES(DIM_QK, DIM_V, CONSUMERS, BLOCK_N, QK_FORM) >= 2, "too much shared memory");
 
 enum {
     Q_STAGES = FP8_Q_STAGES(QK_FORM),
@@ -67,8 +69,9 @@ INLINE void describe_extras(Tile *tile, const TileWork *w, const Work *work) {
     extras->lse_row = call->lse.data ? view_row(&call->lse, work->sequence, work->q.start, work->head) : 0;
     extras->scales = fp8_scales(call, &p->fp8, work->sequence, tile->k.head);
     if (!call->sinks) return;
-    UNROLL for (int i = 0; i < 1 << MOST_HEAD_SHIFT; i++) extras->sinks[i] =
-        call->sinks[work->head + (i & ((1 << w->head_shift) - 1))];
+    UNROLL for (int i = 0; i < 1 << MOST_GQA_SHIFT; i++) {
+        extras->sinks[i] = call->sinks[work->head + (i & ((1 << w->gqa_shift) - 1))];
+    }
 }
 
 INLINE void load_queries(const void *params, const Tile *tile, int row, int group, u32 stage, u32 barrier) {
@@ -109,7 +112,7 @@ INLINE void feed(const Fp8ForwardParams *p, Shared *shared) {
             if (i == max_int(blocks - DRAW_AHEAD, 0)) mbarrier_arrive(full_of(&shared->queue.asked));
             feed_block(p, shared, tile, tile->key + i * BLOCK_N, keys);
             ring_advance(&keys);
-            if (i == 0) feed_tile_queries(tile, shared->q_slots, Q_STAGES, loads, p, p->work.head_shift);
+            if (i == 0) feed_tile_queries(tile, shared->q_slots, Q_STAGES, loads, p, p->work.gqa_shift);
         }
         mbarrier_arrive(tile_release_barrier(&shared->queue, n));
     }
@@ -120,8 +123,9 @@ INLINE void widen_strip(u32 matrix, int rows, int strip) {
     enum { AT_ONCE = DIM_QK == 256 ? 4 : 2 };
     UNROLL for (int first = DIM_QK / 32 - AT_ONCE; first >= 0; first -= AT_ONCE) {
         u32 narrow[AT_ONCE][4], wide[8];
-        UNROLL for (int i = 0; i < AT_ONCE; i++)
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
             load_matrices(narrow[i], matrix + fragment_offset(rows, strip, first + i));
+        }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             widen_fragment(wide, narrow[i]);
             store_matrices(matrix + fragment_offset(rows, strip, 2 * (first + i)), wide);
@@ -138,8 +142,9 @@ INLINE void publish(const Ring *ring) {
 INLINE void widen_keys(Shared *shared, u32 warp, Ring ring) {
     Ring narrow = ring_beside(ring, shared->narrow_k_slots), wide = ring_beside(ring, shared->k_slots);
     ring_wait_full(&narrow);
-    NO_UNROLL for (int strip = (int)warp; strip < BLOCK_N / 16; strip += 2)
+    NO_UNROLL for (int strip = (int)warp; strip < BLOCK_N / 16; strip += 2) {
         widen_strip(shared_address(shared->k) + ring.stage * K_BYTES, BLOCK_N, strip);
+    }
     publish(&wide);
 }
 
@@ -152,8 +157,9 @@ INLINE void transpose_block(u32 from, u32 to, u32 warp) {
     NO_UNROLL for (int slab = 0; slab < BLOCK_N / 32; slab++, from += 32 * ROW_BYTES, to += SLAB_BYTES) {
         UNROLL for (int first = 0; first < DIM_V / 32; first += AT_ONCE) {
             u32 loaded[AT_ONCE][4], b[4];
-            UNROLL for (int i = first; i < first + AT_ONCE; i++)
+            UNROLL for (int i = first; i < first + AT_ONCE; i++) {
                 load_matrices_transposed(loaded[i - first], (from ^ (i % 4 * 32)) + i / 4 * BLOCK_N * ROW_BYTES);
+            }
             UNROLL for (int i = first; i < first + AT_ONCE; i++) {
                 transpose_values(b, loaded[i - first]);
                 store_matrices(to + i * 1024, b);
@@ -205,7 +211,7 @@ INLINE const Tile *own_tile(const Consumer *c) { return &c->shared->queue.tiles[
 
 /* The token of the warp's first row. */
 INLINE int warp_row(const Consumer *c, const Fp8ForwardParams *p, const Tile *tile) {
-    return tile->row + (16 * c->warp >> p->work.head_shift);
+    return tile->row + (16 * c->warp >> p->work.gqa_shift);
 }
 
 INLINE u32 query_matrix(const Consumer *c) {
@@ -217,7 +223,7 @@ INLINE NearCarry *own_carry(const Consumer *c, const Fp8ForwardParams *p) {
     (void)p;
     return &c->shared->carries[c->warp];
 #else
-    return (NearCarry *)p->carries + block_index() * 4 * CONSUMERS + c->warp;
+    return (NearCarry *)p->carries + cta_index() * 4 * CONSUMERS + c->warp;
 #endif
 }
 
@@ -225,7 +231,7 @@ INLINE void take_queries(Consumer *c, const Fp8ForwardParams *p) {
     const Tile *tile = own_tile(c);
     c->key = warp_uniform(tile->key);
     c->scale = tile->extras.scales.scale;
-    Range plain = unmasked_keys(tile->band, warp_row(c, p, tile), p->work.head_shift);
+    Range plain = unmasked_keys(tile->band, warp_row(c, p, tile), p->work.gqa_shift);
     c->plain.begin = warp_uniform(plain.begin);
     c->plain.end = warp_uniform(tile->extras.scales.sign == 1 ? plain.end : 0);
     ring_wait_full(&c->q_ring);
@@ -266,7 +272,7 @@ INLINE void finish_qk(Consumer *c, const Fp8ForwardParams *p, int is_first) {
     if (warp_any(sign != 1)) {
         UNROLL for (int i = 0; i < BLOCK_N / 2; i++) c->s[i] *= sign;
     }
-    int row = warp_row(c, p, tile), shift = p->work.head_shift;
+    int row = warp_row(c, p, tile), shift = p->work.gqa_shift;
     mask_keys_of_heads(c->s, BLOCK_N < 128 ? BLOCK_N : 128, tile->band, row, shift, c->key, c->lane, MINUS_INFINITY);
 #if BLOCK_N > 128
     mask_keys_of_heads(&c->s[64], BLOCK_N - 128, tile->band, row, shift, c->key + 128, c->lane, MINUS_INFINITY);
@@ -303,7 +309,7 @@ INLINE void finish_pv(Consumer *c) {
 
 INLINE char *own_row(const Consumer *c, const Fp8ForwardParams *p, const Tile *tile, const View *view, char *first,
                      int r) {
-    return tile_row(tile, view, first, warp_row(c, p, tile), p->work.head_shift, r);
+    return tile_row(tile, view, first, warp_row(c, p, tile), p->work.gqa_shift, r);
 }
 
 INLINE void store_output(Consumer *c, const Fp8ForwardParams *p) {
@@ -368,12 +374,11 @@ INLINE void later_blocks(Consumer *c, const Fp8ForwardParams *p, int last) {
     int has_carry = 0;
     while (c->blocks > last) {
         c->stop = max_int((int)((u32)(c->blocks - 1) / STRETCH_BLOCKS * STRETCH_BLOCKS), last);
-        NO_UNROLL do {
+        NO_UNROLL
+        do {
             c->blocks--;
             next_block(c, p);
-        }
-        while (c->blocks > c->stop)
-            ;
+        } while (c->blocks > c->stop);
         if (c->blocks == last) break;
         if (has_carry) near_carry_add(own_carry(c, p), c->lane, &c->rows, c->o);
         near_carry_take(own_carry(c, p), c->lane, &c->rows, c->o);
@@ -387,13 +392,13 @@ INLINE void later_blocks(Consumer *c, const Fp8ForwardParams *p, int last) {
 
 /* Runs and stretches are counted from the tile's end. */
 INLINE void run_tile(Consumer *c, const Fp8ForwardParams *p) {
-    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2)];
+    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2, CARRY_STAGED)];
     take_queries(c, p);
     for (int is_first = 1;; is_first = 0, c->blocks--, c->key += BLOCK_N) {
         first_block(c, p, is_first);
         later_blocks(c, p, (int)((u32)(c->blocks - 1) / RUN_BLOCKS * RUN_BLOCKS) + 1);
         if (USUALLY(is_first && c->blocks == 1)) break;
-        rows_carry_add(carry, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first, c->blocks == 1);
+        rows_carry_add(carry, CARRY_STAGED, c->rows.top, c->rows.sum, 2, c->o, DIM_V / 2, is_first, c->blocks == 1);
         if (c->blocks == 1) break;
     }
     store_output(c, p);
@@ -441,7 +446,7 @@ KERNEL(regard_hopper_forward_fp8, TILES_THREADS(CONSUMERS), 1, Fp8ForwardParams)
         tma_prefetch_map(&params.k);
         tma_prefetch_map(&params.v);
     }
-    sync_block();
+    sync_cta();
     wait_for_previous_kernel();
 
     if (warp < 4) {

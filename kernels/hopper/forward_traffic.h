@@ -2,16 +2,22 @@
 #ifndef HOPPER_FORWARD_TRAFFIC_H
 #define HOPPER_FORWARD_TRAFFIC_H
 
-#define HOPPER_FORWARD
 #include "hopper/spec.h"
-#include "tile/ragged.h"
+#include "io/ragged.h"
 
 typedef struct {
-    float sinks[1 << MOST_HEAD_SHIFT];
+    float sinks[1 << MOST_GQA_SHIFT];
     float slope;
 } TileExtras;
 
 #include "hopper/tiles.h"
+
+STATIC_ASSERT(DIM_QK % 16 == 0 && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= 256, "unsupported head dim");
+STATIC_ASSERT(CONSUMERS == 2 || CONSUMERS == 3, "registers are shared out among two or three consumers");
+STATIC_ASSERT(BLOCK_N % 16 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
+STATIC_ASSERT(FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, 0) <= 256, "a TMA box has at most 256 rows");
+STATIC_ASSERT(!SKEW || !SCORES, "skew serves no score feature");
+STATIC_ASSERT(FORWARD_SHARED(DIM_QK, DIM_V, CONSUMERS, BLOCK_N, SKEW) <= HOPPER_SHARED_LIMIT, "too much shared memory");
 
 enum {
     KV_ROWS = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, 0),
@@ -52,15 +58,16 @@ INLINE void describe_extras(Tile *tile, const TileWork *w, const Work *work) {
     const Call *call = &w->call;
     if (SCORES == SCORE_ALIBI) tile->extras.slope = score_head(call, work->sequence, work->head, 0, 0).slope;
     if (!call->sinks) return;
-    float sinks[1 << MOST_HEAD_SHIFT];
-    UNROLL for (int i = 0; i < 1 << MOST_HEAD_SHIFT; i++) sinks[i] =
-        call->sinks[work->head + (i & ((1 << w->head_shift) - 1))];
-    UNROLL for (int i = 0; i < 1 << MOST_HEAD_SHIFT; i++) tile->extras.sinks[i] = sinks[i];
+    float sinks[1 << MOST_GQA_SHIFT];
+    UNROLL for (int i = 0; i < 1 << MOST_GQA_SHIFT; i++) {
+        sinks[i] = call->sinks[work->head + (i & ((1 << w->gqa_shift) - 1))];
+    }
+    UNROLL for (int i = 0; i < 1 << MOST_GQA_SHIFT; i++) tile->extras.sinks[i] = sinks[i];
 }
 
 /* Whether a tile's last P V may wait for the next tile's first Q K^T. Without room, the next Q comes too late.
  * With a bias, a third copy of its loads would take too long to compile. */
-INLINE int runs_on(const ForwardParams *p) { return ROOMY && SCORES != SCORE_BIAS && p->work.parts == 1; }
+INLINE int runs_on(const ForwardParams *p) { return ROOMY && SCORES != SCORE_BIAS && p->work.splits == 1; }
 
 /* ---- The loader ---- */
 
@@ -76,7 +83,7 @@ INLINE void pass_tile(const ForwardParams *p, Shared *shared, const Tile *tile, 
         const Slot *slot = &shared->q_slots[group][n % Q_STAGES];
         await(empty_of(slot), n / Q_STAGES - 1);
         if (tile->seen[group] > 0)
-            load_queries(p, tile, tile->row + (64 * group >> p->work.head_shift), group, n % Q_STAGES, full_of(slot));
+            load_queries(p, tile, tile->row + (64 * group >> p->work.gqa_shift), group, n % Q_STAGES, full_of(slot));
         else
             mbarrier_arrive(full_of(slot));
     }
@@ -85,7 +92,7 @@ INLINE void pass_tile(const ForwardParams *p, Shared *shared, const Tile *tile, 
 /* One thread loads all in the order of use, which is also the order in which memory serves it. V runs a block behind.
  */
 INLINE void run_loader(const ForwardParams *p, Shared *shared) {
-    int rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.head_shift), v_key = -1;
+    int rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift), v_key = -1;
     Feed keys = {ring_make(shared->k_slots, KV_STAGES), shared_address(shared->k), KV_ROWS, rows, DIM_QK, &p->k};
     Feed values = {ring_make(shared->v_slots, KV_STAGES), shared_address(shared->v), KV_ROWS, rows, DIM_V, &p->v};
     Origin v = {0, 0, 0, 0};
@@ -115,7 +122,7 @@ INLINE void run_loader(const ForwardParams *p, Shared *shared) {
 /* Works out its addresses before it waits, since the last store of all ends the kernel. */
 INLINE void store_rows(const ForwardParams *p, const Shared *shared, const Tile *tile, int group, u32 phase) {
     const Call *call = &p->work.call;
-    int shift = p->work.head_shift, first = tile->row + (64 * group >> shift), lane = (int)thread_index() % 32;
+    int shift = p->work.gqa_shift, first = tile->row + (64 * group >> shift), lane = (int)thread_index() % 32;
     int token = first + (lane >> shift), head = tile->q.head + (lane & ((1 << shift) - 1));
     int rows_left = call->lse.data ? tile->band.rows - token : 0;
     u64 lse = (u64)call->lse.data +
@@ -132,8 +139,10 @@ INLINE void store_rows(const ForwardParams *p, const Shared *shared, const Tile 
         matrix_store(shared_address(shared->o[group]), DIM_V, &p->o, origin, first, evict_normal());
     }
 #endif
-    UNROLL for (int row = 0; row < 64; row += 32) if (row >> shift < rows_left) *
-        (float *)(lse + (u64)((row >> shift) * call->lse.token)) = shared->lse[64 * group + row + lane];
+    UNROLL for (int row = 0; row < 64; row += 32) {
+        if (row >> shift < rows_left)
+            *(float *)(lse + (u64)((row >> shift) * call->lse.token)) = shared->lse[64 * group + row + lane];
+    }
     bulk_wait_read();
     hand_over(empty_of(&shared->o_slots[group]));
 }
@@ -143,7 +152,7 @@ INLINE void run_storer(const ForwardParams *p, Shared *shared, int first_group) 
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(&shared->queue, n);
         if (tile->blocks == 0) return;
-        NO_UNROLL for (int group = first_group; group < CONSUMERS && p->work.parts == 1; group += 2) {
+        NO_UNROLL for (int group = first_group; group < CONSUMERS && p->work.splits == 1; group += 2) {
             if (tile->seen[group] == 0) continue;
             store_rows(p, shared, tile, group, parities >> group);
             parities ^= 1u << group;

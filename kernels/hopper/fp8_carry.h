@@ -5,12 +5,12 @@
  * carry, and the rest, less than 2^-7 of it, stays in the accumulator. That loses nothing, in half the memory.
  *
  * The rest grows with the sum, and would itself hide small terms in the end. So this near carry serves one run of
- * tile/rows_carry.h at a time. */
+ * sum/rows_carry.h at a time. */
 #ifndef HOPPER_FP8_CARRY_H
 #define HOPPER_FP8_CARRY_H
 
 #include "hopper/fp8_spec.h"
-#include "tile/softmax.h"
+#include "score/softmax.h"
 
 typedef struct ALIGNED(16) {
     u32 words[4];
@@ -33,8 +33,9 @@ INLINE void near_carry_add(const NearCarry *carry, int lane, const Rows *rows, f
     UNROLL for (int r = 0; r < 2; r++) factor[r] = reference_factor(float_of_bits(tops.words[r]), rows->top[r]);
     UNROLL for (int i = 0; i < DIM_V / 16; i++) {
         CarryPiece piece = carry->halves[i][lane];
-        UNROLL for (int j = 0; j < 8; j++) o[8 * i + j] =
-            multiply_add(carried_value(piece.words[j / 2], j % 2), factor[j / 2 % 2], o[8 * i + j]);
+        UNROLL for (int j = 0; j < 8; j++) {
+            o[8 * i + j] = multiply_add(carried_value(piece.words[j / 2], j % 2), factor[j / 2 % 2], o[8 * i + j]);
+        }
     }
 }
 
@@ -44,8 +45,9 @@ INLINE void near_carry_take(NearCarry *carry, int lane, const Rows *rows, float 
     UNROLL for (int i = 0; i < DIM_V / 16; i++) {
         CarryPiece piece;
         float *x = &o[8 * i];
-        UNROLL for (int j = 0; j < 4; j++) piece.words[j] =
-            permute_bytes(bits_of_float(x[2 * j]), bits_of_float(x[2 * j + 1]), 0x7632);
+        UNROLL for (int j = 0; j < 4; j++) {
+            piece.words[j] = permute_bytes(bits_of_float(x[2 * j]), bits_of_float(x[2 * j + 1]), 0x7632);
+        }
         carry->halves[i][lane] = piece;
         UNROLL for (int j = 0; j < 8; j++) x[j] -= carried_value(piece.words[j / 2], j % 2);
     }

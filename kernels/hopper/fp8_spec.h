@@ -7,7 +7,6 @@
 #define HOPPER_FP8_SPEC_H
 
 #include "hopper/spec.h"
-#include "tile/fp8.h"
 
 /* How Q meets K: both from shared memory; Q from registers; or both widened to f16 in shared memory. */
 #define QK_SHARED 0
@@ -44,12 +43,5 @@ typedef struct {
     Fp8Call fp8;
     char *carries; /* one for each consumer warp of the grid, unless they are in shared memory */
 } Fp8ForwardParams;
-
-#ifdef HOPPER_FORWARD_FP8
-STATIC_ASSERT(DIM_QK % 64 == 0 && DIM_QK <= 256 && DIM_V % 64 == 0 && DIM_V <= 256, "unsupported head dim");
-STATIC_ASSERT(CONSUMERS == 2 || CONSUMERS == 3, "registers are shared out among two or three consumers");
-STATIC_ASSERT(BLOCK_N % 32 == 0 && BLOCK_N <= 256, "a product takes 32 keys, and a TMA box at most 256");
-STATIC_ASSERT(FP8_STAGES(DIM_QK, DIM_V, CONSUMERS, BLOCK_N, QK_FORM) >= 2, "too much shared memory");
-#endif
 
 #endif

@@ -3,13 +3,17 @@
  * An item is ITEM_KEYS keys of one KV head. Persistent blocks draw items by ticket, key blocks ascending. An item's
  * steps walk down the tiles of 64 queries that see it, for all query heads of the group, so dK and dV are complete when
  * they leave the registers. It makes either a pass down the tiles for each head, or one pass that takes each tile
- * through the heads: see key_order.h. With parts, a ticket takes every parts-th step of a pass. */
+ * through the heads: see key_order.h. With splits, a ticket takes every splits-th step of a pass. */
 #ifndef HOPPER_ITEMS_H
 #define HOPPER_ITEMS_H
 
 #include "hopper/matrix.h"
-#include "hopper/parts.h"
-#include "hopper/ring.h"
+#include "hopper/splits.h"
+#include "io/ring.h"
+
+STATIC_ASSERT(DIM_QK % 16 == 0 && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
+STATIC_ASSERT(BACKWARD_IS_WIDE(DIM_QK) || DIM_V == DIM_QK, "narrow head dims share one width");
+STATIC_ASSERT(BACKWARD_SHARED(DIM_QK, DIM_V) <= HOPPER_SHARED_LIMIT, "too much shared memory");
 
 #define WIDE BACKWARD_IS_WIDE(DIM_QK)
 
@@ -113,28 +117,28 @@ INLINE Range tiles_seeing(Band band, int key, int keys) {
     return key < band.keys && rows.begin < rows.end ? tiles : none;
 }
 
-/* In a pass over so many heads, step tile * heads + head belongs to the part that is its remainder. This counts a
- * part's steps below a tile. */
-INLINE int steps_below(const BackwardParams *p, int heads, int tile, u32 part) {
+/* In a pass over so many heads, step tile * heads + head belongs to the split that is its remainder. This counts a
+ * split's steps below a tile. */
+INLINE int steps_below(const BackwardParams *p, int heads, int tile, u32 split) {
     u32 all = (u32)(tile * heads);
-    return (int)(p->parts > 1 ? (all + p->parts - 1 - part) / p->parts : all);
+    return (int)(p->splits > 1 ? (all + p->splits - 1 - split) / p->splits : all);
 }
 
-INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int key, int heads, u32 part) {
+INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int key, int heads, u32 split) {
     Range tiles = tiles_seeing(band, key, ITEM_KEYS);
-    int end = steps_below(p, heads, tiles.end, part), top = max_int(end - 1, 0) * (int)p->parts + (int)part;
+    int end = steps_below(p, heads, tiles.end, split), top = max_int(end - 1, 0) * (int)p->splits + (int)split;
     int top_tile = heads > 1 ? (int)((u32)top / (u32)heads) : top;
-    int whole_tiles = (int)(heads > 1 ? p->parts / (u32)heads : p->parts);
-    item->steps = end - steps_below(p, heads, tiles.begin, part);
+    int whole_tiles = (int)(heads > 1 ? p->splits / (u32)heads : p->splits);
+    item->steps = end - steps_below(p, heads, tiles.begin, split);
     item->first.row = 64 * top_tile;
     item->first.head = top - top_tile * heads;
     item->stride.row = 64 * whole_tiles;
-    item->stride.head = (int)p->parts - whole_tiles * heads;
+    item->stride.head = (int)p->splits - whole_tiles * heads;
     if (WIDE) return;
     UNROLL for (int half = 0; half < 2; half++) {
         Range own = tiles_seeing(band, key + 64 * half, 64);
-        item->active[half].begin = own.end ? end - steps_below(p, heads, own.end, part) : 0;
-        item->active[half].end = own.end ? end - steps_below(p, heads, own.begin, part) : 0;
+        item->active[half].begin = own.end ? end - steps_below(p, heads, own.end, split) : 0;
+        item->active[half].end = own.end ? end - steps_below(p, heads, own.begin, split) : 0;
     }
 
     /* The first row that sees a later block, if one does, is in the first tile that this item leaves open. */
@@ -145,7 +149,7 @@ INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int k
 
 INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
     const Call *call = &p->call;
-    u32 whole = p->parts > 1 ? ticket / p->parts : ticket;
+    u32 whole = p->splits > 1 ? ticket / p->splits : ticket;
     KeyWork found = key_work_of_ticket(call, &p->list, p->order, ITEM_KEYS, whole);
     Work work = found.work;
     int head = work.head * call->group;
@@ -168,17 +172,17 @@ INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
     item->dv = origin_of(&call->dv, work.sequence, work.kv, work.head);
     Band band = band_make(call->window, work.q.length, work.kv.length);
     item->band = band;
-    describe_steps(item, p, band, work.rank * ITEM_KEYS, found.by_head ? 1 : call->group, ticket - whole * p->parts);
+    describe_steps(item, p, band, work.rank * ITEM_KEYS, found.by_head ? 1 : call->group, ticket - whole * p->splits);
 }
 
 /* Even the first item is drawn, so that an item's predecessors are always in blocks that have started. */
 INLINE void draw_item(const BackwardParams *p, ItemControl *control, u32 n) {
     Item *item = &control->items[n % ITEMS];
     await(item_release_barrier(control, n), n / ITEMS - 1);
-    u32 ticket = atomic_add(p->ticket, 1), tickets = work_tickets(&p->list) * p->parts;
+    u32 ticket = atomic_add(p->ticket, 1), tickets = work_tickets(&p->list) * p->splits;
     item->steps = -1;
     if (ticket < tickets) {
-        if (n == 0 && ticket < block_count()) pause_clocks(ticket * p->stagger);
+        if (n == 0 && ticket < cta_count()) pause_clocks(ticket * p->stagger);
         describe_item(item, p, ticket);
     }
     mbarrier_arrive(full_of(&control->item_slots[n % ITEMS]));
@@ -189,8 +193,10 @@ INLINE void load_stats(u32 to, const char *stats, int row, u32 barrier) {
         bulk_load(to, stats, STATS_BYTES(64), barrier, evict_normal());
         return;
     }
-    UNROLL for (u32 i = 0; i < 2; i++) bulk_load(
-        to + 256 * i, stats + (u64)(4 * (STATS_ROWS * i + (u32)row % STATS_ROWS)), 256, barrier, evict_normal());
+    UNROLL for (u32 i = 0; i < 2; i++) {
+        bulk_load(to + 256 * i, stats + (u64)(4 * (STATS_ROWS * i + (u32)row % STATS_ROWS)), 256, barrier,
+                  evict_normal());
+    }
     bulk_load(to + 512, stats + (u64)8 * STATS_ROWS, 16, barrier, evict_normal());
 }
 
@@ -259,7 +265,7 @@ INLINE void store_held(const BackwardParams *p, ItemMatrices *matrices, ItemCont
     const Item *item = &control->items[n % ITEMS];
     int keys = held_gives_keys(i);
     await(empty_of(&control->held_slots[n % HELD_SETS][i]), n / HELD_SETS);
-    if (p->parts > 1) return;
+    if (p->splits > 1) return;
     fence_async_shared();
     matrix_store(shared_address(matrices->held[n % HELD_SETS][i]), keys ? DIM_QK : DIM_V, keys ? &p->dk : &p->dv,
                  keys ? item->dk : item->dv, held_first_key(item, i), evict_first());
@@ -273,7 +279,9 @@ INLINE void run_keeper(const BackwardParams *p, ItemMatrices *matrices, ItemCont
             if (HELD_SETS == 1 && n > 0) store_held(p, matrices, control, n - 1, i);
             if (has_work) load_held(p, matrices, control, n, i);
         }
-        UNROLL for (int i = 0; i < HELD; i++) if (HELD_SETS == 2 && n > 0) store_held(p, matrices, control, n - 1, i);
+        UNROLL for (int i = 0; i < HELD; i++) {
+            if (HELD_SETS == 2 && n > 0) store_held(p, matrices, control, n - 1, i);
+        }
         if (n > 0) mbarrier_arrive(item_release_barrier(control, n - 1));
         if (!has_work) return;
     }
@@ -295,16 +303,16 @@ INLINE Range uniform_range(Range range) {
 INLINE void send_gradient(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control, u32 n, int i,
                           int is_keys, int warp, const float *values, float factor) {
     int dim = is_keys ? DIM_QK : DIM_V;
-    if (p->parts > 1) {
+    if (p->splits > 1) {
         const Item *item = &control->items[n % ITEMS];
-        PartLane lane = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, factor, is_keys ? p->call.dim_qk : p->call.dim_v};
+        SplitLane lane = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, factor, is_keys ? p->call.dim_qk : p->call.dim_v};
         UNROLL for (int r = 0; r < 2; r++) {
             int key = held_first_key(item, i) + 16 * warp + (int)thread_index() % 32 / 4 + 8 * r;
             if (key < item->band.keys)
                 lane.row[r] =
                     view_row(is_keys ? &p->call.dk : &p->call.dv, item->sequence, item->key_start + key, item->k.head);
         }
-        part_store(part_record(p->records, item->ticket, 4 * HELD, 4 * i + warp, DIM_QK), lane, values, dim);
+        split_store(split_record(p->records, item->ticket, 4 * HELD, 4 * i + warp, DIM_QK), lane, values, dim);
     } else {
         accumulator_store(shared_address(matrices->held[n % HELD_SETS][i]), warp, values, dim, factor, factor);
     }

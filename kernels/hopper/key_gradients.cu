@@ -2,7 +2,6 @@
  *
  * A warpgroup has the registers for only one of the two. So the first computes S, P and dV, and hands P's weights
  * through shared memory to the second, which computes dP, dS and dK. query_gradients.cu does dQ. */
-#define HOPPER_BACKWARD
 #include "hopper/key_math.h"
 
 #define ROOMY (DIM_QK <= 192) /* there are registers for K and V */
@@ -153,7 +152,7 @@ KERNEL(regard_hopper_key_gradients, BACKWARD_THREADS(DIM_QK), 1, BackwardParams)
         mbarrier_init_fence();
     }
     if (warp == 1 && elect_one()) items_prefetch_maps(&params);
-    sync_block();
+    sync_cta();
     wait_for_previous_kernel();
     let_next_kernel_start(); /* query_gradients needs only what came before this kernel */
 
@@ -164,7 +163,7 @@ KERNEL(regard_hopper_key_gradients, BACKWARD_THREADS(DIM_QK), 1, BackwardParams)
         if (warp == 1) run_keeper(&params, &shared->matrices, &shared->control);
     } else {
         REGISTERS_GROW_TO(232);
-        Carried carry[CARRY_PIECES(DIM_QK / 2)];
+        Carried carry[CARRY_PIECES(DIM_QK / 2, CARRY_STAGED)];
         if (warp < 8)
             run_math(&params, shared, carry, 0, warp - 4);
         else

@@ -4,8 +4,8 @@
 #define HOPPER_KEY_MATH_H
 
 #include "hopper/items.h"
-#include "tile/runs.h"
-#include "tile/scores.h"
+#include "score/hook.h"
+#include "sum/runs.h"
 
 /* ---- Products ---- */
 
@@ -94,8 +94,9 @@ INLINE void take_references(float *logits, float *lse, const Weighing *w, u32 st
     const LargeRows *large =
         large_rows_of((const char *)shared_memory() + (stats - shared_address(shared_memory())), 64);
     int row = w->step.row % STATS_ROWS + 16 * chunk + 2 * (int)(thread_index_anew() % 4);
-    UNROLL for (int i = 0; i < 8; i++) logits[i] =
-        multiply_rounded(logits[i], logit_scale(w->call)) - lse[column_of(i)];
+    UNROLL for (int i = 0; i < 8; i++) {
+        logits[i] = multiply_rounded(logits[i], logit_scale(w->call)) - lse[column_of(i)];
+    }
     UNROLL for (int j = 0; j < 4; j++) lse[j] = excess_of(large, row + j / 2 * 8 + j % 2);
 }
 
@@ -122,8 +123,9 @@ INLINE void weigh_chunk(u32 *packed, float *s, float *lse, const Weighing *w, co
 
 /* The weights in 16 bits, for where there is no room to keep them in fp32 until dP is ready. */
 INLINE void pack_weights(u32 *packed, const u32 *probabilities, const float *s) {
-    UNROLL for (int i = 0; i < 16; i++) packed[i] =
-        SCORES & (SCORE_SOFTCAP | SCORE_DROPOUT) ? pack_pair(s[2 * i], s[2 * i + 1]) : probabilities[i];
+    UNROLL for (int i = 0; i < 16; i++) {
+        packed[i] = SCORES & (SCORE_SOFTCAP | SCORE_DROPOUT) ? pack_pair(s[2 * i], s[2 * i + 1]) : probabilities[i];
+    }
 }
 
 INLINE void unpack_chunk(float *s, const u32 *four, int chunk) {
@@ -147,7 +149,7 @@ INLINE void differentiate_chunk(u32 *packed, const float *weights, const float *
 INLINE void weigh(u32 *packed, float *s, float *lse, const Weighing *w, Range unmasked, u32 stats, int large) {
     if (large || w->step.row < unmasked.begin || w->step.row >= unmasked.end) {
         Care care = {{0, 0}, stats, large, large ? LOG2_E : w->exponent_scale};
-        if (!MAKES_LOGITS && !USUALLY(!large)) { /* all at once, so that no branch parts the chunks */
+        if (!MAKES_LOGITS && !USUALLY(!large)) { /* all at once, so that no branch splits the chunks */
             UNROLL for (int i = 0; i < 4; i++) take_references(&s[8 * i], &lse[4 * i], w, stats, i);
         }
         UNROLL for (int r = 0; r < 2; r++) {

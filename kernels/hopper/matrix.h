@@ -4,8 +4,8 @@
 #define HOPPER_MATRIX_H
 
 #include "hopper/spec.h"
+#include "io/ragged.h"
 #include "ptx/ptx.h"
-#include "tile/ragged.h"
 
 /* ---- TMA: one box for each panel, from the sequence's row `row` on ---- */
 

@@ -1,13 +1,10 @@
-/* dQ for sm_90 above head dim 128, where sending its parts through memory would cost more than computing S and dP
+/* dQ for sm_90 above head dim 128, where sending its splits through memory would cost more than computing S and dP
  * again. tiles.h feeds it, and each of two warpgroups owns 64 rows of a tile.
  *
  * Its blocks start as those of key_gradients.cu end. It needs nothing of theirs, only the stats from before them. */
-#define HOPPER_QUERY_GRADIENTS
-#define CONSUMERS 2
-#define SKEW 0
-#include "hopper/parts.h"
-#include "tile/ragged.h"
-#include "tile/runs.h"
+#include "hopper/splits.h"
+#include "io/ragged.h"
+#include "sum/runs.h"
 
 typedef struct {
     Origin d_o;
@@ -17,6 +14,11 @@ typedef struct {
 } TileExtras;
 
 #include "hopper/tiles.h"
+
+STATIC_ASSERT(DIM_QK % 16 == 0 && BACKWARD_IS_WIDE(DIM_QK) && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= 256,
+              "unsupported head dim");
+STATIC_ASSERT(BLOCK_N % 16 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
+STATIC_ASSERT(QUERY_GRADIENTS_SHARED(DIM_QK, DIM_V, BLOCK_N) <= HOPPER_SHARED_LIMIT, "too much shared memory");
 
 enum {
     K_STAGES = 2,
@@ -105,8 +107,9 @@ INLINE void read_stats(Consumer *c, const QueryGradientsParams *p) {
 INLINE void start_scores(float *out, int dim, const char *left, const char *right) {
     u32 a = fresh_operand(shared_address(left), 64), b = fresh_operand(shared_address(right), BLOCK_N);
     wgmma_fence();
-    UNROLL for (int k = 0; k < dim / 16; k++)
+    UNROLL for (int k = 0; k < dim / 16; k++) {
         WGMMA_SS(BLOCK_N, out, k > 0, k_major(a, 64, k), K_MAJOR, k_major(b, BLOCK_N, k), K_MAJOR);
+    }
     wgmma_commit();
 }
 
@@ -161,13 +164,14 @@ INLINE void run_block(Consumer *c, const QueryGradientsParams *p, int is_last) {
 INLINE void remove_excess(Consumer *c, const QueryGradientsParams *p) {
     const LargeRows *large = large_rows_of(stats_of(c, p), STATS_ROWS);
     float factor[2];
-    UNROLL for (int r = 0; r < 2; r++) factor[r] =
-        fast_exp2(-excess_of(large, c->row % STATS_ROWS + c->lane / 4 + 8 * r));
+    UNROLL for (int r = 0; r < 2; r++) {
+        factor[r] = fast_exp2(-excess_of(large, c->row % STATS_ROWS + c->lane / 4 + 8 * r));
+    }
     UNROLL for (int i = 0; i < DIM_QK / 2; i++) c->dq[i] *= factor[i / 2 % 2];
 }
 
 INLINE void run_blocks(Consumer *c, const QueryGradientsParams *p, int blocks) {
-    Carried carry[CARRY_PIECES(DIM_QK / 2)];
+    Carried carry[CARRY_PIECES(DIM_QK / 2, CARRY_STAGED)];
     read_stats(c, p);
     ring_wait_full(&c->q_ring);
     c->key = c->tile->key;
@@ -184,10 +188,10 @@ INLINE void run_blocks(Consumer *c, const QueryGradientsParams *p, int blocks) {
 
 INLINE void store_dq(Consumer *c, const QueryGradientsParams *p) {
     const Call *call = &p->work.call;
-    PartLane lane = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, call->scale, call->dim_qk};
+    SplitLane lane = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, call->scale, call->dim_qk};
     UNROLL for (int r = 0; r < 2; r++) lane.row[r] = tile_row(c->tile, &call->dq, c->tile->extras.dq_row, c->row, 0, r);
-    if (p->work.parts > 1) {
-        part_store(part_record(p->records, c->tile->ticket, 4 * CONSUMERS, c->warp, DIM_QK), lane, c->dq, DIM_QK);
+    if (p->work.splits > 1) {
+        split_store(split_record(p->records, c->tile->ticket, 4 * CONSUMERS, c->warp, DIM_QK), lane, c->dq, DIM_QK);
         return;
     }
     UNROLL for (int r = 0; r < 2; r++) row_store(lane.row[r], lane.columns, c->dq, DIM_QK, r, lane.factor);
@@ -231,7 +235,7 @@ KERNEL(regard_hopper_query_gradients, TILES_THREADS(CONSUMERS), 1, QueryGradient
         slots_init(shared->v_slots, V_STAGES, 1, 4 * CONSUMERS);
         mbarrier_init_fence();
     }
-    sync_block();
+    sync_cta();
 
     if (warp < 4) {
         REGISTERS_SHRINK_TO(24);

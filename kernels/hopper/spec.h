@@ -5,9 +5,9 @@
 #ifndef HOPPER_SPEC_H
 #define HOPPER_SPEC_H
 
-#include "hopper/key_order.h"
 #include "math/tensor_map.h"
-#include "tile/spec.h"
+#include "score/spec.h"
+#include "work/key_order.h"
 
 #define HOPPER_SHARED_LIMIT (227 * 1024)
 #define ROW_BYTES 128
@@ -18,7 +18,7 @@
 
 #define TILES_THREADS(consumers) (128 * (1 + (consumers)))
 #define TILES_CONTROL_BYTES 3072
-#define MOST_HEAD_SHIFT 3 /* so that a thread's two rows belong to one head */
+#define MOST_GQA_SHIFT 3 /* so that a thread's two rows belong to one head */
 
 typedef struct {
     u32 mark[2], draws;
@@ -29,14 +29,15 @@ typedef struct {
     WorkList list;
     TicketCounter *counter; /* NULL makes the blocks take fixed turns */
     int first_rows_first;   /* the first rows see the most keys */
-    int head_shift;
-    u32 parts; /* of each tile's keys */
+    int gqa_shift;
+    u32 splits; /* of each tile's keys */
 } TileWork;
 
-/* ---- forward: DTYPE, DIM_QK, DIM_V, CONSUMERS (warpgroups of 64 rows), BLOCK_N (keys), SKEW (0 or 1), SCORES ---- */
+/* ---- forward: MMA_DTYPE, DIM_QK, DIM_V, CONSUMERS (warpgroups of 64 rows), BLOCK_N (keys), SKEW (0 or 1), SCORES ----
+ */
 
-#define FORWARD_KV_ROWS(consumers, block_n, skew, head_shift)                                                          \
-    ((block_n) + (skew) * (64 >> (head_shift)) * ((consumers)-1))
+#define FORWARD_KV_ROWS(consumers, block_n, skew, gqa_shift)                                                           \
+    ((block_n) + (skew) * (64 >> (gqa_shift)) * ((consumers)-1))
 
 /* Beside a wider o there is no shared memory to send it through, and there are no registers for Q. */
 #define FORWARD_IS_ROOMY(dim_v) ((dim_v) <= 128)
@@ -53,12 +54,12 @@ typedef struct {
 typedef struct {
     TensorMap q, k, v, o; /* boxes of 64 rows, and for K and V of FORWARD_KV_ROWS */
     TileWork work;
-    char *records;  /* with parts: one for each consumer warp */
+    char *records;  /* with splits: one for each consumer warp */
     float scale;    /* of what softmax is given; positive */
     float q_factor; /* the sign that this has taken from the call's scale: 1, -1 or 0 */
 } ForwardParams;
 
-/* ---- sum_parts: DTYPE ---- */
+/* ---- sum_parts: MMA_DTYPE ---- */
 
 #define SUM_PARTS_THREADS 256
 
@@ -69,19 +70,19 @@ typedef struct ALIGNED(16) {
     float top[2], sum[2]; /* as in Rows; 0 unless is_softmax */
     float sink, factor;
     int columns;
-} PartLane;
+} SplitLane;
 
-#define PART_RECORD_BYTES(dim) (32 * (sizeof(PartLane) + 2 * (u64)(dim)))
+#define SPLIT_RECORD_BYTES(dim) (32 * (sizeof(SplitLane) + 2 * (u64)(dim)))
 
 typedef struct {
     WorkList list;
     char *records;
-    u32 parts;
+    u32 splits;
     int strips, dim; /* the records of a part, and their width */
     int is_softmax;
 } SumPartsParams;
 
-/* ---- backward, and key_gradients if the head dim is wide: DTYPE, DIM_QK, DIM_V, SCORES. See items.h. ---- */
+/* ---- backward, and key_gradients if the head dim is wide: MMA_DTYPE, DIM_QK, DIM_V, SCORES. See items.h. ---- */
 
 #define BACKWARD_IS_WIDE(dim_qk) ((dim_qk) > 128)
 #define BACKWARD_THREADS(dim_qk) (BACKWARD_IS_WIDE(dim_qk) ? 384 : 512)
@@ -120,14 +121,14 @@ typedef struct {
     char *sums; /* of dQ, in fp32 */
     u32 *turns; /* for each tile of stats, how many key blocks have added to its sum */
     u32 *ticket;
-    char *records; /* with parts: one for each 16 keys of dK and of dV */
-    u32 parts;
+    char *records; /* with splits: one for each 16 keys of dK and of dV */
+    u32 splits;
     KeyOrder order;
     int deterministic;
     u32 stagger; /* clocks of delay for each ticket of the first wave, so that the blocks do not all load at once */
 } BackwardParams;
 
-/* ---- query_gradients: DTYPE, DIM_QK, DIM_V, BLOCK_N, SCORES ---- */
+/* ---- query_gradients: MMA_DTYPE, DIM_QK, DIM_V, BLOCK_N, SCORES ---- */
 
 #define QUERY_GRADIENTS_V_STAGES(dim_v) ((dim_v) <= 192 ? 2 : 1)
 #define QUERY_GRADIENTS_SHARED(dim_qk, dim_v, block_n)                                                                 \
@@ -138,31 +139,7 @@ typedef struct {
     TensorMap q, d_o, k, v; /* boxes of 64 rows, and of BLOCK_N */
     TileWork work;
     const char *stats;
-    char *records; /* with parts: one for each consumer warp */
+    char *records; /* with splits: one for each consumer warp */
 } QueryGradientsParams;
-
-/* ---- What a variant must satisfy ---- */
-
-#ifdef HOPPER_FORWARD
-STATIC_ASSERT(DIM_QK % 16 == 0 && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= 256, "unsupported head dim");
-STATIC_ASSERT(CONSUMERS == 2 || CONSUMERS == 3, "registers are shared out among two or three consumers");
-STATIC_ASSERT(BLOCK_N % 16 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
-STATIC_ASSERT(FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, 0) <= 256, "a TMA box has at most 256 rows");
-STATIC_ASSERT(!SKEW || !SCORES, "skew serves no score feature");
-STATIC_ASSERT(FORWARD_SHARED(DIM_QK, DIM_V, CONSUMERS, BLOCK_N, SKEW) <= HOPPER_SHARED_LIMIT, "too much shared memory");
-#endif
-
-#ifdef HOPPER_BACKWARD
-STATIC_ASSERT(DIM_QK % 16 == 0 && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
-STATIC_ASSERT(BACKWARD_IS_WIDE(DIM_QK) || DIM_V == DIM_QK, "narrow head dims share one width");
-STATIC_ASSERT(BACKWARD_SHARED(DIM_QK, DIM_V) <= HOPPER_SHARED_LIMIT, "too much shared memory");
-#endif
-
-#ifdef HOPPER_QUERY_GRADIENTS
-STATIC_ASSERT(DIM_QK % 16 == 0 && BACKWARD_IS_WIDE(DIM_QK) && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= 256,
-              "unsupported head dim");
-STATIC_ASSERT(BLOCK_N % 16 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
-STATIC_ASSERT(QUERY_GRADIENTS_SHARED(DIM_QK, DIM_V, BLOCK_N) <= HOPPER_SHARED_LIMIT, "too much shared memory");
-#endif
 
 #endif

@@ -1,42 +1,45 @@
-/* Adds up the records of parts.h, in a fixed order. A block takes one strip of 16 rows, and a warp 16 of its columns
- * at a time. Constant: DTYPE. */
-#include "hopper/parts.h"
-#include "tile/softmax.h"
+/* Adds up the records of splits.h, in a fixed order. A block takes one strip of 16 rows, and a warp 16 of its columns
+ * at a time. Constant: MMA_DTYPE. */
+#include "hopper/splits.h"
+#include "score/softmax.h"
 
-INLINE const PartLane *own_lane(const char *record) { return (const PartLane *)record + thread_index() % 32; }
+INLINE const SplitLane *own_lane(const char *record) { return (const SplitLane *)record + thread_index() % 32; }
 
-/* The rows of a softmax over all parts. */
-INLINE Rows join_rows(const char *record, u64 stride, u32 parts) {
+/* The rows of a softmax over all splits. */
+INLINE Rows join_rows(const char *record, u64 stride, u32 splits) {
     Rows rows = {{LOWEST_FLOAT, LOWEST_FLOAT}, {0, 0}};
-    for (u32 part = 0; part < parts; part++)
-        UNROLL for (int r = 0; r < 2; r++) rows.top[r] =
-            max_float(rows.top[r], own_lane(record + part * stride)->top[r]);
+    for (u32 split = 0; split < splits; split++) {
+        UNROLL for (int r = 0; r < 2; r++) {
+            rows.top[r] = max_float(rows.top[r], own_lane(record + split * stride)->top[r]);
+        }
+    }
     return rows;
 }
 
 KERNEL(regard_hopper_sum_parts, SUM_PARTS_THREADS, 1, SumPartsParams) {
     wait_for_previous_kernel();
-    u32 item = block_index() / (u32)params.strips, lane = thread_index() % 32;
+    u32 item = cta_index() / (u32)params.strips, lane = thread_index() % 32;
     if (item >= work_tickets(&params.list)) return;
-    const char *record = part_record(params.records, item * params.parts, params.strips,
-                                     (int)(block_index() % (u32)params.strips), params.dim);
-    u64 stride = (u64)params.strips * PART_RECORD_BYTES(params.dim);
-    PartLane own = *own_lane(record);
+    const char *record = split_record(params.records, item * params.splits, params.strips,
+                                      (int)(cta_index() % (u32)params.strips), params.dim);
+    u64 stride = (u64)params.strips * SPLIT_RECORD_BYTES(params.dim);
+    SplitLane own = *own_lane(record);
 
     for (int column = (int)thread_index() / 32 * 16; column < own.columns; column += SUM_PARTS_THREADS / 2) {
-        Rows rows = join_rows(record, stride, params.parts);
+        Rows rows = join_rows(record, stride, params.splits);
         float sums[8] = {0}, lse[2], factor[2] = {own.factor, own.factor};
-        for (u32 part = 0; part < params.parts; part++) {
-            const char *from = record + part * stride;
+        for (u32 split = 0; split < params.splits; split++) {
+            const char *from = record + split * stride;
             u32 values[8];
             float weight[2];
             UNROLL for (int i = 0; i < 2; i++) {
-                global_load_words(&values[4 * i], from + PART_RECORD_BYTES(column + 8 * i) + (u64)(16 * lane));
+                global_load_words(&values[4 * i], from + SPLIT_RECORD_BYTES(column + 8 * i) + (u64)(16 * lane));
                 weight[i] = fast_exp2((own_lane(from)->top[i] - rows.top[i]) * LOG2_E);
                 rows.sum[i] = multiply_add(own_lane(from)->sum[i], weight[i], rows.sum[i]);
             }
-            UNROLL for (int i = 0; i < 8; i++) sums[i] =
-                multiply_add(float_of_bits(values[i]), weight[i / 2 % 2], sums[i]);
+            UNROLL for (int i = 0; i < 8; i++) {
+                sums[i] = multiply_add(float_of_bits(values[i]), weight[i / 2 % 2], sums[i]);
+            }
         }
 
         if (params.is_softmax) {

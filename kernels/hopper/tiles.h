@@ -1,8 +1,8 @@
 /* The producers of a kernel that walks the keys for a tile of queries: one thread draws tiles, longest first, and
  * others feed Q, K and V through rings in shared memory.
  *
- * A tile has 64 rows for each consumer warpgroup, and a block is BLOCK_N keys. With a head_shift, each token fills
- * 2^head_shift adjacent rows, one for each of as many query heads. With SKEW, each warpgroup starts at the first key
+ * A tile has 64 rows for each consumer warpgroup, and a block is BLOCK_N keys. With a gqa_shift, each token fills
+ * 2^gqa_shift adjacent rows, one for each of as many query heads. With SKEW, each warpgroup starts at the first key
  * that it sees, and so follows a narrow window.
  *
  * The kernel defines CONSUMERS, BLOCK_N, SKEW and TileExtras before it includes this, and describe_extras after. */
@@ -10,8 +10,15 @@
 #define HOPPER_TILES_H
 
 #include "hopper/matrix.h"
-#include "hopper/ring.h"
-#include "tile/scores.h"
+#include "io/ring.h"
+#include "score/hook.h"
+
+#ifndef CONSUMERS
+#define CONSUMERS 2
+#endif
+#ifndef SKEW
+#define SKEW 0
+#endif
 
 /* ALiBi's logits fall away from the diagonal. Blocks that do the same keep softmax on its fast path. */
 #define WALKS_DOWN (SCORES == SCORE_ALIBI)
@@ -66,10 +73,10 @@ INLINE int next_key(const Tile *tile, int key) {
 /* Tiles are laid from the sequence's end, so that under a causal mask the partial one is the shortest. */
 INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket) {
     const Call *call = &w->call;
-    Work work = work_of_ticket(call, &w->list, w->parts > 1 ? ticket / w->parts : ticket);
-    work.head <<= w->head_shift;
+    Work work = work_of_ticket(call, &w->list, w->splits > 1 ? ticket / w->splits : ticket);
+    work.head <<= w->gqa_shift;
     Band band = band_make(call->window, work.q.length, work.kv.length);
-    int tokens = 64 >> w->head_shift, from_end = w->first_rows_first ? work.tiles - work.rank : work.rank + 1;
+    int tokens = 64 >> w->gqa_shift, from_end = w->first_rows_first ? work.tiles - work.rank : work.rank + 1;
     int row = ((band.rows + tokens - 1) & -tokens) - from_end * CONSUMERS * tokens;
     int key = max_int(max_int(row, 0) + band.first, 0) & (SCORES & SCORE_DROPOUT ? -16 : -1), seen[CONSUMERS],
         blocks = 1;
@@ -83,15 +90,15 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket) {
 
     /* A part with no block of its own gets one that is wholly masked. */
     int before = 0;
-    if (w->parts > 1) {
-        int each = divide_up(blocks, (int)w->parts);
-        before = (int)(ticket % w->parts) * each;
+    if (w->splits > 1) {
+        int each = divide_up(blocks, (int)w->splits);
+        before = (int)(ticket % w->splits) * each;
         key = before < blocks ? key + before * BLOCK_N : divide_up(band.keys, 16) * 16;
         blocks = clamp_int(blocks - before, 1, each);
     }
-    UNROLL for (int i = 0; i < CONSUMERS; i++) tile->seen[i] = seen[i] == 0 ? 0
-                                                               : WALKS_DOWN ? blocks
-                                                                            : clamp_int(seen[i] - before, 1, blocks);
+    UNROLL for (int i = 0; i < CONSUMERS; i++) {
+        tile->seen[i] = seen[i] == 0 ? 0 : WALKS_DOWN ? blocks : clamp_int(seen[i] - before, 1, blocks);
+    }
     tile->band = band;
     tile->row = row;
     tile->key = key;
@@ -124,7 +131,7 @@ INLINE void set_mark(volatile TicketCounter *counter, u32 low, u32 high) {
 }
 
 INLINE void open_counter(TicketCounter *counter) {
-    if (block_index() == 0) {
+    if (cta_index() == 0) {
         counter->draws = 0;
         fence_gpu();
         set_mark(counter, OPEN_LOW, OPEN_HIGH);
@@ -135,14 +142,14 @@ INLINE void open_counter(TicketCounter *counter) {
 }
 
 INLINE u32 next_ticket(TicketCounter *counter, u32 ticket, u32 tickets) {
-    if (!counter) return fixed_turn_after(ticket, block_count());
+    if (!counter) return static_ticket_after(ticket, cta_count());
     u32 draws = atomic_add(&counter->draws, 1);
     if (draws == tickets - 1) set_mark(counter, 0, 0);
-    return block_count() + draws;
+    return cta_count() + draws;
 }
 
 INLINE void draw_tiles(const TileWork *w, TileQueue *queue) {
-    u32 ticket = block_index(), tickets = work_tickets(&w->list) * w->parts;
+    u32 ticket = cta_index(), tickets = work_tickets(&w->list) * w->splits;
     for (u32 n = 0;; n++) {
         Tile *tile = &queue->tiles[n % TILES];
         await(tile_release_barrier(queue, n), n / TILES - 1);
@@ -196,12 +203,12 @@ INLINE void load_queries(const void *params, const Tile *tile, int row, int grou
 /* Each warpgroup has `stages` slots of its own, and takes one for each tile of which it sees a block. `loads` counts
  * those for each warpgroup. */
 INLINE void feed_tile_queries(const Tile *tile, const Slot *slots, u32 stages, u32 *loads, const void *params,
-                              int head_shift) {
+                              int gqa_shift) {
     UNROLL for (int i = 0; i < CONSUMERS; i++) {
         if (tile->seen[i] == 0) continue;
         const Slot *slot = &slots[i * stages + loads[i] % stages];
         await(empty_of(slot), loads[i] / stages - 1);
-        load_queries(params, tile, tile->row + (64 * i >> head_shift), i, loads[i]++ % stages, full_of(slot));
+        load_queries(params, tile, tile->row + (64 * i >> gqa_shift), i, loads[i]++ % stages, full_of(slot));
     }
 }
 
@@ -218,22 +225,22 @@ INLINE void feed_queries(TileQueue *queue, const Slot *slots, const void *params
 /* ---- For the consumers ---- */
 
 /* The warpgroups start their products in turn, so that one's arithmetic meets another's products. */
-INLINE void turn_wait(int group) { barrier_sync(1 + group, 256); }
-INLINE void turn_pass(int group) { barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256); }
+INLINE void ping_pong_wait(int group) { barrier_sync(1 + group, 256); }
+INLINE void ping_pong_pass(int group) { barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256); }
 
 /* The blocks that a warp sees whole are those that start in this range. Its 16 rows start at token `row`. Rows past the
  * end count as seeing all: a mask could hide every key from them, and slow the softmax. */
-INLINE Range unmasked_keys(Band band, int row, int head_shift) {
+INLINE Range unmasked_keys(Band band, int row, int gqa_shift) {
     Range all = {0, RAGGED_SIZE};
-    Range some = {row + (15 >> head_shift) + band.first, min_int(row + band.end, band.keys) - BLOCK_N + 1};
+    Range some = {row + (15 >> gqa_shift) + band.first, min_int(row + band.end, band.keys) - BLOCK_N + 1};
     return row >= band.rows ? all : some;
 }
 
 /* The thread's row r in a tensor that has the tile's token 0 at `first`; NULL if either lies outside. The warp's rows
  * start at token `row`. */
-INLINE char *tile_row(const Tile *tile, const View *view, char *first, int row, int head_shift, int r) {
-    int own = (int)thread_index() % 32 / 4 + 8 * r, token = row + (own >> head_shift),
-        head = own & ((1 << head_shift) - 1);
+INLINE char *tile_row(const Tile *tile, const View *view, char *first, int row, int gqa_shift, int r) {
+    int own = (int)thread_index() % 32 / 4 + 8 * r, token = row + (own >> gqa_shift),
+        head = own & ((1 << gqa_shift) - 1);
     u64 address = (u64)first + (u64)(token * view->token + head * view->head);
     return (first != 0) & ((u32)token < (u32)tile->band.rows) ? (char *)address : 0;
 }

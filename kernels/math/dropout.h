@@ -22,8 +22,7 @@ typedef struct {
 
 /* Philox4x32-10 (Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3", 2011). */
 INLINE PhiloxWords philox(PhiloxWords counter, u32 key_low, u32 key_high) {
-    UNROLL
-    for (int step = 0; step < 10; step++) {
+    UNROLL for (int step = 0; step < 10; step++) {
         u64 first = (u64)counter.x * 0xD2511F53u, second = (u64)counter.z * 0xCD9E8D57u;
         PhiloxWords next = {(u32)(second >> 32) ^ counter.y ^ key_low, (u32)second,
                             (u32)(first >> 32) ^ counter.w ^ key_high, (u32)first};

@@ -9,4 +9,7 @@
 #define DTYPE_E5M2 5
 #define DTYPE_BOOL 6
 
+#define DTYPE_IS_HALF(dtype) ((dtype) == DTYPE_F16 || (dtype) == DTYPE_BF16)
+#define DTYPE_IS_FP8(dtype) ((dtype) == DTYPE_E4M3 || (dtype) == DTYPE_E5M2)
+
 #endif

@@ -1,8 +1,10 @@
-/* Runs after dqdkdv: scales the sums of dQ and rounds them. If that had parts, a second launch does dK and dV. */
-#define MMA_CONVERT_DQ
+/* Runs after dqdkdv: scales the sums of dQ and rounds them. If that had splits, a second launch does dK and dV. */
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "mma/sums.h"
+
+STATIC_ASSERT(DIM_QK % 32 == 0 && DIM_QK <= 256, "unsupported head dim");
+STATIC_ASSERT(QUERIES == 32 || QUERIES == 64, "a step has 32 or 64 queries");
 
 /* A piece is the same chunk of two rows. */
 enum { CHUNKS = DIM_QK / 8, PIECES = QUERIES / 2 * CHUNKS };
@@ -21,8 +23,9 @@ INLINE void convert(Slab out, const float *sums, int rows, u32 terms, u32 apart,
         UNROLL for (int r = 0; r < 2; r++) {
             int row = 16 * band + upper + 8 * r;
             u32 four[4];
-            UNROLL for (int i = 0; i < 4; i++) four[i] =
-                pack_pair(values[8 * r + 2 * i] * factor, values[8 * r + 2 * i + 1] * factor);
+            UNROLL for (int i = 0; i < 4; i++) {
+                four[i] = pack_pair(values[8 * r + 2 * i] * factor, values[8 * r + 2 * i + 1] * factor);
+            }
             if (row < out.rows) chunk_store(slab_chunk(out, row, chunk), out.dim, four);
         }
     }
@@ -31,8 +34,8 @@ INLINE void convert(Slab out, const float *sums, int rows, u32 terms, u32 apart,
 /* Backwards, since what was added last is still in L2. */
 INLINE void convert_queries(const ConvertParams *p) {
     const Call *call = &p->call;
-    NO_UNROLL for (int ticket = (int)(work_tickets(&p->list) - 1 - block_index()); ticket >= 0;
-                   ticket -= (int)block_count()) {
+    NO_UNROLL for (int ticket = (int)(work_tickets(&p->list) - 1 - cta_index()); ticket >= 0;
+                   ticket -= (int)cta_count()) {
         Work work = work_of_ticket(call, &p->list, (u32)ticket);
         int row = work.rank * QUERIES, rows = min_int(work.q.length - row, QUERIES);
         convert(slab_of(&call->dq, work.sequence, work.q, row, work.head, call->dim_qk),
@@ -42,21 +45,20 @@ INLINE void convert_queries(const ConvertParams *p) {
 
 INLINE void convert_keys(const ConvertParams *p) {
     const Call *call = &p->call;
-    u32 tiles = (u32)p->list.tile_size / QUERIES, ticket = block_index() / (2 * tiles),
-        tile = block_index() % (2 * tiles);
+    u32 tiles = (u32)p->list.tile_size / QUERIES, ticket = cta_index() / (2 * tiles), tile = cta_index() % (2 * tiles);
     if (ticket >= work_tickets(&p->list)) return;
     Work work = work_of_ticket(call, &p->list, ticket);
     int is_dv = tile >= tiles, block = p->last_keys_first ? work.tiles - 1 - work.rank : work.rank;
     int key = block * p->list.tile_size + (int)(tile % tiles) * QUERIES;
     Slab out = slab_of(is_dv ? &call->dv : &call->dk, work.sequence, work.kv, key, work.head,
                        is_dv ? call->dim_v : call->dim_qk);
-    convert(out, p->sums + ((u64)ticket * p->parts * 2 * tiles + tile) * SUM_FLOATS, QUERIES, p->parts,
+    convert(out, p->sums + ((u64)ticket * p->splits * 2 * tiles + tile) * SUM_FLOATS, QUERIES, p->splits,
             2 * tiles * SUM_FLOATS, is_dv ? call->dropout.keep_scale : call->scale);
 }
 
 KERNEL(regard_mma_convert_dq, CONVERT_THREADS, 8, ConvertParams) {
     wait_for_previous_kernel();
-    if (params.parts)
+    if (params.splits)
         convert_keys(&params);
     else
         convert_queries(&params);

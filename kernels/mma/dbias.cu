@@ -2,11 +2,12 @@
  *
  * A block owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
  * order, so it needs no workspace and no atomics, and its bits never vary. Each warp has 16 of the tile's queries. */
-#define MMA_DBIAS
 #include "math/fault.h"
 #include "mma/matrix.h"
 #include "mma/spec.h"
-#include "tile/scores.h"
+#include "score/hook.h"
+
+STATIC_ASSERT((SCORES & SCORE_BIAS) != 0, "dBias needs a bias");
 
 enum { TILE = DBIAS_TILE, SCORES_EACH = TILE / 2, PANEL = 64, PITCH = TILE + 1 };
 
@@ -40,7 +41,7 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
         load_panel(3, slab_of(&call->v, at->sequence, at->kv, at->key, kv_head, call->dim_v), column);
         copy_commit();
         COPY_WAIT(0);
-        sync_block();
+        sync_cta();
         UNROLL for (int k = 0; k < PANEL / 16; k++) {
             u32 a[4];
             fragment_load(a, panel(0), warp_row(), k);
@@ -48,7 +49,7 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
             fragment_load(a, panel(2), warp_row(), k);
             multiply_across(dp, TILE, a, 1, panel(3), 0, k);
         }
-        sync_block();
+        sync_cta();
     }
 }
 
@@ -112,8 +113,9 @@ INLINE void add_sequence(float *sums, const DbiasParams *p, Place own, int seque
     NO_UNROLL for (at.row = max_int(rows.begin, seeing.begin / TILE * TILE); at.row < rows.end; at.row += TILE) {
         Range seen = band_keys(band, at.row, at.row + TILE);
         int end = min_int(keys.end, seen.end);
-        NO_UNROLL for (at.key = max_int(keys.begin, seen.begin / TILE * TILE); at.key < end; at.key += TILE)
+        NO_UNROLL for (at.key = max_int(keys.begin, seen.begin / TILE * TILE); at.key < end; at.key += TILE) {
             NO_UNROLL for (at.head = heads.begin; at.head < heads.end; at.head++) add_tile(sums, p, &at, band, dropout);
+        }
     }
 }
 
@@ -124,16 +126,17 @@ INLINE void fold(float *tile, u32 across, u32 along) {
         for (u32 i = 0; i < TILE; i++) sum += own[i * along];
         *own = sum;
     }
-    sync_block();
+    sync_cta();
 }
 
 INLINE void store_tile(const float *sums, const Call *call, Place own) {
     const View *out = &call->d_bias;
     float *tile = (float *)shared_memory();
     ScorePlace place = {warp_row(), 0, TILE, 0, (int)own_lane()};
-    UNROLL for (int i = 0; i < SCORES_EACH; i++) tile[query_of_score(place, i) * PITCH + key_of_score(place, i)] =
-        sums[i];
-    sync_block();
+    UNROLL for (int i = 0; i < SCORES_EACH; i++) {
+        tile[query_of_score(place, i) * PITCH + key_of_score(place, i)] = sums[i];
+    }
+    sync_cta();
     if (!out->token) fold(tile, 1, PITCH);
     if (!out->dim) fold(tile, PITCH, 1);
 
@@ -150,11 +153,11 @@ INLINE void store_tile(const float *sums, const Call *call, Place own) {
 
 KERNEL(regard_mma_dbias, DBIAS_THREADS, 3, DbiasParams) {
     const Call *call = &params.call;
-    u32 rows = block_index() / params.key_tiles, heads = rows / params.query_tiles;
+    u32 rows = cta_index() / params.key_tiles, heads = rows / params.query_tiles;
     Place own = {(int)(heads / params.heads),
                  (int)(heads % params.heads),
                  (int)(rows % params.query_tiles) * TILE,
-                 (int)(block_index() % params.key_tiles) * TILE,
+                 (int)(cta_index() % params.key_tiles) * TILE,
                  {0, 0},
                  {0, 0}};
     Dropout dropout = call_dropout(call);

@@ -15,12 +15,18 @@
  *
  * Determinism. A counter for each tile of sums lets the key blocks add in ascending order. An item waits only for
  * tickets drawn before its own. */
-#define MMA_DQDKDV
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "mma/sums.h"
-#include "tile/runs.h"
-#include "tile/scores.h"
+#include "score/hook.h"
+#include "sum/runs.h"
+
+STATIC_ASSERT(DIM_QK % 32 == 0 && DIM_QK <= 256 && DIM_V % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
+STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
+STATIC_ASSERT(PAIR_KEYS % 16 == 0 && PAIR_KEYS * DIM_QK <= 4096, "a warp's rows of dK must fit in its registers");
+STATIC_ASSERT(DQDKDV_SHARED(DIM_QK, DIM_V, (DQDKDV_PAIRS * PAIR_KEYS), QUERIES, STAGES) <= MMA_SHARED_LIMIT,
+              "too much shared memory");
+STATIC_ASSERT(QUERIES == 32 || QUERIES == 64, "a step has 32 or 64 queries");
 
 enum { MAKES_DV, MAKES_DK }; /* a warp's role */
 
@@ -191,8 +197,9 @@ INLINE void finish_loads(void) {
 
 /* A thread's scores of one tile of keys lie in PART / 4 columns. */
 INLINE void load_columns(float *columns, u32 stats, int part) {
-    UNROLL for (int i = 0; i < PART / 16; i++)
+    UNROLL for (int i = 0; i < PART / 16; i++) {
         shared_load_floats(&columns[4 * i], stats + (u32)(4 * PART * part + 64 * i) + own_lane() % 4 * 16);
+    }
 }
 
 INLINE void hold(Warp *w, Matrix m, int k) {
@@ -214,8 +221,9 @@ INLINE void multiply_held(float *s, Warp *w, int role, Matrix m, int part) {
 }
 
 INLINE void add_gradient(Warp *w, u32 weights[][4 * TILES], Matrix m, int part) {
-    UNROLL for (int k = 0; k < PART / 16; k++)
+    UNROLL for (int k = 0; k < PART / 16; k++) {
         multiply_down(w->gradient, m.dim, weights[k], TILES, m, part * PART + 16 * k, 0);
+    }
 }
 
 /* Turns logits, less their scale, into P. */
@@ -223,15 +231,17 @@ INLINE void exponentiate(float *s, float scale, u32 stats, int part, int large) 
     float lse[PART / 4];
     load_columns(lse, stats, part);
     if (large) {
-        UNROLL for (int i = 0; i < TILES * PART / 2; i++) s[i] =
-            multiply_rounded(s[i], scale) - lse[column_of(i % (PART / 2))];
+        UNROLL for (int i = 0; i < TILES * PART / 2; i++) {
+            s[i] = multiply_rounded(s[i], scale) - lse[column_of(i % (PART / 2))];
+        }
         const LargeRows *rows = large_rows_of((const char *)shared_memory() + (stats - shared_at(0)), QUERIES);
         int first = PART * part + 2 * (int)(thread_index_anew() % 4);
         UNROLL for (int j = 0; j < PART / 4; j++) lse[j] = excess_of(rows, first + j / 2 * 8 + j % 2);
         scale = 1;
     }
-    UNROLL for (int i = 0; i < TILES * PART / 2; i++) s[i] =
-        fast_exp2(multiply_add(s[i], scale * LOG2_E, -lse[column_of(i % (PART / 2))]));
+    UNROLL for (int i = 0; i < TILES * PART / 2; i++) {
+        s[i] = fast_exp2(multiply_add(s[i], scale * LOG2_E, -lse[column_of(i % (PART / 2))]));
+    }
 }
 
 /* The dK warp gets P times the cap's slope, negated where dropout drops it. */
@@ -258,8 +268,10 @@ INLINE void add_to_dv(Warp *w, const Call *call, u32 turn, int part, int steady)
         make_logits(&p[t * PART / 2], &s[t * PART / 2], call, &head, place);
     }
     exponentiate(p, logit_scale(call), stats_of(turn), part, !steady && w->large);
-    if (!steady && !band_covers(w->band, row, PART, key, PAIR_KEYS)) UNROLL
-        for (int t = 0; t < TILES; t++) mask_queries(&p[t * PART / 2], PART, w->band, key + 16 * t, row, lane, 0);
+    if (!steady && !band_covers(w->band, row, PART, key, PAIR_KEYS)) {
+        UNROLL for (int t = 0; t < TILES; t++)
+            mask_queries(&p[t * PART / 2], PART, w->band, key + 16 * t, row, lane, 0);
+    }
 
     UNROLL for (int t = 0; t < TILES; t++) {
         ScorePlace place = {row, key + 16 * t, PART, 1, lane};
@@ -282,9 +294,10 @@ INLINE void add_to_dk(Warp *w, const Call *call, u32 turn, int part) {
     multiply_held(dp, w, MAKES_DK, ograds(turn), part);
     load_columns(delta, stats_of(turn) + 4 * QUERIES, part);
     barrier_sync(PAIR_BARRIERS + w->pair * PARTS + part, 64);
-    UNROLL for (int n = 0; n < TILES * PART / 16; n++)
+    UNROLL for (int n = 0; n < TILES * PART / 16; n++) {
         load_matrices(&ds[n / TILES][n % TILES * 4],
                       weights_of(turn, w->pair * TILES + n % TILES, part * PART / 16 + n / TILES) + 16 * own_lane());
+    }
     UNROLL for (int n = 0; n < TILES * PART / 16; n++) {
         int t = n % TILES, k = n / TILES;
         u32 *four = &ds[k][4 * t];
@@ -295,15 +308,18 @@ INLINE void add_to_dk(Warp *w, const Call *call, u32 turn, int part) {
         }
     }
     add_gradient(w, ds, queries(turn), part);
-    UNROLL for (int n = 0; n < TILES * PART / 16; n++) weights_store(
-        weights_of(turn, w->pair * TILES + n % TILES, part * PART / 16 + n / TILES), &ds[n / TILES][n % TILES * 4]);
+    UNROLL for (int n = 0; n < TILES * PART / 16; n++) {
+        weights_store(weights_of(turn, w->pair * TILES + n % TILES, part * PART / 16 + n / TILES),
+                      &ds[n / TILES][n % TILES * 4]);
+    }
 }
 
 /* For a step that does not see the pair's keys. */
 INLINE void clear_weights(const Warp *w, u32 turn) {
     float zeros[4] = {0, 0, 0, 0};
-    UNROLL for (u32 i = 0; i < TILES * QUERIES / 16; i++)
+    UNROLL for (u32 i = 0; i < TILES * QUERIES / 16; i++) {
         shared_store_floats(weights_of(turn, w->pair * TILES, 0) + i * FRAGMENT_BYTES + 16 * own_lane(), zeros);
+    }
 }
 
 /* ---- dQ, of the step before `turn` ---- */
@@ -324,8 +340,9 @@ INLINE void make_dq(float *dq, const Warp *w, const DqdkdvParams *p, u32 turn, i
         if (!steady && (half ? seen.end <= w->key + KEYS / 2 : seen.begin >= w->key + KEYS / 2)) continue;
         UNROLL for (int k = half * KEYS / 32; k < (half + 1) * KEYS / 32; k++) {
             u32 ds[4 * DQ_TILES];
-            UNROLL for (int t = 0; t < DQ_TILES; t++)
+            UNROLL for (int t = 0; t < DQ_TILES; t++) {
                 weights_load_transposed(&ds[4 * t], weights_of(turn - 1, k, dq_tile(w) + t));
+            }
             multiply_down(dq, DQ_COLUMNS, ds, DQ_TILES, keys(), 16 * k, dq_column(w) / 16);
         }
     }
@@ -340,11 +357,13 @@ INLINE void send_dq(const float *dq, const Warp *w, const DqdkdvParams *p, int s
         float *first_row = p->sums + (entry + (u32)row) * DIM_QK;
         const float *own = &dq[t * DQ_COLUMNS / 2];
         if (steady || row + 16 <= rows) {
-            UNROLL for (int i = 0; i < DQ_COLUMNS / 8; i++)
+            UNROLL for (int i = 0; i < DQ_COLUMNS / 8; i++) {
                 patch_add(first_row + (u32)(16 * dq_column(w) + i * PATCH_FLOATS), &own[4 * i]);
+            }
         } else if (row < rows) {
-            UNROLL for (int i = 0; i < DQ_COLUMNS / 8; i++)
+            UNROLL for (int i = 0; i < DQ_COLUMNS / 8; i++) {
                 last_rows_add(first_row, rows - row, dq_column(w) + 8 * i, &own[4 * i]);
+            }
             sync_warp();
         }
     }
@@ -471,14 +490,15 @@ INLINE void describe_steps(Warp *w, const Call *call) {
 INLINE int take_item(Warp *w, const DqdkdvParams *p, int role, u32 ticket) {
     const Call *call = &p->call;
     const Work *work = &w->work;
-    u32 block = ticket / p->parts, part = ticket % p->parts;
+    u32 block = ticket / p->splits, part = ticket % p->splits;
     if (block >= work_tickets(&p->list)) return 0;
     w->work = uniform_work(work_of_ticket(call, &p->list, block));
     w->band = band_make(call->window, work->q.length, work->kv.length);
     w->key = KEYS * (p->last_keys_first ? work->tiles - 1 - work->rank : work->rank);
     matrix_load(keys(), slab_of(&call->k, work->sequence, work->kv, w->key, work->head, call->dim_qk), THREADS);
     matrix_load(values(), slab_of(&call->v, work->sequence, work->kv, w->key, work->head, call->dim_v), THREADS);
-    u32 each = (u32)call->group / p->parts, larger = (u32)call->group % p->parts; /* so many parts have one head more */
+    u32 each = (u32)call->group / p->splits,
+        larger = (u32)call->group % p->splits; /* so many splits have one head more */
     w->head = warp_uniform(work->head * call->group + (int)(part * each) + min_int((int)part, (int)larger));
     w->heads = warp_uniform((int)each + (part < larger));
     describe_steps(w, call);
@@ -492,8 +512,9 @@ INLINE void write_record(const Warp *w, const DqdkdvParams *p, int role) {
     int dim = role == MAKES_DV ? DIM_V : DIM_QK;
     u64 half = 2 * (u64)shared_load_word(shared_at(TICKET_AT)) + (role == MAKES_DV);
     float *own = p->records + (half * KEYS + (u32)(w->pair * PAIR_KEYS)) * DIM_QK;
-    UNROLL for (int i = 0; i < TILES * dim / 8; i++)
+    UNROLL for (int i = 0; i < TILES * dim / 8; i++) {
         patch_store(own + (u32)((i / (dim / 8) * (DIM_QK / 8) + i % (dim / 8)) * PATCH_FLOATS), &w->gradient[4 * i]);
+    }
 }
 
 /* Returns the next ticket. */
@@ -501,24 +522,24 @@ INLINE u32 run_item(Warp *w, const DqdkdvParams *p, Carried *carry, int role) {
     int count = TILES * (role == MAKES_DV ? DIM_V : DIM_QK) / 2;
     floats_clear(w->gradient, TILES * DIM_QK / 2);
     finish_loads();
-    UNROLL for (int k = 0; k < (role == MAKES_DV ? HELD_OF_K : HELD_OF_V + ASIDE) / 16; k++)
+    UNROLL for (int k = 0; k < (role == MAKES_DV ? HELD_OF_K : HELD_OF_V + ASIDE) / 16; k++) {
         hold(w, role == MAKES_DV ? keys() : values(), k);
+    }
     UNROLL for (int t = 0; role == MAKES_DK && ASIDE && t < TILES; t++) {
         weights_store(aside_of(w, t), &w->held[DIM_V / 16 - 1][4 * t]);
     }
 
     u32 turn = 0, added = 0;
     NO_UNROLL while (turn < (u32)w->steps) {
-        NO_UNROLL do {
+        NO_UNROLL
+        do {
             begin_turn(w, p, role, turn, added);
             added = w->tile_before;
             take_turn(w, p, role, turn);
-        }
-        while (++turn < (u32)w->steps && turn % (RUN_TERMS / QUERIES))
-            ;
+        } while (++turn < (u32)w->steps && turn % (RUN_TERMS / QUERIES));
         end_steps(carry, w->gradient, count, turn, QUERIES, turn == (u32)w->steps);
     }
-    if (p->parts > 1) write_record(w, p, role);
+    if (p->splits > 1) write_record(w, p, role);
     u32 drawn = role == MAKES_DV ? draw_ticket(p) : 0;
     begin_turn(w, p, role, turn, added);
     if (shares_dq(role) && turn > 0) add_to_dq(w, p, turn, 0);
@@ -536,16 +557,17 @@ INLINE void run_role(Warp *w, const DqdkdvParams *p, Carried *carry, int role, u
         Slab out = slab_of(role == MAKES_DV ? &call->dv : &call->dk, w->work.sequence, w->work.kv,
                            w->key + w->pair * PAIR_KEYS, w->work.head, role == MAKES_DV ? call->dim_v : call->dim_qk);
         more = take_item(w, p, role, ticket);
-        if (p->parts > 1) continue;
-        UNROLL for (int t = 0; t < TILES; t++)
+        if (p->splits > 1) continue;
+        UNROLL for (int t = 0; t < TILES; t++) {
             accumulator_write(slab_from(out, 16 * t, 0), shared_at(BOXES_AT + (u32)w->warp * MMA_BOX_BYTES),
                               &w->gradient[t * dim / 2], dim, factors);
+        }
     }
 }
 
 KERNEL(regard_mma_dqdkdv, THREADS, 1, DqdkdvParams) {
     Warp warp, *w = &warp;
-    Carried carry[CARRY_PIECES(TILES * DIM_QK / 2)];
+    Carried carry[CARRY_PIECES(TILES * DIM_QK / 2, CARRY_STAGED)];
     wait_for_previous_kernel();
     let_next_kernel_start();
     u32 ticket = share_ticket(draw_ticket(&params));

@@ -5,11 +5,18 @@
  * during this block's products. With one, V loads during Q K^T, and the next K during P V.
  *
  * Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling. */
-#define MMA_FORWARD
 #include "mma/matrix.h"
 #include "mma/spec.h"
-#include "tile/rows_carry.h"
-#include "tile/scores.h"
+#include "score/hook.h"
+#include "sum/rows_carry.h"
+
+STATIC_ASSERT(DIM_QK % 32 == 0 && DIM_QK <= 256 && DIM_V % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
+STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
+STATIC_ASSERT((WARP_ROWS == 16 || WARP_ROWS == 32) && WARP_ROWS * DIM_V <= 4096,
+              "a warp's rows of o must fit in its registers");
+STATIC_ASSERT(BLOCK_N % 32 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
+STATIC_ASSERT(MMA_FORWARD_SHARED(DIM_QK, DIM_V, WARP_ROWS, BLOCK_N, STAGES) <= MMA_SHARED_LIMIT,
+              "too much shared memory");
 
 #define HEADROOM 11.0f /* in powers of two */
 
@@ -20,8 +27,8 @@ enum {
     Q_BYTES = 2 * BLOCK_M * DIM_QK,
     K_BYTES = 2 * BLOCK_N * DIM_QK,
     STAGE_BYTES = 2 * BLOCK_N * (DIM_QK + DIM_V),
-    CARRY = ROWS_CARRY_PIECES(DIM_V / 2), /* of 16 rows */
-    SUMS = TILES * (DIM_V + BLOCK_N) / 2, /* registers for o and S */
+    CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE), /* of 16 rows; a staged one makes the main loop spill */
+    SUMS = TILES * (DIM_V + BLOCK_N) / 2,                 /* registers for o and S */
     HOLDS_Q = SUMS + TILES * DIM_QK / 4 <= (SCORES ? 160 : 184),
     BLOCKS = SUMS + TILES * DIM_QK / 4 <= (SCORES ? 88 : 120) ? 3 : 2
 };
@@ -121,12 +128,14 @@ INLINE void make_scores(Warp *w, const Call *call) {
         if (!HOLDS_Q) take_queries(w, k);
         multiply_across(w->s, BLOCK_N, w->q[k], TILES, keys(w->stage), 0, k);
     }
-    UNROLL for (int t = 0; t < TILES; t++)
+    UNROLL for (int t = 0; t < TILES; t++) {
         make_logits(scores_of(w, t), scores_of(w, t), call, &w->head, place_of(w, t));
+    }
     if (band_covers(w->band, w->row, WARP_ROWS, w->key, BLOCK_N)) return;
     int lane = (int)(thread_index_anew() % 32);
-    UNROLL for (int t = 0; t < TILES; t++)
+    UNROLL for (int t = 0; t < TILES; t++) {
         mask_keys(scores_of(w, t), BLOCK_N, w->band, w->row + 16 * t, w->key, lane, MINUS_INFINITY);
+    }
 }
 
 /* The references are rarely needed, so a quad keeps one in each lane. */
@@ -148,9 +157,10 @@ INLINE void keep_rows(Warp *w, int t, const Rows *rows) {
 
 INLINE int outgrows_reference(Warp *w) {
     int outgrows = w->large;
-    UNROLL for (int i = 0; i < 2 * TILES; i++) outgrows |=
-        multiply_add(largest_own_score(scores_of(w, i / 2), BLOCK_N, i % 2), w->gain, w->shifts[i]) >
-        HEADROOM - P_SHIFT;
+    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+        outgrows |= multiply_add(largest_own_score(scores_of(w, i / 2), BLOCK_N, i % 2), w->gain, w->shifts[i]) >
+                    HEADROOM - P_SHIFT;
+    }
     return warp_any(outgrows);
 }
 
@@ -166,11 +176,13 @@ INLINE void raise_reference(Warp *w, float scale) {
     w->large = warp_any(large);
     w->gain = w->large ? LOG2_E : scale * LOG2_E;
     UNROLL for (int t = 0; t < TILES; t++) keep_rows(w, t, &rows[t]);
-    UNROLL for (int i = 0; i < 2 * TILES; i++) w->shifts[i] =
-        multiply_add(w->large ? 0 : rows[i / 2].top[i % 2], -LOG2_E, -P_SHIFT);
+    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+        w->shifts[i] = multiply_add(w->large ? 0 : rows[i / 2].top[i % 2], -LOG2_E, -P_SHIFT);
+    }
     if (!w->large) return;
-    UNROLL for (int i = 0; i < TILES * BLOCK_N / 2; i++) w->s[i] =
-        multiply_rounded(w->s[i], scale) - rows[i / (BLOCK_N / 2)].top[i / 2 % 2];
+    UNROLL for (int i = 0; i < TILES * BLOCK_N / 2; i++) {
+        w->s[i] = multiply_rounded(w->s[i], scale) - rows[i / (BLOCK_N / 2)].top[i / 2 % 2];
+    }
 }
 
 /* P of the k-th 16 keys of tile t. sums[2] are the block's own, since the rows' would drift over so many terms. */
@@ -210,7 +222,8 @@ INLINE void attend(Warp *w, const MmaForwardParams *p) {
 INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
     UNROLL for (int t = 0; t < TILES; t++) {
         Rows rows = rows_of(w, t);
-        rows_carry_add(&carry[t * CARRY], rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2, is_first, is_last);
+        rows_carry_add(&carry[t * CARRY], CARRY_IN_PLACE, rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2,
+                       is_first, is_last);
         keep_rows(w, t, &rows);
     }
     w->large = 1;
@@ -220,12 +233,11 @@ INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
 INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
     Carried carry[TILES * CARRY];
     for (int is_first = 1;; is_first = 0) {
-        NO_UNROLL do {
+        NO_UNROLL
+        do {
             attend(w, p);
             advance(w);
-        }
-        while ((w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N))
-            ;
+        } while ((w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N));
         if (USUALLY(w->key >= end)) {
             if (!is_first) end_run(w, carry, 0, 1);
             return;
@@ -269,8 +281,9 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     w->dropout = call_dropout(call);
     finish_loads();
     if (!MAKES_LOGITS && p->q_factor != 1) multiply_queries(w, p->q_factor);
-    if (HOLDS_Q) UNROLL
-        for (int k = 0; k < DIM_QK / 16; k++) take_queries(w, k);
+    if (HOLDS_Q) {
+        UNROLL for (int k = 0; k < DIM_QK / 16; k++) take_queries(w, k);
+    }
 
     Range own = band_keys(w->band, w->row, w->row + WARP_ROWS);
     if (w->row < w->band.rows && own.begin < own.end) {
@@ -307,12 +320,12 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
 
 KERNEL(regard_mma_forward, THREADS, BLOCKS, MmaForwardParams) {
     wait_for_previous_kernel();
-    u32 ticket = block_index();
+    u32 ticket = cta_index();
     if (ticket >= work_tickets(&params.list)) return;
     for (;;) {
         take_ticket(&params, ticket);
-        ticket += block_count();
+        ticket += cta_count();
         if (USUALLY(ticket >= work_tickets(&params.list))) return;
-        sync_block();
+        sync_cta();
     }
 }

@@ -6,12 +6,13 @@
  *
  * The FP8 tensor cores may keep as few as 13 bits, so they add up only one block's P V. The blocks are added in fp32.
  */
-#define MMA_FORWARD_FP8
-#define STRIDED 0
-#include "tile/fp8_rows.h"
-
 #include "mma/matrix.h"
 #include "mma/spec.h"
+#include "score/softmax_fp8.h"
+
+STATIC_ASSERT(DIM_QK % 64 == 0 && DIM_QK <= 256 && DIM_V % 64 == 0 && DIM_V <= 256, "unsupported head dim");
+STATIC_ASSERT(BLOCK_N % 32 == 0 && BLOCK_N <= 128, "a product takes 32 keys, and a row's mask must fit in one word");
+STATIC_ASSERT(MMA_FP8_SHARED(DIM_QK, DIM_V, BLOCK_N) <= MMA_SHARED_LIMIT, "too much shared memory");
 
 enum { Q_BYTES = MMA_FP8_ROWS * DIM_QK, K_BYTES = BLOCK_N * DIM_QK, STAGE_BYTES = BLOCK_N * (DIM_QK + DIM_V) };
 
@@ -129,19 +130,19 @@ INLINE void run_tile(Warp *w, const Call *call, const Work *work, int kv_head, R
     load_block(0, &k, &v);
 
     Range own = band_keys(w->band, w->row, w->row + 16);
-    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2)];
+    Carried carry[ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE)];
     u32 stage = 0;
     for (int key = seen.begin;;) {
         int stop = min_int(key + RUN_KEYS(BLOCK_N), seen.end);
         NO_UNROLL for (; key < stop; key += BLOCK_N, stage ^= 1) {
             COPY_WAIT(0);
-            sync_block();
+            sync_cta();
             if (key + BLOCK_N < seen.end) load_block(stage ^ 1, &k, &v);
             if (w->row < w->band.rows && key < own.end && key + BLOCK_N > own.begin) attend(w, call, key, stage);
         }
         int is_first = stop - seen.begin <= RUN_KEYS(BLOCK_N), is_last = stop == seen.end;
         if (USUALLY(is_first && is_last)) return;
-        rows_carry_add(carry, w->rows.top, w->rows.sum, 2, w->o, DIM_V / 2, is_first, is_last);
+        rows_carry_add(carry, CARRY_IN_PLACE, w->rows.top, w->rows.sum, 2, w->o, DIM_V / 2, is_first, is_last);
         if (is_last) return;
         begin_run(w);
     }
@@ -180,12 +181,12 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
 
 KERNEL(regard_mma_forward_fp8, MMA_FP8_THREADS, HAS_FP8_MMA &&DIM_QK == 64 ? 2 : 1, MmaForwardParams) {
     wait_for_previous_kernel();
-    u32 ticket = block_index();
+    u32 ticket = cta_index();
     if (ticket >= work_tickets(&params.list)) return;
     for (;;) {
         take_ticket(&params, ticket);
-        ticket += block_count();
+        ticket += cta_count();
         if (USUALLY(ticket >= work_tickets(&params.list))) return;
-        sync_block();
+        sync_cta();
     }
 }

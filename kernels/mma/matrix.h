@@ -7,7 +7,7 @@
 #define MMA_MATRIX_H
 
 #include "ptx/ptx.h"
-#include "tile/work.h"
+#include "work/tickets.h"
 
 typedef struct {
     u32 address;
@@ -75,8 +75,9 @@ INLINE void chunk_load(u32 to, const char *from, i64 stride, int valid) {
         copy_async(to, from, valid);
     } else {
         u32 four[4] = {0, 0, 0, 0};
-        if (valid) UNROLL
-            for (int i = 0; i < 8; i++) four[i / 2] |= (u32)(*(const u16 *)(from + i * stride)) << i % 2 * 16;
+        if (valid) {
+            UNROLL for (int i = 0; i < 8; i++) four[i / 2] |= (u32)(*(const u16 *)(from + i * stride)) << i % 2 * 16;
+        }
         float bits[4] = {float_of_bits(four[0]), float_of_bits(four[1]), float_of_bits(four[2]),
                          float_of_bits(four[3])};
         shared_store_floats(to, bits);
@@ -87,7 +88,7 @@ INLINE void chunk_store(char *to, i64 stride, const u32 *four) {
     if (!STRIDED) {
         global_store_words(to, four);
     } else {
-        UNROLL for (int i = 0; i < 8; i++) * (u16 *)(to + i * stride) = (u16)(four[i / 2] >> i % 2 * 16);
+        UNROLL for (int i = 0; i < 8; i++) { *(u16 *)(to + i * stride) = (u16)(four[i / 2] >> i % 2 * 16); }
     }
 }
 
@@ -114,9 +115,10 @@ INLINE void matrix_load_next(Matrix m, Slab *own, int threads) {
     u32 offset = chunk_offset(m, (u32)row, (u32)own_chunk(m));
     UNROLL_COPIES for (int down = 0; down < m.rows; down += threads / n) {
         if (down + threads / n > m.rows && row + down >= m.rows) break;
-        UNROLL_COPIES for (int across = 0; across < m.dim / 8; across += n)
+        UNROLL_COPIES for (int across = 0; across < m.dim / 8; across += n) {
             chunk_load(chunk_address(m, offset, (u32)down, (u32)across), slab_chunk(*own, 0, across), own->dim,
                        own->rows > 0 && own->columns > 8 * across);
+        }
         *own = slab_from(*own, threads / n, 0);
     }
 }
@@ -142,8 +144,9 @@ INLINE void quarters_store(Matrix m, u32 row, u32 chunk, const u32 *four, int in
                    four);
 #else
     u32 offset = chunk_offset(m, lane / 4, 0) + lane % 4 * 4;
-    UNROLL for (u32 i = 0; i < 4; i++)
+    UNROLL for (u32 i = 0; i < 4; i++) {
         shared_store_word(chunk_address(m, offset, row + i % 2 * down, chunk + (i >> shift)), four[i]);
+    }
 #endif
 }
 
@@ -173,8 +176,9 @@ INLINE void accumulator_write(Slab slab, u32 box_address, const float *values, i
             UNROLL for (int chunk = 0; chunk < box.dim / 8; chunk += 4) {
                 const float *own = &values[column / 2 + 4 * chunk + 2 * r];
                 u32 four[4];
-                UNROLL for (int i = 0; i < 4; i++) four[i] =
-                    pack_pair(own[4 * i] * factors[r], own[4 * i + 1] * factors[r]);
+                UNROLL for (int i = 0; i < 4; i++) {
+                    four[i] = pack_pair(own[4 * i] * factors[r], own[4 * i + 1] * factors[r]);
+                }
                 quarters_store(box, 0, (u32)chunk, four, 1);
             }
             sync_warp();

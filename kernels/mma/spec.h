@@ -1,13 +1,12 @@
 /* Constants and parameters of the mma kernels. The host includes this too.
  *
  * Every variant fits sm_120's shared memory, the smallest of any chip, so all chips run the same ones. A head dim is
- * padded with zeros to its compiled width, a multiple of 32. All kernels take DTYPE, and STRIDED if some tensor cannot
- * be moved 16 bytes at a time; those that make scores take SCORES. */
+ * padded with zeros to its compiled width, a multiple of 32. All kernels take MMA_DTYPE, and STRIDED if some tensor
+ * cannot be moved 16 bytes at a time; those that make scores take SCORES. */
 #ifndef MMA_SPEC_H
 #define MMA_SPEC_H
 
-#include "tile/fp8.h"
-#include "tile/spec.h"
+#include "score/spec.h"
 
 #define MMA_SHARED_LIMIT (99 * 1024)
 #define MMA_BOX_BYTES 1024 /* through which a warp writes its results */
@@ -67,9 +66,9 @@ typedef struct {
     int last_keys_first; /* the last keys are seen by the most rows; never when deterministic */
     int by_head;         /* an item walks down its tiles once for each head, and not through the heads at each tile */
 
-    /* A key block with its group's heads cut into several parts makes as many items, with adjacent tickets. Each then
+    /* A key block with its group's heads cut into several splits makes as many items, with adjacent tickets. Each then
      * leaves a record: dK and dV before their scales, each DIM_QK wide and laid out like the sums. */
-    u32 parts;
+    u32 splits;
     float *records;
 } DqdkdvParams;
 
@@ -81,7 +80,7 @@ typedef struct {
     Call call;
     WorkList list;
     const float *sums;
-    u32 parts;           /* 0 for dQ. Else the list is of key blocks, and the sums are the records of dqdkdv. */
+    u32 splits;          /* 0 for dQ. Else the list is of key blocks, and the sums are the records of dqdkdv. */
     int last_keys_first; /* as there */
 } ConvertParams;
 
@@ -99,44 +98,5 @@ typedef struct {
     u32 stats_tiles;              /* of a sequence, without lengths */
     const u32 *first_query_tiles; /* with lengths */
 } DbiasParams;
-
-/* ---- What a variant must satisfy ---- */
-
-#if defined(MMA_FORWARD) || defined(MMA_DQDKDV)
-STATIC_ASSERT(DIM_QK % 32 == 0 && DIM_QK <= 256 && DIM_V % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
-STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
-#endif
-
-#ifdef MMA_FORWARD
-STATIC_ASSERT((WARP_ROWS == 16 || WARP_ROWS == 32) && WARP_ROWS * DIM_V <= 4096,
-              "a warp's rows of o must fit in its registers");
-STATIC_ASSERT(BLOCK_N % 32 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
-STATIC_ASSERT(MMA_FORWARD_SHARED(DIM_QK, DIM_V, WARP_ROWS, BLOCK_N, STAGES) <= MMA_SHARED_LIMIT,
-              "too much shared memory");
-#endif
-
-#ifdef MMA_FORWARD_FP8
-STATIC_ASSERT(DIM_QK % 64 == 0 && DIM_QK <= 256 && DIM_V % 64 == 0 && DIM_V <= 256, "unsupported head dim");
-STATIC_ASSERT(BLOCK_N % 32 == 0 && BLOCK_N <= 128, "a product takes 32 keys, and a row's mask must fit in one word");
-STATIC_ASSERT(MMA_FP8_SHARED(DIM_QK, DIM_V, BLOCK_N) <= MMA_SHARED_LIMIT, "too much shared memory");
-#endif
-
-#ifdef MMA_DQDKDV
-STATIC_ASSERT(PAIR_KEYS % 16 == 0 && PAIR_KEYS * DIM_QK <= 4096, "a warp's rows of dK must fit in its registers");
-STATIC_ASSERT(DQDKDV_SHARED(DIM_QK, DIM_V, (DQDKDV_PAIRS * PAIR_KEYS), QUERIES, STAGES) <= MMA_SHARED_LIMIT,
-              "too much shared memory");
-#endif
-
-#ifdef MMA_CONVERT_DQ
-STATIC_ASSERT(DIM_QK % 32 == 0 && DIM_QK <= 256, "unsupported head dim");
-#endif
-
-#if defined(MMA_DQDKDV) || defined(MMA_CONVERT_DQ)
-STATIC_ASSERT(QUERIES == 32 || QUERIES == 64, "a step has 32 or 64 queries");
-#endif
-
-#ifdef MMA_DBIAS
-STATIC_ASSERT((SCORES & SCORE_BIAS) != 0, "dBias needs a bias");
-#endif
 
 #endif

@@ -2,8 +2,8 @@
 #ifndef PTX_ARITHMETIC_H
 #define PTX_ARITHMETIC_H
 
-#include "math/dtypes.h"
 #include "math/language.h"
+#include "math/variant.h"
 
 INLINE float float_of_bits(u32 bits) { return __uint_as_float(bits); }
 INLINE u32 bits_of_float(float x) { return __float_as_uint(x); }
@@ -50,7 +50,7 @@ INLINE u32 low_bits(u32 n) {
 
 INLINE int leading_zeros(u32 x) { return __clz((int)x); }
 
-/* These two, whatever DTYPE is. */
+/* These three, whatever MMA_DTYPE is. */
 INLINE u32 pack_f16_pair(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
@@ -63,15 +63,17 @@ INLINE u32 pack_bf16_pair(float low, float high) {
     return pair;
 }
 
-#ifdef DTYPE
-#if DTYPE == DTYPE_F16
-#define PTX_ELEMENT "f16"
-
-INLINE float pair_low(u32 pair) {
+INLINE float f16_pair_low(u32 pair) {
     float x;
     asm("{ .reg .f16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low; }" : "=f"(x) : "r"(pair));
     return x;
 }
+
+#ifdef MMA_DTYPE
+#if MMA_DTYPE == DTYPE_F16
+#define PTX_ELEMENT "f16"
+
+INLINE float pair_low(u32 pair) { return f16_pair_low(pair); }
 
 INLINE float pair_high(u32 pair) {
     float x;

@@ -3,8 +3,8 @@
 #ifndef PTX_FP8_H
 #define PTX_FP8_H
 
-#include "math/dtypes.h"
 #include "math/language.h"
+#include "math/variant.h"
 
 /* Byte i of the result is the one that the i-th hex digit of `selector` names, from the right: 0 to 3 are those of
  * `low`, and 4 to 7 those of `high`. Every target has this. */
@@ -39,7 +39,7 @@ INLINE u32 pack_fp8_as(int dtype, float a, float b, float c, float d) {
 
 INLINE u32 pack_fp8(float a, float b, float c, float d) { return pack_fp8_as(FP8_DTYPE, a, b, c, d); }
 
-/* Gives two pairs of f16, whatever DTYPE is. They are exact. */
+/* Gives two pairs of f16, whatever MMA_DTYPE is. They are exact. */
 INLINE void unpack_fp8(u32 *pairs, u32 four) {
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
         "cvt.rn.f16x2." PTX_FP8 "x2 %0, low;\n"

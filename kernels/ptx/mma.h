@@ -4,7 +4,7 @@
 
 #include "ptx/arithmetic.h"
 
-#ifdef DTYPE
+#ifdef MMA_DTYPE
 /* d[16 x 8] += a[16 x 16] b[16 x 8]. With g = lane / 4 and c = 2 (lane % 4):
  *   d[i] is row g + 8 (i / 2), column c + i % 2;
  *   a[i] is row g + 8 (i % 2), columns c + 8 (i / 2) and the next;

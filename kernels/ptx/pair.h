@@ -12,7 +12,7 @@ INLINE u32 pair_rank(void) {
     return rank;
 }
 
-/* As sync_block, for every thread of both blocks. Warps must come whole. A block may touch the other's memory only
+/* As sync_cta, for every thread of both blocks. Warps must come whole. A block may touch the other's memory only
  * between two of these. */
 INLINE void sync_pair(void) {
     asm volatile("barrier.cluster.arrive.release.aligned;\n"

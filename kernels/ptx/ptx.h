@@ -1,7 +1,7 @@
 /* The hardware, one small function for each instruction. Kernels use no other assembly and no CUDA built-in, so a
  * second implementation of this folder runs them on a CPU.
  *
- * The compiler defines TARGET, the compute capability. DTYPE, if defined, is the 16-bit element type. */
+ * math/variant.h defines the target and the element types. */
 #ifndef PTX_PTX_H
 #define PTX_PTX_H
 

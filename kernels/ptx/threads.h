@@ -12,8 +12,8 @@
 
 /* Blocks and grids have one axis. */
 INLINE u32 thread_index(void) { return threadIdx.x; }
-INLINE u32 block_index(void) { return blockIdx.x; }
-INLINE u32 block_count(void) { return gridDim.x; }
+INLINE u32 cta_index(void) { return blockIdx.x; }
+INLINE u32 cta_count(void) { return gridDim.x; }
 
 /* The thread's index, but what is computed from it is computed here, not once before a loop and then kept in registers.
  */
@@ -24,7 +24,7 @@ INLINE u32 thread_index_anew(void) {
 }
 
 INLINE void sync_warp(void) { __syncwarp(); }
-INLINE void sync_block(void) { __syncthreads(); }
+INLINE void sync_cta(void) { __syncthreads(); }
 
 /* Named barriers 1 to 15. `threads` counts both those that wait and those that only arrive. */
 INLINE void barrier_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }

@@ -1,10 +1,10 @@
-/* The host side of tile/fp8.h, for every engine's forward with an FP8 q. The prologue zeroes out_amax. */
+/* The host side of io/fp8.h, for every engine's forward with an FP8 q. The prologue zeroes out_amax. */
 #ifndef RG_GPU_FP8_H
 #define RG_GPU_FP8_H
 
 #include "gpu/variant.h"
+#include "io/call.h"
 #include "problem/engine.h"
-#include "tile/fp8.h"
 
 enum { RG_FP8_FEATURES = RG_SINKS | RG_PADDED | RG_PACKED };
 

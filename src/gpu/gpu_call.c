@@ -2,9 +2,9 @@
 
 #include "cuda/cuda.h"
 #include "gpu/scores.h"
+#include "io/ragged.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
-#include "tile/ragged.h"
 
 View rg_gpu_view(const regard_tensor *tensor) {
     if (tensor->dtype == REGARD_ABSENT) return (View){0};
@@ -58,7 +58,7 @@ regard_status rg_check_tile_count(uint64_t count, const Call *c) {
 
 /* A box is `width` bytes wide. */
 static regard_status encode_ragged(const View *view, int heads, int dim, int element_bytes, int width, int rows,
-                                   int head_shift, TensorMap *map) {
+                                   int gqa_shift, TensorMap *map) {
     rg_map_shape shape = {
         .base = view->data,
         .element_bytes = element_bytes,
@@ -66,14 +66,14 @@ static regard_status encode_ragged(const View *view, int heads, int dim, int ele
         .sizes = {(uint64_t)dim, (uint64_t)heads, RAGGED_SIZE, RAGGED_SIZE, RAGGED_SIZE},
         .strides = {0, (uint64_t)view->head, (uint64_t)view->token, 1ull << RAGGED_LOW_SHIFT,
                     1ull << RAGGED_HIGH_SHIFT},
-        .box = {(uint32_t)(width / element_bytes), 1u << head_shift, (uint32_t)rows >> head_shift, 1, 1},
+        .box = {(uint32_t)(width / element_bytes), 1u << gqa_shift, (uint32_t)rows >> gqa_shift, 1, 1},
         .swizzle_bytes = width,
     };
     return rg_cuda_encode_map(&shape, map);
 }
 
-regard_status rg_ragged_map(const View *view, int heads, int dim, int rows, int head_shift, TensorMap *map) {
-    return encode_ragged(view, heads, dim, 2, 128, rows, head_shift, map);
+regard_status rg_ragged_map(const View *view, int heads, int dim, int rows, int gqa_shift, TensorMap *map) {
+    return encode_ragged(view, heads, dim, 2, 128, rows, gqa_shift, map);
 }
 
 regard_status rg_ragged_byte_map(const View *view, int heads, int bytes, int width, int rows, TensorMap *map) {

@@ -4,9 +4,9 @@
 
 #include <stdbool.h>
 
+#include "io/call.h"
 #include "math/tensor_map.h"
 #include "problem/call.h"
-#include "tile/call.h"
 
 View rg_gpu_view(const regard_tensor *tensor);
 HeadValues rg_gpu_head_values(regard_head_values values);
@@ -23,9 +23,9 @@ static inline bool rg_bounds_left_only(const regard_problem *p) {
     return p->window_right == BAND_UNBOUNDED && p->window_left < BAND_UNBOUNDED;
 }
 
-/* The map of tile/ragged.h over a 16-bit tensor, for swizzled boxes of 64 columns by `rows` rows, in which each token
- * has 2^head_shift heads. */
-regard_status rg_ragged_map(const View *view, int heads, int dim, int rows, int head_shift, TensorMap *map);
+/* The map of io/ragged.h over a 16-bit tensor, for swizzled boxes of 64 columns by `rows` rows, in which each token
+ * has 2^gqa_shift heads. */
+regard_status rg_ragged_map(const View *view, int heads, int dim, int rows, int gqa_shift, TensorMap *map);
 
 /* The same over rows of `bytes` bytes, for boxes that are `width` bytes wide, 64 or 128, and swizzled over that. */
 regard_status rg_ragged_byte_map(const View *view, int heads, int bytes, int width, int rows, TensorMap *map);

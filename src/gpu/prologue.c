@@ -20,11 +20,13 @@ static bool sum_sinks_block(const int *values, rg_block *block) {
 
 static const rg_choice tile_rows[] = {{32, "m32"}, {64, "m64"}, {128, "m128"}, {0, NULL}};
 static const rg_choice strided[] = {{0, ""}, {1, "strided"}, {0, NULL}};
-static const rg_axis ograd_axes[] = {{"DTYPE", rg_dtype_choices}, {"TILE_ROWS", tile_rows}, {"STRIDED", strided}};
+static const rg_choice any_scores[] = {{SCORE_ANY, ""}, {0, NULL}};
+static const rg_axis ograd_axes[] = {
+    {"IN_DTYPE", rg_dtype_choices}, {"TILE_ROWS", tile_rows}, {"STRIDED", strided}, {"SCORES", any_scores}};
 
-const rg_family rg_ograd_family = {"gpu", "ograd_dot_o", "tile/ograd_dot_o.cu", "regard_ograd_dot_o", 80,
-                                   0,     ograd_axes,    RG_COUNT(ograd_axes),  ograd_block};
-const rg_family rg_sum_sinks_family = {"gpu", "sum_sinks", "tile/sum_sinks.cu", "regard_sum_sinks", 80, 0,
+const rg_family rg_ograd_family = {"gpu", "ograd_dot_o", "score/ograd_dot_o.cu", "regard_ograd_dot_o", 80,
+                                   0,     ograd_axes,    RG_COUNT(ograd_axes),   ograd_block};
+const rg_family rg_sum_sinks_family = {"gpu", "sum_sinks", "score/sum_sinks.cu", "regard_sum_sinks", 80, 0,
                                        NULL,  0,           sum_sinks_block};
 
 /* ---- Plans ---- */
@@ -37,7 +39,7 @@ static void choose(const rg_facts *facts, rg_tiling tiling, rg_variant variants[
     bool schedules = facts->features & (RG_PADDED | RG_PACKED) || rg_is_fp8(facts->q_dtype);
     variants[SCHEDULE] = (rg_variant){schedules ? &rg_schedule_family : NULL, {0}};
     variants[OGRAD] = (rg_variant){backward ? &rg_ograd_family : NULL,
-                                   {facts->q_dtype, tiling.query_rows, facts->layout_class == RG_STRIDED}};
+                                   {facts->q_dtype, tiling.query_rows, facts->layout_class == RG_STRIDED, SCORE_ANY}};
     variants[SUM_SINKS] = (rg_variant){facts->features & RG_D_SINKS ? &rg_sum_sinks_family : NULL, {0}};
 }
 
@@ -83,7 +85,7 @@ void rg_work_lay_out(const rg_prologue *prologue, const rg_call *call, rg_arena 
     const regard_problem *p = &call->problem;
     int rows = prologue->tiling.query_rows;
     *work = (rg_work){.query_list = lay_out_list(p, false, rows, arena)};
-    work->query_list.heads >>= prologue->tiling.head_shift;
+    work->query_list.heads >>= prologue->tiling.gqa_shift;
     if (rg_has_lengths(p) || call->pass == RG_BACKWARD) work->ticket = rg_arena_take(arena, 1, sizeof(u32));
     if (rg_has_lengths(p)) work->first_query_tiles = rg_arena_take(arena, (uint64_t)p->batch, sizeof(u32));
     if (call->pass == RG_FORWARD) return;

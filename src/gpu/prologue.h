@@ -4,7 +4,7 @@
 
 #include "gpu/gpu_call.h"
 #include "gpu/variant.h"
-#include "tile/spec.h"
+#include "score/spec.h"
 
 extern const rg_family rg_ograd_family, rg_sum_sinks_family;
 
@@ -12,7 +12,7 @@ extern const rg_family rg_ograd_family, rg_sum_sinks_family;
 typedef struct {
     int query_rows; /* of a tile */
     int key_rows;   /* of a tile of the backward */
-    int head_shift; /* a tile of the forward has 2^head_shift query heads */
+    int gqa_shift;  /* a tile of the forward has 2^gqa_shift query heads */
 } rg_tiling;
 
 /* The part that lives in a plan. */

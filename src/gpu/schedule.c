@@ -4,7 +4,7 @@
 #include "problem/dtype.h"
 #include "problem/error.h"
 #include "problem/integers.h"
-#include "tile/schedule.h"
+#include "work/schedule.h"
 
 enum { FEW_THREADS = 2 * SCHEDULE_BUCKETS, MOST_FILL_THREADS = 1 << 17 };
 
@@ -14,7 +14,7 @@ static bool schedule_block(const int *values, rg_block *block) {
     return true;
 }
 
-const rg_family rg_schedule_family = {"gpu", "schedule", "tile/schedule.cu", "regard_schedule", 80, 0,
+const rg_family rg_schedule_family = {"gpu", "schedule", "work/schedule.cu", "regard_schedule", 80, 0,
                                       NULL,  0,          schedule_block};
 
 static void add_padding(ScheduleParams *params, const regard_tensor *tensor, View view, bool on_keys, int heads,

@@ -1,9 +1,9 @@
-/* The host side of tile/scores.h. */
+/* The host side of score/hook.h. */
 #ifndef RG_GPU_SCORES_H
 #define RG_GPU_SCORES_H
 
 #include "gpu/variant.h"
-#include "tile/call.h"
+#include "io/call.h"
 
 enum { RG_SCORE_FEATURES = RG_SOFTCAP | RG_BIAS | RG_ALIBI | RG_DROPOUT };
 
@@ -13,7 +13,7 @@ extern const rg_choice rg_score_choices[];
 /* One feature has a variant of its own. Several share the one that asks the call, which keeps variants few. */
 int rg_choose_scores(const rg_facts *facts);
 
-/* Fills the fields of a Call that tile/scores.h reads, except for the views. */
+/* Fills the fields of a Call that score/hook.h reads, except for the views. */
 void rg_describe_scores(const regard_problem *problem, Call *call);
 
 #endif

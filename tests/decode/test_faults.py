@@ -69,7 +69,7 @@ def report_of(bad, backend):
 def test_only_one_thread_reports(backend):
     """Here a second reporter replaces the value, where a real one could find the mailbox cleared and raise again."""
     second = "0) return; if (mailbox->headline) fault.value = 424242;"
-    with simulator.patched("tile/report.h", r"host_load_acquire\(&mailbox->headline\)\) return;", second):
+    with simulator.patched("work/report.h", r"host_load_acquire\(&mailbox->headline\)\) return;", second):
         for bad in BAD.values():
             if not bad.case.kv_dtype:
                 assert bad.name + bad.words in report_of(bad, backend)
@@ -77,7 +77,7 @@ def test_only_one_thread_reports(backend):
 
 @over_backends(prefixes="sim-hopper")
 def test_a_place_that_another_stream_overwrote_is_not_shown(backend):
-    with simulator.patched("tile/report.h", r"mailbox->place = fault.place;", r"\g<0> mailbox->place.index = 1;"):
+    with simulator.patched("work/report.h", r"mailbox->place = fault.place;", r"\g<0> mailbox->place.index = 1;"):
         assert "page_table holds 99, which is out of range" in report_of(BAD["pages-uncut"], backend)
 
 

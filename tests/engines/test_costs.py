@@ -73,7 +73,7 @@ Log = collections.namedtuple("Log", "address size")
 def test_unused_offsets_start_few_blocks(backend):
     case = Case(q=Packed((600, 300) + (0,) * 4096), heads=1, causal=True, left=20, hints=(600, 600))
     place = r"KERNEL\(regard_(?:ograd_dot_o|mma_forward|mma_convert_dq), .*\{"
-    grids = logged(case, backend, "*.cu", place, "(int)block_count(), 0, 0")
+    grids = logged(case, backend, "*.cu", place, "(int)cta_count(), 0, 0")
     assert 0 < max(blocks for blocks, _, _ in grids) < 200
 
 

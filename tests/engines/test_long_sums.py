@@ -197,5 +197,5 @@ BACKWARD_RUNS = {
 @over_backends("name", lambda backend: [(name,) for name in BACKWARD_RUNS], ("sim-hopper", "sim-mma-80"))
 def test_the_backward_s_runs_join_up(backend, name):
     """Runs of 256 terms stand in for the real ones, which are too long to simulate."""
-    with simulator.patched("tile/carry.h", r"(?<=#define RUN_TERMS ).*", "256"):
+    with simulator.patched("sum/carry.h", r"(?<=#define RUN_TERMS ).*", "256"):
         assert check(BACKWARD_RUNS[name], backend, ["backward"]) == ["backward"]

@@ -40,7 +40,7 @@ def commands():
     built, variants = built_files(), kernel_variants()
     for path in sorted(path for folder in FOLDERS for path in (ROOT / folder).rglob("*")):
         if path.suffix == ".cu":
-            for macros in variants.get(path, [["-DTARGET=90", "-DDTYPE=3"]]):
+            for macros in variants.get(path, [["-DTARGET=90", "-DIN_DTYPE=3"]]):
                 yield path, ["--", *KERNEL_FLAGS, *macros]
         elif path in built:
             yield path, ["-p", BUILD / "lint", "--extra-arg=-Wno-unknown-warning-option"]

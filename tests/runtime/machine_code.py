@@ -8,7 +8,7 @@ from tests.runtime.programs import nvdisasm_file
 
 LINE = re.compile(r"^(\.L\w+):|^\s+/\*[0-9a-f]{4,}\*/\s+(@\S+ +)?([A-Z][\w.]*)(.*)", re.MULTILINE)
 
-CARRY_BYTES = 4 * (192 + 16)  # the largest accumulator of a thread, and a few words: see kernels/tile/carry.h
+CARRY_BYTES = 4 * (192 + 16)  # the largest accumulator of a thread, and a few words: see kernels/sum/carry.h
 COLD_SPILL_BYTES = 128  # outside the main loops
 
 

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from tests.harness.binding import BUILD, DTYPES, ROOT, fields
-from tests.sim import formats, simulator
+from tests.sim import simulator
 
 KERNELS = Path(__file__).parent / "kernels"
 PARAMETERS = np.dtype({"names": ["map", "arrays", "n"], "formats": ["128u1", "4u8", "8i4"], "itemsize": 192})
@@ -58,9 +58,7 @@ class Compiler:
                 raise DeviceError(self.c.regard_last_error().decode())
 
     def compile(self, file, target, dtype="bf16"):
-        """`dtype` sets DTYPE, or FP8_DTYPE beside a DTYPE of f16."""
-        macros = {"DTYPE": "f16", "FP8_DTYPE": dtype} if dtype in formats.FP8 else {"DTYPE": dtype}
-        text = "".join(f"#define {macro} {DTYPES[name]}\n" for macro, name in macros.items())
+        text = f"#define IN_DTYPE {DTYPES[dtype]}\n"
         body = (KERNELS / file).read_text().replace('#include "test.h"', "")
         text += f'{(KERNELS / "test.h").read_text()}\n#line 1 "{file}"\n{body}'
         binary = Binary()

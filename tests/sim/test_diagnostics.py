@@ -78,7 +78,7 @@ def test_shared_memory_starts_as_nan():
 
 
 ASYNCHRONOUS = {"no_copy_wait": {}, "no_mbarrier_wait": {}, "no_bulk_wait": {}, "no_wgmma_wait": {"threads": 128}}
-RACES = {**ASYNCHRONOUS, "no_sync_block": {"threads": 64}, "no_sync_warp": {}, "no_order_of_blocks": {"blocks": 2}}
+RACES = {**ASYNCHRONOUS, "no_sync_cta": {"threads": 64}, "no_sync_warp": {}, "no_order_of_blocks": {"blocks": 2}}
 
 
 @pytest.mark.parametrize("name", ASYNCHRONOUS)

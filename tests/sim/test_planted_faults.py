@@ -38,10 +38,10 @@ FAULTS = {
     "dropped-wgmma-wait": Fault("*", r"\bWGMMA_WAIT\([^0][^;]*\);", ";", f"changed the A registers|{WRONG_RESULT}"),
     "dropped-copy-wait": Fault("*", r"\bCOPY_WAIT\([^;]*\);", ";", f"copies in flight|{WRONG_RESULT}"),
     "dropped-barrier": Fault(
-        "mma/*", r"\b(barrier_sync|sync_block)\([^;]*\);", "sync_warp();", f"at barrier|{WRONG_RESULT}"
+        "mma/*", r"\b(barrier_sync|sync_cta)\([^;]*\);", "sync_warp();", f"at barrier|{WRONG_RESULT}"
     ),
     "inverted-parity": Fault("*", r"\b(mbarrier_wait\([^;]*)\);", r"\1 ^ 1);", OUT_OF_STEP),
-    "stuck-parity": Fault("hopper/*", r"parity \^= 1", "parity ^= 0", OUT_OF_STEP),
+    "stuck-parity": Fault("io/ring.h", r"parity \^= 1", "parity ^= 0", OUT_OF_STEP),
     "store-past-band": Fault("math/band.h", r"(Band \w+ = \{rows)\b", r"\1 + 1", STRAY_STORE),
     "store-past-slab": Fault("mma/*", r"< slab\.rows\b(?! -)", "<= slab.rows", STRAY_STORE),
     # These two make it the swizzle of 64 bytes, where that of 128 is meant.

@@ -20,9 +20,9 @@ def test_shuffles_and_votes(device):
     assert_array_equal(result, [*exchanged, x[32 * warp + x % 32], warp, ballots[warp], warp == 1, x[thread ^ 31]])
 
 
-def test_sync_block(device):
+def test_sync_cta(device):
     x = noise(256)
-    assert_array_equal(device.run("threads.sync_block", 256, np.uint32, x, threads=256, shared=1024), x[::-1])
+    assert_array_equal(device.run("threads.sync_cta", 256, np.uint32, x, threads=256, shared=1024), x[::-1])
 
 
 def test_named_barriers(device):

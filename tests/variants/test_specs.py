@@ -62,11 +62,11 @@ ILLEGAL = {
         ("KV_STAGES=1", "the KV ring needs two stages"),
     ],
     "decode/decode.cu": [("DIM=96", HEAD_DIM), ("DIM=256 WORKER_WARPS=128", SHARED)],
-    "tile/ograd_dot_o.cu": [("TILE_ROWS=48", "unsupported height of a tile of stats")],
+    "score/ograd_dot_o.cu": [("TILE_ROWS=48", "unsupported height of a tile of stats")],
 }
 WITHOUT_A_SHAPE = {
-    "tile/schedule.cu",
-    "tile/sum_sinks.cu",
+    "work/schedule.cu",
+    "score/sum_sinks.cu",
     "hopper/sum_parts.cu",
     "decode/combine.cu",
     "decode/merge.cu",

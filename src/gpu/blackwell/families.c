@@ -19,7 +19,7 @@ static bool describe_block(const int *values, int most_stages, rg_block *block) 
     static bool block_##first(const int *values, rg_block *block) {                                                    \
         return describe_block(values, most_stages, block);                                                             \
     }                                                                                                                  \
-    static const rg_axis axes_##first[AXES] = {{"FP8_DTYPE", rg_fp8_dtype_choices},                                    \
+    static const rg_axis axes_##first[AXES] = {{"IN_DTYPE", rg_fp8_dtype_choices},                                     \
                                                {"OUT_DTYPE", out_dtypes},                                              \
                                                {"PRODUCT_K", RG_CHOICES({k, "k" #k})},                                 \
                                                {"K_DIM", RG_CHOICES({k_dim, ""})},                                     \

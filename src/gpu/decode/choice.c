@@ -1,7 +1,7 @@
 /* Which kernels a plan holds, and how a run cuts its work.
  *
  * In a batch-invariant call, all that changes a sequence's bits follows from the plan's dtypes, heads and dims, and
- * from that sequence's own lengths: which kernel takes it, its items, its pieces, and the order of their blending. */
+ * from that sequence's own lengths: which kernel takes it, its items, its splits, and the order of their blending. */
 #include <limits.h>
 
 #include "gpu/decode/decode.h"
@@ -11,7 +11,7 @@
 enum {
     MOST_TEAM = 8,
     UNCUT_KEYS = 96, /* a combine takes longer than this many */
-    FIXED_PIECES = 32,
+    FIXED_SPLITS = 32,
     LEAST_FIXED_KEYS = 256,
     SPREAD_WARPS_EACH_SM = 12,
     COMBINE_WARPS_EACH_SM = 32
@@ -21,9 +21,9 @@ enum {
 
 rg_gpu_choice rg_decode_choose(const rg_facts *facts) {
     int dim = max_int(facts->dim_qk, facts->dim_v), width = dim <= 64 ? 64 : dim <= 128 ? 128 : 256;
-    int cache_dtype = rg_is_fp8(facts->kv_dtype) ? facts->kv_dtype : 0;
-    return (rg_gpu_choice){.variants = {[RG_DECODE_MANY] = {&rg_decode_family, {facts->q_dtype, width, cache_dtype, 4}},
-                                        [RG_DECODE_FEW] = {&rg_decode_family, {facts->q_dtype, width, cache_dtype, 1}},
+    int kv_dtype = rg_is_fp8(facts->kv_dtype) ? facts->kv_dtype : 0;
+    return (rg_gpu_choice){.variants = {[RG_DECODE_MANY] = {&rg_decode_family, {facts->q_dtype, width, kv_dtype, 4}},
+                                        [RG_DECODE_FEW] = {&rg_decode_family, {facts->q_dtype, width, kv_dtype, 1}},
                                         [RG_DECODE_COMBINE] = {&rg_combine_family, {facts->q_dtype}}}};
 }
 
@@ -34,7 +34,7 @@ rg_gpu_choice rg_decode_choose(const rg_facts *facts) {
 static int resident_blocks(const rg_gpu_plan *plan, int which, int dim, int row_bytes) {
     const int reserved = 1024; /* bytes of shared memory, for each block */
     int fitting = (plan->device.shared_bytes + reserved) / (plan->kernels[which].block.shared_bytes + reserved);
-    int wanted = which == RG_DECODE_MANY ? DECODE_BLOCKS(dim) : (dim == 64 || row_bytes > 256 ? 2 : 1);
+    int wanted = which == RG_DECODE_MANY ? DECODE_CTAS(dim) : (dim == 64 || row_bytes > 256 ? 2 : 1);
     return plan->device.multiprocessors * clamp_int(fitting, 1, wanted);
 }
 
@@ -44,35 +44,36 @@ static int largest_divisor(int number, int most) {
 }
 
 static void shape_items(Division *d, const regard_problem *p, int rows, int most_team) {
-    int group = (int)(p->heads_q / p->heads_kv), parts = divide_up(group, rows), items = (int)p->heads_kv * parts;
-    d->parts = divisor_of(parts);
-    d->tile_heads = divisor_of(divide_up(group, parts));
-    d->tile_tokens = parts > 1 ? 1 : rows / group;
+    int group = (int)(p->heads_q / p->heads_kv), head_tiles = divide_up(group, rows),
+        items = (int)p->heads_kv * head_tiles;
+    d->head_tiles = divisor_of(head_tiles);
+    d->tile_heads = divisor_of(divide_up(group, head_tiles));
+    d->tile_tokens = head_tiles > 1 ? 1 : rows / group;
     d->team = divisor_of(largest_divisor(items, most_team));
     d->bundles = items / d->team.value;
 }
 
 /* Sets the steps between partials, and returns their count, which saturates far above what a run accepts. */
 static uint64_t number_partials(Division *d, const regard_problem *p) {
-    int64_t heads = d->tile_heads.value * (d->fixed_pieces ? (int64_t)d->team.value * d->bundles : 1);
-    d->head_step = (u32)(d->fixed_pieces ? d->fixed_pieces : d->shares);
+    int64_t heads = d->tile_heads.value * (d->fixed_splits ? (int64_t)d->team.value * d->bundles : 1);
+    d->head_step = (u32)(d->fixed_splits ? d->fixed_splits : d->shares);
     d->token_step = (u32)heads * d->head_step;
-    if (d->fixed_pieces == 0) {
+    if (d->fixed_splits == 0) {
         u32 half = (u32)(d->team.value * d->slot_tokens) * d->token_step;
-        d->piece_step = half + 1;
+        d->split_step = half + 1;
         return 2ull * half;
     }
-    d->piece_step = 1;
+    d->split_step = 1;
     int64_t tokens = rg_min(d->slot_tokens ? p->batch * d->slot_tokens : p->seq_q, INT32_MAX);
-    return d->fixed_pieces == 1 ? 0 : (uint64_t)(rg_min(tokens * heads, INT32_MAX) * d->fixed_pieces);
+    return d->fixed_splits == 1 ? 0 : (uint64_t)(rg_min(tokens * heads, INT32_MAX) * d->fixed_splits);
 }
 
 /* Keys that only one item reads should leave L2 first: then partials, o and the table stay there, and no write to
  * memory breaks into the stream of reads. But what earlier kernels left dirty would then trickle out all through a long
  * run, which costs more than one burst. So such a run first reads as much as L2 holds in the usual way. */
-static void choose_policy(Division *d, const rg_gpu_plan *plan, bool is_read_once, int tile_bytes) {
-    int filling = divide_up(plan->device.l2_bytes / tile_bytes, d->shares * d->team.value);
-    d->kept_tiles = is_read_once ? filling : INT_MAX;
+static void choose_policy(Division *d, const rg_gpu_plan *plan, bool is_read_once, int block_bytes) {
+    int filling = divide_up(plan->device.l2_bytes / block_bytes, d->shares * d->team.value);
+    d->kept_blocks = is_read_once ? filling : INT_MAX;
     d->long_share = is_read_once ? 2 * filling : 0;
 }
 
@@ -90,27 +91,27 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, int which, const regard_
     /* The most that the declared shapes allow. */
     int queries = (int)rg_min(p->seq_q, most), tokens = min_int(queries, d.tile_tokens);
     int reach = (int)rg_min(p->window_left + p->window_right + tokens, p->seq_kv);
-    int tiles = divide_up(max_int(reach, 1), keys);
+    int blocks = divide_up(max_int(reach, 1), keys);
 
     /* Writing a partial and reading it back should cost less than the keys that it stands for. */
     d.slot_tokens = tokens;
-    d.least_tiles = 2 + tokens * d.tile_heads.value / (8 * warps);
+    d.least_blocks = 2 + tokens * d.tile_heads.value / (8 * warps);
     if (invariant && few) {
-        d.least_tiles = LEAST_FIXED_KEYS / keys;
-        d.fixed_pieces = min_int(divide_up(tiles, d.least_tiles), FIXED_PIECES);
+        d.least_blocks = LEAST_FIXED_KEYS / keys;
+        d.fixed_splits = min_int(divide_up(blocks, d.least_blocks), FIXED_SPLITS);
         if (p->cu_seqlens_q && p->seq_q < p->batch * tokens) d.slot_tokens = 0;
     } else if (invariant || reach <= UNCUT_KEYS) {
-        d.fixed_pieces = 1;
+        d.fixed_splits = 1;
     }
 
     int most_shares = workers / d.team.value;
     int64_t items = rg_min(p->batch * divide_up(queries, d.tile_tokens), most_shares) * rg_min(d.bundles, most_shares);
-    int item_shares = d.fixed_pieces ? d.fixed_pieces : divide_up(tiles + d.item_cost, d.least_tiles);
+    int item_shares = d.fixed_splits ? d.fixed_splits : divide_up(blocks + d.item_cost, d.least_blocks);
     d.shares = (int)rg_min(items * item_shares, most_shares);
-    int most_partials = d.fixed_pieces ? d.fixed_pieces : min_int(d.shares, divide_up(tiles, d.least_tiles) + 1);
+    int most_partials = d.fixed_splits ? d.fixed_splits : min_int(d.shares, divide_up(blocks, d.least_blocks) + 1);
     d.per_share = (u32)((INT32_MAX + (u32)d.shares) / (u32)d.shares);
     int64_t usual_queries = p->max_seqlen_q ? rg_min(p->max_seqlen_q, queries) : queries;
-    choose_policy(&d, plan, d.parts.value == 1 && usual_queries <= d.tile_tokens, 2 * keys * row_bytes);
+    choose_policy(&d, plan, d.head_tiles.value == 1 && usual_queries <= d.tile_tokens, 2 * keys * row_bytes);
     uint64_t partials = number_partials(&d, p);
     return (rg_decode_launch){(uint32_t)divide_up(d.shares * d.team.value, block_workers), d, partials, most_partials};
 }

@@ -11,7 +11,7 @@ static const rg_choice dims[] = {{64, "d64"}, {128, "d128"}, {256, "d256"}, {0, 
 static const rg_choice cache_dtypes[] = {{0, ""}, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"}, {0, NULL}};
 static const rg_choice worker_warps[] = {{1, "m16"}, {4, "m64"}, {0, NULL}};
 static const rg_axis decode_axes[] = {
-    {"Q_DTYPE", rg_dtype_choices}, {"DIM", dims}, {"CACHE_DTYPE", cache_dtypes}, {"WORKER_WARPS", worker_warps}};
+    {"IN_DTYPE", rg_dtype_choices}, {"DIM", dims}, {"KV_DTYPE", cache_dtypes}, {"WORKER_WARPS", worker_warps}};
 
 const rg_family rg_decode_family = {"gpu", "decode",    "decode/decode.cu",    "regard_decode", 80,
                                     0,     decode_axes, RG_COUNT(decode_axes), decode_block};
@@ -22,7 +22,7 @@ static bool combine_block(const int *values, rg_block *block) {
     return true;
 }
 
-static const rg_axis combine_axes[] = {{"DTYPE", rg_dtype_choices}};
+static const rg_axis combine_axes[] = {{"IN_DTYPE", rg_dtype_choices}};
 
 const rg_family rg_combine_family = {"gpu", "combine",    "decode/combine.cu",    "regard_combine", 80,
                                      0,     combine_axes, RG_COUNT(combine_axes), combine_block};

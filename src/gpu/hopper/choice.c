@@ -50,8 +50,8 @@ static void choose_forward(const rg_facts *facts, rg_gpu_choice *choice) {
      * features that depend on a row's place take one head at a time. */
     int shift = scores & ~SCORE_SOFTCAP
                     ? 0
-                    : __builtin_ctz((unsigned)(facts->heads_q / facts->heads_kv) | 1u << MOST_HEAD_SHIFT);
-    choice->tiling = (rg_tiling){.query_rows = 64 * variants[0].values[RG_H_CONSUMERS] >> shift, .head_shift = shift};
+                    : __builtin_ctz((unsigned)(facts->heads_q / facts->heads_kv) | 1u << MOST_GQA_SHIFT);
+    choice->tiling = (rg_tiling){.query_rows = 64 * variants[0].values[RG_H_CONSUMERS] >> shift, .gqa_shift = shift};
 }
 
 static void choose_backward(const rg_facts *facts, rg_gpu_choice *choice) {
@@ -128,21 +128,22 @@ static load load_of(const regard_problem *p, const WorkList *list, bool of_keys,
     return (load){longest, total, items, !packed && !is_triangular(p)};
 }
 
-/* Into how many parts to cut each item, so that a small grid ends soonest. Their records bound how many there may be. A
- * packed list has spare room, and gets twice as many. */
-static u32 count_parts(const rg_gpu_plan *plan, const WorkList *list, load work) {
-    const double item_cost = 1.5, part_cost = 1.5, sum_cost = 4;
+/* Into how many splits to cut each item, so that a small grid ends soonest. Their records bound how many there may be.
+ * A packed list has spare room, and gets twice as many. */
+static u32 count_splits(const rg_gpu_plan *plan, const WorkList *list, load work) {
+    const double item_cost = 1.5, split_cost = 1.5, sum_cost = 4;
     double blocks = plan->device.multiprocessors, listed = (double)list->capacity * list->heads, least = INFINITY;
     double most = (listed > work.items ? 8 : 4) * blocks;
     u32 best = 1;
-    for (u32 parts = 1; listed > 0 && listed * parts <= most && 2 * parts <= work.longest; parts += 1 + parts / 16) {
-        double extra = item_cost + (parts > 1 ? part_cost : 0), longest = ceil(work.longest / parts) + extra;
-        double rounds = work.items * parts / blocks;
+    for (u32 splits = 1; listed > 0 && listed * splits <= most && 2 * splits <= work.longest;
+         splits += 1 + splits / 16) {
+        double extra = item_cost + (splits > 1 ? split_cost : 0), longest = ceil(work.longest / splits) + extra;
+        double rounds = work.items * splits / blocks;
         double time = work.alike ? ceil(rounds) * longest : fmax(longest, work.total / blocks + rounds * extra);
-        if (parts > 1) time = 1.05 * time + sum_cost + rounds;
+        if (splits > 1) time = 1.05 * time + sum_cost + rounds;
         if (time >= least) continue;
         least = time;
-        best = parts;
+        best = splits;
     }
     return best;
 }
@@ -156,19 +157,19 @@ static int cost_of_blocks(const rg_variant *variant, int keys) {
 rg_hopper_order rg_hopper_order_tiles(const rg_gpu_plan *plan, const rg_call *call, const WorkList *list) {
     const regard_problem *p = &call->problem;
     const rg_variant *variants = plan->variants;
-    int shift = plan->prologue.tiling.head_shift, keys = band_width(p, 64 >> shift, weighty_keys(p));
+    int shift = plan->prologue.tiling.gqa_shift, keys = band_width(p, 64 >> shift, weighty_keys(p));
     rg_hopper_order order = {.kernel = RG_HOPPER_SECOND};
 
     /* Where a row sees few keys, the run takes the size of block that fits them better. */
     if (call->pass == RG_FORWARD &&
         !(variants[1].family && cost_of_blocks(&variants[1], keys) < cost_of_blocks(&variants[0], keys)))
         order.kernel = RG_HOPPER_MAIN;
-    order.parts =
-        count_parts(plan, list, load_of(p, list, false, 64 >> shift, variants[order.kernel].values[RG_H_BLOCK_N], 1));
+    order.splits =
+        count_splits(plan, list, load_of(p, list, false, 64 >> shift, variants[order.kernel].values[RG_H_BLOCK_N], 1));
 
     /* Tickets balance better than fixed turns once a block takes more than two, unless a tile takes no longer than a
      * draw. */
-    int64_t tickets = (int64_t)list->capacity * list->heads * order.parts;
+    int64_t tickets = (int64_t)list->capacity * list->heads * order.splits;
     order.tickets =
         tickets > 2 * (int64_t)plan->device.multiprocessors && p->seq_kv > variants[order.kernel].values[RG_H_BLOCK_N];
     order.first_rows_first = hides_nothing(p, p->window_right) && !hides_nothing(p, p->window_left);
@@ -228,7 +229,7 @@ rg_hopper_order rg_hopper_order_items(const rg_gpu_plan *plan, const rg_call *ca
     int blocks = plan->device.multiprocessors, rows = band_width(p, list->tile_size, usual_length(p, false));
     int width = plan->variants[0].values[RG_H_DIM_QK], band = band_width(p, list->tile_size, p->seq_q);
     int64_t group = p->heads_q / p->heads_kv, items = (int64_t)list->capacity * list->heads;
-    rg_hopper_order order = {.parts = count_parts(plan, list, load_of(p, list, true, list->tile_size, 64, group))};
+    rg_hopper_order order = {.splits = count_splits(plan, list, load_of(p, list, true, list->tile_size, 64, group))};
 
     if (BACKWARD_IS_WIDE(width)) { /* there are no sums of dQ to wait for */
         order.section_heads = hides_nothing(p, p->window_left) ? 2 : 1;

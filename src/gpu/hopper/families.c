@@ -2,7 +2,7 @@
 #include "gpu/scores.h"
 
 static const rg_axis axes[] = {
-    {"DTYPE", rg_dtype_choices},
+    {"IN_DTYPE", rg_dtype_choices},
     {"DIM_QK", RG_CHOICES({64, "d64"}, {80, "d80"}, {96, "d96"}, {128, "d128"}, {192, "d192"}, {256, "d256"})},
     {"DIM_V", RG_CHOICES({64, "v64"}, {80, "v80"}, {96, "v96"}, {128, "v128"}, {192, "v192"}, {256, "v256"})},
     {"SCORES", rg_score_choices},

@@ -28,7 +28,7 @@ static bool block_of(const int *v, rg_block *block) {
 }
 
 static const rg_axis axes[AXES] = {
-    {"FP8_DTYPE", rg_fp8_dtype_choices},
+    {"IN_DTYPE", rg_fp8_dtype_choices},
     {"DIM_QK", rg_fp8_qk_choices},
     {"DIM_V", rg_fp8_v_choices},
     {"SCORES", RG_CHOICES({0, ""})},
@@ -41,7 +41,7 @@ const rg_family rg_hopper_fp8_family = {
     "hopper", "forward_fp8", "hopper/forward_fp8.cu", "regard_hopper_forward_fp8", 90, 90, axes, AXES, block_of};
 
 rg_gpu_choice rg_hopper_choose_fp8(const rg_facts *facts) {
-    int row = 0, shift = __builtin_ctz((unsigned)(facts->heads_q / facts->heads_kv) | 1U << MOST_HEAD_SHIFT);
+    int row = 0, shift = __builtin_ctz((unsigned)(facts->heads_q / facts->heads_kv) | 1U << MOST_GQA_SHIFT);
     while (shapes[row][0][0] < facts->dim_qk || shapes[row][0][1] < facts->dim_v) row++;
     rg_gpu_choice choice = {0};
     for (int i = 0; i < 2; i++) {
@@ -49,7 +49,7 @@ rg_gpu_choice rg_hopper_choose_fp8(const rg_facts *facts) {
         memcpy(&choice.variants[i].values[RG_H_DIM_QK], shapes[row][i], sizeof shapes[row][i]);
     }
     choice.tiling =
-        (rg_tiling){.query_rows = 64 * choice.variants[0].values[RG_H_CONSUMERS] >> shift, .head_shift = shift};
+        (rg_tiling){.query_rows = 64 * choice.variants[0].values[RG_H_CONSUMERS] >> shift, .gqa_shift = shift};
     return choice;
 }
 
@@ -68,8 +68,8 @@ static size_t lay_out(const rg_gpu_plan *plan, const rg_call *call, rg_work *wor
 
     *p = (Fp8ForwardParams){.work = {.list = work->query_list,
                                      .first_rows_first = order.first_rows_first,
-                                     .head_shift = plan->prologue.tiling.head_shift,
-                                     .parts = 1}};
+                                     .gqa_shift = plan->prologue.tiling.gqa_shift,
+                                     .splits = 1}};
     p->work.list.section_heads = order.section_heads;
     p->work.list.section_keys = order.section_keys;
     if (tickets > 2 * most) p->work.counter = rg_arena_take(&arena, 1, sizeof(TicketCounter));
@@ -99,7 +99,7 @@ regard_status rg_hopper_fp8_run(const void *state, const rg_call *call) {
 
     int kernel = c->lse.data ? RG_HOPPER_SECOND : RG_HOPPER_MAIN;
     int keys = plan->variants[kernel].values[RG_H_BLOCK_N];
-    RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk / 2, 64, p.work.head_shift, &p.q));
+    RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk / 2, 64, p.work.gqa_shift, &p.q));
     RG_TRY(rg_hopper_map(c, c->k, c->heads_kv, c->dim_qk / 2, keys, 0, &p.k));
     RG_TRY(rg_hopper_map(c, c->v, c->heads_kv, c->dim_v / 2, keys, 0, &p.v));
     RG_TRY(rg_prologue_run(&plan->prologue, call, c, &work));

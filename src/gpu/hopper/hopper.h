@@ -24,7 +24,7 @@ rg_gpu_choice rg_hopper_choose(const rg_facts *facts);
 typedef struct {
     int kernel;
     bool tickets, first_rows_first;
-    u32 parts, section_heads, section_keys, stagger;
+    u32 splits, section_heads, section_keys, stagger;
     KeyOrder keys;
 } rg_hopper_order;
 
@@ -38,7 +38,7 @@ size_t rg_hopper_workspace_size(const void *plan, const rg_call *call);
 regard_status rg_hopper_run(const void *plan, const rg_call *call);
 
 /* rg_ragged_map for a view of the call, which may be empty. */
-regard_status rg_hopper_map(const Call *c, View view, int heads, int dim, int rows, int head_shift, TensorMap *map);
+regard_status rg_hopper_map(const Call *c, View view, int heads, int dim, int rows, int gqa_shift, TensorMap *map);
 
 /* ---- fp8.c: all of the above for an FP8 q ---- */
 

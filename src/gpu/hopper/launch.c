@@ -23,15 +23,15 @@ typedef struct {
 
 static const int *values_of(const run *r, const stage *s) { return r->plan->variants[s->order.kernel].values; }
 
-static uint64_t count_tickets(const stage *s) { return (uint64_t)s->list.capacity * s->list.heads * s->order.parts; }
+static uint64_t count_tickets(const stage *s) { return (uint64_t)s->list.capacity * s->list.heads * s->order.splits; }
 
 static void lay_out_stage(stage *s, WorkList list, int strips, int dim, rg_arena *arena) {
     s->list = list;
     s->list.section_heads = s->order.section_heads;
     s->list.section_keys = s->order.section_keys;
-    s->sum = (SumPartsParams){.list = s->list, .parts = s->order.parts, .strips = strips, .dim = dim};
-    if (s->order.parts > 1)
-        s->sum.records = rg_arena_take(arena, count_tickets(s), (size_t)strips * PART_RECORD_BYTES(dim));
+    s->sum = (SumPartsParams){.list = s->list, .splits = s->order.splits, .strips = strips, .dim = dim};
+    if (s->order.splits > 1)
+        s->sum.records = rg_arena_take(arena, count_tickets(s), (size_t)strips * SPLIT_RECORD_BYTES(dim));
 }
 
 static uint64_t count_sum_pairs(const regard_problem *p) {
@@ -69,9 +69,9 @@ size_t rg_hopper_workspace_size(const void *plan, const rg_call *call) {
 }
 
 /* TMA may touch a map's base even for a box that is wholly out of bounds, so an empty tensor borrows an address. */
-regard_status rg_hopper_map(const Call *c, View view, int heads, int dim, int rows, int head_shift, TensorMap *map) {
+regard_status rg_hopper_map(const Call *c, View view, int heads, int dim, int rows, int gqa_shift, TensorMap *map) {
     if (!view.data) view.data = c->q.data ? c->q.data : c->k.data;
-    return rg_ragged_map(&view, heads, dim, rows, head_shift, map);
+    return rg_ragged_map(&view, heads, dim, rows, gqa_shift, map);
 }
 
 static regard_status map_keys_and_values(const Call *c, View k, View v, int rows, TensorMap *k_map, TensorMap *v_map) {
@@ -88,7 +88,7 @@ static regard_status launch(const run *r, const stage *s, bool overlap, const vo
 }
 
 static regard_status sum_parts(const run *r, const stage *s) {
-    if (s->order.parts <= 1) return REGARD_OK;
+    if (s->order.splits <= 1) return REGARD_OK;
     return rg_kernel_launch(&r->plan->kernels[RG_HOPPER_SUM_PARTS],
                             s->list.capacity * s->list.heads * (u32)s->sum.strips, true, r->call->run.stream, &s->sum);
 }
@@ -97,8 +97,8 @@ static void describe_tiles(const run *r, TileWork *work) {
     *work = (TileWork){.list = r->tiles.list,
                        .counter = r->counter,
                        .first_rows_first = r->tiles.order.first_rows_first,
-                       .head_shift = r->plan->prologue.tiling.head_shift,
-                       .parts = r->tiles.order.parts};
+                       .gqa_shift = r->plan->prologue.tiling.gqa_shift,
+                       .splits = r->tiles.order.splits};
     rg_gpu_call(r->call, &work->call);
 }
 
@@ -114,7 +114,7 @@ static regard_status run_forward(const run *r) {
         p.q_factor = c->scale / p.scale;
     }
 
-    int shift = p.work.head_shift;
+    int shift = p.work.gqa_shift;
     int kv_rows = FORWARD_KV_ROWS(values[RG_H_CONSUMERS], values[RG_H_BLOCK_N], values[RG_H_SKEW], shift);
     RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk, 64, shift, &p.q));
     RG_TRY(rg_hopper_map(c, c->o, c->heads_q, c->dim_v, 64, shift, &p.o));
@@ -132,7 +132,7 @@ static regard_status run_backward(const run *r) {
                         .turns = r->work.turns,
                         .ticket = r->work.ticket,
                         .records = r->items.sum.records,
-                        .parts = r->items.order.parts,
+                        .splits = r->items.order.splits,
                         .order = r->items.order.keys,
                         .deterministic = (r->call->problem.flags & REGARD_DETERMINISTIC) != 0,
                         .stagger = r->items.order.stagger};

@@ -68,7 +68,7 @@ static bool forward_block(const int *v, rg_block *block) {
 }
 
 static const rg_axis forward_axes[VALUES] = {
-    {"DTYPE", rg_dtype_choices},          {"DIM_QK", qk_widths}, {"DIM_V", v_widths},          {"WARP_ROWS", warp_rows},
+    {"IN_DTYPE", rg_dtype_choices},       {"DIM_QK", qk_widths}, {"DIM_V", v_widths},          {"WARP_ROWS", warp_rows},
     {"BLOCK_N", RG_CHOICES({64, "n64"})}, {"STAGES", stages},    {"SCORES", rg_score_choices}, {"STRIDED", strided},
 };
 
@@ -90,8 +90,8 @@ static bool dqdkdv_block(const int *v, rg_block *block) {
 }
 
 static const rg_axis dqdkdv_axes[VALUES] = {
-    {"DTYPE", rg_dtype_choices}, {"DIM_QK", qk_widths}, {"DIM_V", v_widths},          {"PAIR_KEYS", warp_rows},
-    {"QUERIES", step_queries},   {"STAGES", stages},    {"SCORES", rg_score_choices}, {"STRIDED", strided},
+    {"IN_DTYPE", rg_dtype_choices}, {"DIM_QK", qk_widths}, {"DIM_V", v_widths},          {"PAIR_KEYS", warp_rows},
+    {"QUERIES", step_queries},      {"STAGES", stages},    {"SCORES", rg_score_choices}, {"STRIDED", strided},
 };
 
 const rg_family rg_mma_dqdkdv_family = {"mma", "dqdkdv",    "mma/dqdkdv.cu", "regard_mma_dqdkdv", 80,
@@ -115,7 +115,7 @@ static bool convert_block(const int *values, rg_block *block) {
 }
 
 static const rg_axis convert_axes[] = {
-    {"DTYPE", rg_dtype_choices}, {"DIM_QK", qk_widths}, {"QUERIES", step_queries}, {"STRIDED", strided}};
+    {"IN_DTYPE", rg_dtype_choices}, {"DIM_QK", qk_widths}, {"QUERIES", step_queries}, {"STRIDED", strided}};
 
 const rg_family rg_mma_convert_family = {
     "mma",        "convert_dq",           "mma/convert_dq.cu", "regard_mma_convert_dq", 80, 0,
@@ -133,7 +133,8 @@ static bool dbias_block(const int *values, rg_block *block) {
     return values[1] == SCORE_ANY || (values[1] == SCORE_BIAS && !values[2]);
 }
 
-static const rg_axis dbias_axes[] = {{"DTYPE", rg_dtype_choices}, {"SCORES", rg_score_choices}, {"STRIDED", strided}};
+static const rg_axis dbias_axes[] = {
+    {"IN_DTYPE", rg_dtype_choices}, {"SCORES", rg_score_choices}, {"STRIDED", strided}};
 
 const rg_family rg_mma_dbias_family = {"mma", "dbias",    "mma/dbias.cu",       "regard_mma_dbias", 80,
                                        0,     dbias_axes, RG_COUNT(dbias_axes), dbias_block};

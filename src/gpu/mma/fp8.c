@@ -17,7 +17,7 @@ static bool block_of(const int *v, rg_block *block) {
 }
 
 static const rg_axis axes[VALUES] = {
-    {"FP8_DTYPE", rg_fp8_dtype_choices},
+    {"IN_DTYPE", rg_fp8_dtype_choices},
     {"DIM_QK", rg_fp8_qk_choices},
     {"DIM_V", rg_fp8_v_choices},
     {"BLOCK_N", RG_CHOICES({64, "n64"})},

@@ -9,7 +9,7 @@ typedef struct {
     const rg_gpu_plan *plan;
     const rg_call *call;
     rg_work work;
-    u32 parts; /* this and the next: see DqdkdvParams */
+    u32 splits; /* this and the next: see DqdkdvParams */
     float *records;
     size_t workspace_bytes;
 } run;
@@ -20,7 +20,7 @@ static u32 record_tiles(const rg_work *work) {
 }
 
 /* Under a causal mask the longest item is twice the mean, so the SMs need about two each to end together. */
-static u32 count_parts(const rg_gpu_plan *plan, const regard_problem *p, uint64_t key_blocks) {
+static u32 count_splits(const rg_gpu_plan *plan, const regard_problem *p, uint64_t key_blocks) {
     uint64_t wanted = (uint64_t)plan->device.multiprocessors * 19 / 10;
     if (key_blocks == 0 || key_blocks >= wanted) return 1;
     return (u32)min_int(divide_up((int)wanted, (int)key_blocks), (int)(p->heads_q / p->heads_kv));
@@ -35,9 +35,9 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, run *r) {
         r->work.zeroed = rg_arena_take(&arena, r->work.entries, r->work.zeroed_bytes);
         const WorkList *keys = &r->work.key_list;
         uint64_t key_blocks = (uint64_t)keys->capacity * keys->heads;
-        r->parts = count_parts(plan, &call->problem, key_blocks);
-        if (r->parts > 1)
-            r->records = rg_arena_take(&arena, key_blocks * r->parts * 2 * (u32)keys->tile_size, r->work.zeroed_bytes);
+        r->splits = count_splits(plan, &call->problem, key_blocks);
+        if (r->splits > 1)
+            r->records = rg_arena_take(&arena, key_blocks * r->splits * 2 * (u32)keys->tile_size, r->work.zeroed_bytes);
     }
     r->workspace_bytes = rg_arena_bytes(&arena);
 }
@@ -111,7 +111,7 @@ static regard_status run_backward(const run *r) {
                       .turns = work->turns,
                       .ticket = work->ticket,
                       .deterministic = (r->call->problem.flags & REGARD_DETERMINISTIC) != 0,
-                      .parts = r->parts,
+                      .splits = r->splits,
                       .records = r->records};
     const Call *c = &p.call;
     rg_gpu_call(r->call, &p.call);
@@ -124,10 +124,10 @@ static regard_status run_backward(const run *r) {
 
     RG_TRY(rg_prologue_run(&r->plan->prologue, r->call, c, work));
     RG_TRY(launch(r, RG_MMA_MAIN,
-                  (uint32_t)min_int((int)(tickets_of(&p.list) * p.parts), r->plan->device.multiprocessors), &p));
+                  (uint32_t)min_int((int)(tickets_of(&p.list) * p.splits), r->plan->device.multiprocessors), &p));
     RG_TRY(launch(r, RG_MMA_CONVERT, rg_blocks_for(&convert.list, &c->queries), &convert));
-    if (p.parts > 1) {
-        convert = (ConvertParams){*c, p.list, p.records, p.parts, p.last_keys_first};
+    if (p.splits > 1) {
+        convert = (ConvertParams){*c, p.list, p.records, p.splits, p.last_keys_first};
         RG_TRY(launch(r, RG_MMA_CONVERT, tickets_of(&p.list) * record_tiles(work), &convert));
     }
     if (dbias_blocks)

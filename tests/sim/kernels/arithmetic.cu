@@ -1,7 +1,7 @@
 /* Each thread takes one column of the inputs, and writes one row of results. */
 #include "test.h"
 
-INLINE u32 own_index(void) { return block_index() * 32 + thread_index(); }
+INLINE u32 own_index(void) { return cta_index() * 32 + thread_index(); }
 
 TEST(floats, 32) {
     u32 i = own_index();
@@ -37,7 +37,7 @@ TEST(pack_fp8, 32) {
 
 TEST(unpack, 32) {
     for (int i = (int)thread_index(); i < params.n[0]; i += 32) {
-        params.out[2 * i] = bits_of_float(pair_low(params.a[i]));
+        params.out[2 * i] = bits_of_float(MMA_DTYPE == DTYPE_F16 ? f16_pair_low(params.a[i]) : pair_low(params.a[i]));
         params.out[2 * i + 1] = bits_of_float(pair_high(params.a[i]));
     }
 }

@@ -27,7 +27,7 @@ typedef struct {
 INLINE void prepare(Operands *operands, const Test *test) {
     copy_words(shared_words(), test->a, test->n[0], 128);
     fence_async_shared();
-    sync_block();
+    sync_cta();
     UNROLL for (int k = 0; k < STEPS; k++) {
         operands->a[k] = ((const u64 *)test->b)[k] + (shared_at(0) >> 4);
         operands->b[k] = ((const u64 *)test->b)[STEPS + k] + (shared_at(0) >> 4);
@@ -96,7 +96,7 @@ WGMMA_TEST(128, 0, 0)
 #ifndef FP8_DTYPE
 WGMMA_TEST(128, 0, 1) WGMMA_TEST(128, 1, 0) WGMMA_TEST(128, 1, 1) WGMMA_TEST(80, 1, 1)
 #endif
-#if DTYPE == DTYPE_BF16
+#if MMA_DTYPE == DTYPE_BF16
 WGMMA_TEST(16, 0, 0) WGMMA_TEST(32, 0, 0) WGMMA_TEST(48, 0, 0) WGMMA_TEST(64, 0, 0) WGMMA_TEST(80, 0, 0)
 WGMMA_TEST(96, 0, 0) WGMMA_TEST(112, 0, 0) WGMMA_TEST(144, 0, 0) WGMMA_TEST(160, 0, 0) WGMMA_TEST(176, 0, 0)
 WGMMA_TEST(192, 0, 0) WGMMA_TEST(208, 0, 0) WGMMA_TEST(224, 0, 0) WGMMA_TEST(240, 0, 0) WGMMA_TEST(256, 0, 0)

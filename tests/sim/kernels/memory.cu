@@ -58,15 +58,15 @@ TEST(copy_async, 32) {
 
 /* Each thread draws a global and a shared ticket. a holds a counter, a sum of ones and a sum of subnormals. */
 TEST(atomics, 64) {
-    u32 *out = params.out + 3 * (64 * block_index() + thread_index());
+    u32 *out = params.out + 3 * (64 * cta_index() + thread_index());
     if (thread_index() < 2) shared_store_word(shared_at(4 * thread_index()), 0);
-    sync_block();
+    sync_cta();
     out[0] = atomic_add(params.a, 2);
     out[1] = atomic_add(shared_words(), 1);
     atomic_add_float((float *)params.a + 1, 1);
     atomic_add_float((float *)params.a + 2, float_of_bits(1));
     atomic_add_float((float *)shared_words() + 1, 0.5f);
-    sync_block();
+    sync_cta();
     out[2] = shared_words()[1];
 }
 
@@ -77,15 +77,13 @@ TEST(store_if, 32) {
     global_store_pair_if((int)(choice & 2), own + 2, 2, 3);
 }
 
-TEST(atomic_max, 64) {
-    atomic_max_if((int)thread_index() % 2, params.a, params.b[64 * block_index() + thread_index()]);
-}
+TEST(atomic_max, 64) { atomic_max_if((int)thread_index() % 2, params.a, params.b[64 * cta_index() + thread_index()]); }
 
 #if TARGET >= 90
 /* Each block adds its 128 floats of b to a. */
 TEST(vector_atomics, 32) {
     atomic_add_floats((float *)params.a + 4 * thread_index(),
-                      (const float *)params.b + 128 * block_index() + 4 * thread_index());
+                      (const float *)params.b + 128 * cta_index() + 4 * thread_index());
 }
 #endif
 

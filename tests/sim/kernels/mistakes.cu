@@ -5,7 +5,7 @@ enum { BARRIER = 8192 }; /* its offset in shared memory */
 
 INLINE u32 make_barrier(u32 arrivals) {
     if (thread_index() == 0) mbarrier_init(shared_at(BARRIER), arrivals);
-    sync_block();
+    sync_cta();
     return shared_at(BARRIER);
 }
 
@@ -67,7 +67,7 @@ TEST(no_bulk_wait, 32) {
 INLINE void start_product(float *d, const u32 *a, int fence_shared, int fence_registers) {
     shared_words()[thread_index()] = 0;
     if (fence_shared) fence_async_shared();
-    sync_block();
+    sync_cta();
     if (fence_registers) wgmma_fence();
     WGMMA_RS(16, d, 0, a, (u64)shared_at(0) >> 4, 0);
     wgmma_commit();
@@ -81,7 +81,7 @@ TEST(no_wgmma_wait, 128) {
     WGMMA_WAIT(0);
 }
 
-TEST(no_sync_block, 64) {
+TEST(no_sync_cta, 64) {
     if (thread_index() >= 32) shared_words()[thread_index() - 32] = params.a[thread_index() - 32];
     if (thread_index() < 32) params.out[thread_index()] = shared_words()[thread_index()];
 }
@@ -92,7 +92,7 @@ TEST(no_sync_warp, 32) {
     params.out[thread_index()] = shared_words()[thread_index()];
 }
 
-TEST(no_order_of_blocks, 32) { params.out[thread_index()] = block_index() == 1 ? params.a[thread_index()] : 0; }
+TEST(no_order_of_blocks, 32) { params.out[thread_index()] = cta_index() == 1 ? params.a[thread_index()] : 0; }
 
 /* ---- Broken rules ---- */
 
@@ -147,7 +147,7 @@ TEST(deadlock, 96) {
 }
 
 TEST(wait_for_last_block, 32) {
-    if (block_index() == block_count() - 1) atomic_add(params.a, 1);
+    if (cta_index() == cta_count() - 1) atomic_add(params.a, 1);
     while (load_acquire(params.a) == 0) {
     }
 }
@@ -157,7 +157,7 @@ TEST(too_many_registers, 384) {
         REGISTERS_SHRINK_TO(40);
     else
         REGISTERS_GROW_TO(240);
-    sync_block();
+    sync_cta();
 }
 
 TEST(endless, 32) {

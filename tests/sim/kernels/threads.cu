@@ -1,10 +1,10 @@
 #include "test.h"
 
 TEST(indices, 96) {
-    u32 *out = params.out + 3 * (block_index() * 96 + thread_index());
+    u32 *out = params.out + 3 * (cta_index() * 96 + thread_index());
     out[0] = thread_index();
-    out[1] = block_index();
-    out[2] = block_count();
+    out[1] = cta_index();
+    out[2] = cta_count();
 }
 
 TEST(shuffles, 64) {
@@ -19,10 +19,10 @@ TEST(shuffles, 64) {
     out[9] = shared_words()[thread_index() ^ 31];
 }
 
-TEST(sync_block, 256) {
+TEST(sync_cta, 256) {
     pause_clocks(thread_index() / 32 * 500);
     shared_words()[thread_index()] = params.a[thread_index()];
-    sync_block();
+    sync_cta();
     params.out[thread_index()] = shared_words()[255 - thread_index()];
 }
 

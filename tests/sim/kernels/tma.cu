@@ -1,5 +1,5 @@
+#include "io/ragged.h"
 #include "test.h"
-#include "tile/ragged.h"
 
 #if TARGET >= 90
 enum { BOX_LIMIT = 16384 }; /* barriers lie beyond */
@@ -8,7 +8,7 @@ INLINE void init_barrier(u32 barrier, u32 arrivals) {
     if (thread_index() == 0) mbarrier_init(barrier, arrivals);
     mbarrier_init_fence();
     fence_async_shared();
-    sync_block();
+    sync_cta();
 }
 
 /* One thread streams n[0] rows of 256 bytes through one buffer to two warps, which release it in different ways. */

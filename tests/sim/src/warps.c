@@ -2,8 +2,8 @@
 #include "machine.h"
 
 u32 thread_index(void) { return machine.thread->index; }
-u32 block_index(void) { return machine.thread->block->index; }
-u32 block_count(void) { return machine.launch->blocks; }
+u32 cta_index(void) { return machine.thread->block->index; }
+u32 cta_count(void) { return machine.launch->blocks; }
 
 void pause_clocks(u32 clocks) {
     if (clocks) yield();
@@ -138,7 +138,7 @@ static Operands barrier_operands(int id, int threads) {
     return (Operands){.value = (u32)id, .selector = (u32)threads};
 }
 
-void sync_block(void) {
+void sync_cta(void) {
     machine.thread->operands = (Operands){0};
     meet(__func__, arrive_and_wait, false);
 }

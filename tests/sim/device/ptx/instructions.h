@@ -42,10 +42,10 @@ INSTRUCTION(u32, element_of_float, int dtype, float x);
 
 /* ---- Threads ---- */
 INSTRUCTION(u32, thread_index, void);
-INSTRUCTION(u32, block_index, void);
-INSTRUCTION(u32, block_count, void);
+INSTRUCTION(u32, cta_index, void);
+INSTRUCTION(u32, cta_count, void);
 INSTRUCTION(void, sync_warp, void);
-INSTRUCTION(void, sync_block, void);
+INSTRUCTION(void, sync_cta, void);
 INSTRUCTION(void, barrier_sync, int id, int threads);
 INSTRUCTION(void, barrier_arrive, int id, int threads);
 INSTRUCTION(float, warp_exchange, float x, int lane_xor);

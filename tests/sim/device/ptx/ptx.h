@@ -2,6 +2,7 @@
 #ifndef PTX_PTX_H
 #define PTX_PTX_H
 
+#include "math/variant.h"
 #include "ptx/checks.h"
 #include "ptx/instructions.h"
 
@@ -42,17 +43,17 @@ INLINE u32 pack_bf16_pair(float low, float high) {
     return element_of_float(DTYPE_BF16, low) | element_of_float(DTYPE_BF16, high) << 16;
 }
 
-#ifdef DTYPE
-#define SIM_ELEMENT (DTYPE == DTYPE_F16 ? DTYPE_F16 : DTYPE_BF16)
+INLINE float f16_pair_low(u32 pair) { return float_of_element(DTYPE_F16, pair & 0xffff); }
 
-INLINE float pair_low(u32 pair) { return float_of_element(SIM_ELEMENT, pair & 0xffff); }
-INLINE float pair_high(u32 pair) { return float_of_element(SIM_ELEMENT, pair >> 16); }
+#ifdef MMA_DTYPE
+INLINE float pair_low(u32 pair) { return float_of_element(MMA_DTYPE, pair & 0xffff); }
+INLINE float pair_high(u32 pair) { return float_of_element(MMA_DTYPE, pair >> 16); }
 
 INLINE u32 pack_pair(float low, float high) {
-    return element_of_float(SIM_ELEMENT, low) | element_of_float(SIM_ELEMENT, high) << 16;
+    return element_of_float(MMA_DTYPE, low) | element_of_float(MMA_DTYPE, high) << 16;
 }
 
-INLINE void mma(float *d, const u32 *a, const u32 *b) { mma_of_dtype(SIM_ELEMENT, d, a, b); }
+INLINE void mma(float *d, const u32 *a, const u32 *b) { mma_of_dtype(MMA_DTYPE, d, a, b); }
 #endif
 
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
@@ -136,9 +137,9 @@ INLINE void add_two(float *sums, const float *x) {
 #define WGMMA_WAIT(pending) wgmma_wait((int)(pending))
 
 #define WGMMA_SS(n, d, add, a, a_transposed, b, b_transposed)                                                          \
-    wgmma_start(&(SimProduct){d, 0, a, b, SIM_ELEMENT, n, (int)(add) != 0, (int)(a_transposed), (int)(b_transposed)})
+    wgmma_start(&(SimProduct){d, 0, a, b, MMA_DTYPE, n, (int)(add) != 0, (int)(a_transposed), (int)(b_transposed)})
 #define WGMMA_RS(n, d, add, a, b, b_transposed)                                                                        \
-    wgmma_start(&(SimProduct){d, a, 0, b, SIM_ELEMENT, n, (int)(add) != 0, 0, (int)(b_transposed)})
+    wgmma_start(&(SimProduct){d, a, 0, b, MMA_DTYPE, n, (int)(add) != 0, 0, (int)(b_transposed)})
 #define WGMMA_FP8_SS(n, d, add, a, b) wgmma_start(&(SimProduct){d, 0, a, b, FP8_DTYPE, n, (int)(add) != 0, 0, 0})
 #define WGMMA_FP8_RS(n, d, add, a, b) wgmma_start(&(SimProduct){d, a, 0, b, FP8_DTYPE, n, (int)(add) != 0, 0, 0})
 

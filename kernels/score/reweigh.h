@@ -1,14 +1,14 @@
 /* Finds again what the rounding of a large lse has lost: a row's largest logit, and the sum of its weights.
  *
  * A warp walks the keys of its 16 rows, straight from global memory. It is slow, and rare. The logits come from the
- * tensor cores and scores.h, as in the main kernels, since at such sizes a last bit changes a weight.
- * Constants: DTYPE and STRIDED. */
-#ifndef TILE_REWEIGH_H
-#define TILE_REWEIGH_H
+ * tensor cores and scores.h, as in the main kernels, since at such sizes a last bit changes a weight. */
+#ifndef SCORE_REWEIGH_H
+#define SCORE_REWEIGH_H
 
-#define SCORES SCORE_ANY
-#include "tile/scores.h"
-#include "tile/softmax.h"
+#include "score/hook.h"
+#include "score/softmax.h"
+
+STATIC_ASSERT(SCORES == SCORE_ANY, "one kernel serves every call, so it asks the call for its features");
 
 enum { REWEIGH_KEYS = 32 };
 

@@ -2,11 +2,11 @@
  * reference of its own, so a heavy key makes the weights underflow only in the run that it lies in.
  *
  * A thread has `rows` rows, 1 or 2, with a `top` and a `sum` as in Rows. Value i of o is in row i / 2 % rows. */
-#ifndef TILE_ROWS_CARRY_H
-#define TILE_ROWS_CARRY_H
+#ifndef SUM_ROWS_CARRY_H
+#define SUM_ROWS_CARRY_H
 
-#include "tile/carry.h"
-#include "tile/softmax.h"
+#include "score/softmax.h"
+#include "sum/carry.h"
 
 /* Fewer than RUN_TERMS: in f16 each key may lose 2^-25 of the run's heaviest. And lse has fp32's precision, while each
  * block may round a row's sum by 2^-24. */
@@ -16,15 +16,15 @@
 #define RUN_DEPTH 16.0f
 
 /* The carry begins with a piece for each row, which holds these. */
-#define ROWS_CARRY_PIECES(count) (2 + CARRY_PIECES(count))
+#define ROWS_CARRY_PIECES(count, stage) (2 + CARRY_PIECES(count, stage))
 enum { CARRIED_TOP, CARRIED_SUM, CARRIED_SUM_REST };
 
 /* Ends a run. After the last one the rows and o are those of all runs, and no reference has fallen.
  *
  * Before that the rows are left with no sum, with the lowest reference that the next run may have, and with what the
  * carry cannot hold in o. An FP8 result does not need that rest, and may begin afresh. */
-INLINE void rows_carry_add(Carried *carry, float *top, float *sum, int rows, float *o, int count, int is_first,
-                           int is_last) {
+INLINE void rows_carry_add(Carried *carry, int stage, float *top, float *sum, int rows, float *o, int count,
+                           int is_first, int is_last) {
     CarryFactors factors;
     carry += hidden_zero();
     UNROLL for (int r = 0; r < rows; r++) {
@@ -46,7 +46,7 @@ INLINE void rows_carry_add(Carried *carry, float *top, float *sum, int rows, flo
             factors.of_rest[i] = reference_factor(joint, top[r]);
         }
     }
-    carry_add(carry + 2, o, count, factors, is_first, is_last);
+    carry_add(carry + 2, stage, o, count, factors, is_first, is_last);
 }
 
 #endif

@@ -1,19 +1,8 @@
-/* What the forwards with an FP8 q share: their scales and their output. The host includes this too. */
-#ifndef TILE_FP8_H
-#define TILE_FP8_H
+/* What the forwards with an FP8 q share: their scales and their output. */
+#ifndef IO_FP8_H
+#define IO_FP8_H
 
-#include "math/dtypes.h"
-#include "tile/call.h"
-
-/* The FP8 part of a call. Any pointer may be NULL. */
-typedef struct {
-    HeadValues q_descale, k_descale, v_descale; /* by KV head */
-    const float *out_scale;
-    u32 *out_amax; /* a float's bits; 0 when the kernel starts */
-    int out_dtype;
-} Fp8Call;
-
-#ifdef FP8_DTYPE
+#include "io/call.h"
 #include "ptx/ptx.h"
 
 /* The scales of one KV head of one sequence. */
@@ -39,8 +28,9 @@ INLINE u32 larger_magnitude(u32 magnitude, float x) {
 
 /* The whole warp adds its lanes' magnitudes to out_amax. */
 INLINE void report_magnitude(const Fp8Call *fp8, u32 magnitude) {
-    UNROLL for (int distance = 16; distance > 0; distance /= 2) magnitude =
-        larger_magnitude(magnitude, warp_exchange(float_of_bits(magnitude), distance));
+    UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+        magnitude = larger_magnitude(magnitude, warp_exchange(float_of_bits(magnitude), distance));
+    }
     /* ptxas would wrap a branch around an atomic whose address it knows to be the same in every lane. */
     u32 lane = thread_index() % 32;
     atomic_max_if(lane == 0, fp8->out_amax + lane, magnitude);
@@ -57,6 +47,5 @@ INLINE void store_four_if(int wanted, int dtype, char *to, float a, float b, flo
     else
         global_store_word_if(wanted, to, pack_fp8_as(dtype, a, b, c, d));
 }
-#endif
 
 #endif

@@ -1,9 +1,11 @@
 /* A call as every GPU kernel sees it. The host includes this too. */
-#ifndef TILE_CALL_H
-#define TILE_CALL_H
+#ifndef IO_CALL_H
+#define IO_CALL_H
 
 #include "math/band.h"
+#include "math/dtypes.h"
 #include "math/sequence.h"
+#include "score/features.h"
 
 /* Strides count bytes. `data` is NULL if the tensor is absent or empty. */
 typedef struct {
@@ -11,18 +13,11 @@ typedef struct {
     i64 batch, token, head, dim;
 } View;
 
-/* Strides count floats. */
+/* One value for each sequence and head. Strides count floats. */
 typedef struct {
     const float *data;
     i64 batch, head;
 } HeadValues;
-
-/* The features of tile/scores.h. */
-#define SCORE_SOFTCAP 1
-#define SCORE_BIAS 2
-#define SCORE_ALIBI 4
-#define SCORE_DROPOUT 8
-#define SCORE_ANY 15
 
 typedef struct {
     u64 seed, offset;
@@ -48,6 +43,14 @@ typedef struct {
     View d_o, d_lse, dq, dk, dv, d_bias;
     float *d_sinks;
 } Call;
+
+/* The FP8 part of a call. Any pointer may be NULL. */
+typedef struct {
+    HeadValues q_descale, k_descale, v_descale; /* by KV head */
+    const float *out_scale;
+    u32 *out_amax; /* a float's bits; 0 when the kernel starts */
+    int out_dtype;
+} Fp8Call;
 
 /* `token` counts from the start of the token axis: add a packed sequence's start to it. */
 INLINE char *view_row(const View *view, int sequence, int token, int head) {

@@ -1,7 +1,9 @@
 /* Runs before the backward's main kernel: writes the stats of each query tile, and resets the counters.
- * Constants: DTYPE, TILE_ROWS, and STRIDED if o, dO or dQ cannot be moved 16 bytes at a time. */
-#include "tile/reweigh.h"
-#include "tile/spec.h"
+ * Constants: MMA_DTYPE, TILE_ROWS, and STRIDED if o, dO or dQ cannot be moved 16 bytes at a time. */
+#include "score/reweigh.h"
+#include "score/spec.h"
+
+STATIC_ASSERT(TILE_ROWS == 32 || TILE_ROWS == 64 || TILE_ROWS == 128, "unsupported height of a tile of stats");
 
 #define INFINITE float_of_bits(0x7f800000u)
 
@@ -25,7 +27,7 @@ INLINE void load_eight(u32 *four, const char *row, i64 stride, int column) {
 
 INLINE void zero_eight(char *row, i64 stride, int column) {
 #if STRIDED
-    UNROLL for (int i = 0; i < 8; i++) * (u16 *)(row + (column + i) * stride) = 0;
+    UNROLL for (int i = 0; i < 8; i++) { *(u16 *)(row + (column + i) * stride) = 0; }
 #else
     u32 zeros[4] = {0, 0, 0, 0};
     (void)stride;
@@ -165,15 +167,15 @@ INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
 KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_THREADS(TILE_ROWS), OgradParams) {
     let_next_kernel_start();
     wait_for_previous_kernel();
-    if (block_index() == 0 && thread_index() == 0) *params.ticket = 0;
+    if (cta_index() == 0 && thread_index() == 0) *params.ticket = 0;
 
     /* Backwards, so that what the main kernel reads first is still in L2. */
-    NO_UNROLL for (int ticket = (int)(work_tickets(&params.list) - 1 - block_index()); ticket >= 0;
-                   ticket -= (int)block_count()) {
+    NO_UNROLL for (int ticket = (int)(work_tickets(&params.list) - 1 - cta_index()); ticket >= 0;
+                   ticket -= (int)cta_count()) {
         Tile tile = tile_of_ticket(&params, ticket);
         int large = write_stats(&params, &tile);
         clear_tile(&params, &tile);
-        if (!large && ticket < (int)block_count()) return; /* here, since the code beyond would arrive late */
+        if (!large && ticket < (int)cta_count()) return; /* here, since the code beyond would arrive late */
         if (large) write_large_stats(&params, &tile);
     }
 }

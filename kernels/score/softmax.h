@@ -2,21 +2,21 @@
  *
  * Softmax needs a reference close enough to the row's maximum, not the maximum itself. So a kernel may take the
  * maximum of the first block alone, and raise it only when a later block's sum shows that it has become too low. */
-#ifndef TILE_SOFTMAX_H
-#define TILE_SOFTMAX_H
+#ifndef SCORE_SOFTMAX_H
+#define SCORE_SOFTMAX_H
 
-#include "tile/mask.h"
-#include "tile/spec.h"
+#include "score/mask.h"
+#include "score/spec.h"
 
 /* P = exp(logit - top) / 2^P_SHIFT, and a thread's P of one block may add up to P_LIMIT. bf16 spends its range on
  * headroom of 2^36, and leaves room above and below for values of V from 1e-30 to 1e30.
  *
- * With FP8_WEIGHTS, or without a DTYPE, P is FP8. e4m3 then has headroom of 14 and reaches down to 2^-14; e5m2, of 224
+ * With an FP8 q, P is FP8. e4m3 then has headroom of 14 and reaches down to 2^-14; e5m2, of 224
  * and to 2^-24. */
-#if defined(FP8_WEIGHTS) || !defined(DTYPE)
+#if IN_IS_FP8
 #define P_SHIFT (FP8_DTYPE == DTYPE_E4M3 ? -5 : -8)
 #define P_LIMIT (FP8_DTYPE == DTYPE_E4M3 ? 448.0f : 57344.0f)
-#elif DTYPE == DTYPE_F16
+#elif MMA_DTYPE == DTYPE_F16
 #define P_SHIFT 0
 #define P_LIMIT 0x1p15f
 #else
@@ -100,7 +100,6 @@ INLINE float rows_weight(const Rows *rows, int r, float score, float scale, int 
     return fast_exp2(multiply_add(multiply_rounded(score, scale) - rows->top[r], LOG2_E, -P_SHIFT));
 }
 
-#ifdef DTYPE
 /* Makes P, as an A operand, for the columns [begin, end), and adds it to sums[2]. The scores stay as they are. */
 INLINE void exponentiate(u32 *p, float *sums, const Rows *rows, const float *s, int begin, int end, float scale,
                          int fused) {
@@ -111,7 +110,6 @@ INLINE void exponentiate(u32 *p, float *sums, const Rows *rows, const float *s, 
         p[i] = pack_pair(x, y);
     }
 }
-#endif
 
 /* Gives a row's lse, and returns the factor that turns its accumulator into o. `sink` is -infinity if there is none. */
 INLINE float finish_softmax(float *lse, float reference, float sum, float sink) {

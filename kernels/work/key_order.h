@@ -10,10 +10,10 @@
  * The other blocks are a causal problem. They start at the same tile, and differ in length. Going by head, each pass
  * ends with a wait for the longer block before, so they lose some time unless they take every head at each tile. But
  * then they need all passes of the sliding blocks at once, and must come well after them. */
-#ifndef HOPPER_KEY_ORDER_H
-#define HOPPER_KEY_ORDER_H
+#ifndef WORK_KEY_ORDER_H
+#define WORK_KEY_ORDER_H
 
-#include "tile/work.h"
+#include "work/tickets.h"
 
 typedef struct {
     /* Unless 0, the sliding blocks come first, in sections of so many heads, and only they go by head. */

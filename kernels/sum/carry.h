@@ -7,13 +7,13 @@
  *
  * The code for this is kept short. A launch fetches only the start of a kernel, and whatever it pushes beyond that
  * arrives microseconds late. */
-#ifndef TILE_CARRY_H
-#define TILE_CARRY_H
+#ifndef SUM_CARRY_H
+#define SUM_CARRY_H
 
 #include "ptx/ptx.h"
 
-/* The most terms in a run, for a result of type DTYPE. They lose a fifth of its epsilon, or less. */
-#define RUN_TERMS (DTYPE == DTYPE_F16 ? 1 << 15 : 1 << 17)
+/* The most terms in a run, for a result of type MMA_DTYPE. They lose a fifth of its epsilon, or less. */
+#define RUN_TERMS (MMA_DTYPE == DTYPE_F16 ? 1 << 15 : 1 << 17)
 
 /* Keeps the end of a run out of the way of a short sum's code and registers. */
 #define USUALLY(condition) __builtin_expect(condition, 1)
@@ -22,16 +22,15 @@ typedef struct ALIGNED(16) {
     float values[4];
 } Carried;
 
-/* The carry of so many sums. They pass through its first pieces, so that a rolled loop can reach them. */
-#define CARRY_PIECES(count) (CARRY_STAGE + (count) / 4)
-#if defined(MMA_FORWARD) || defined(MMA_FORWARD_FP8)
-#define CARRY_STAGE 0 /* a stage makes their main loops spill */
-#else
-#define CARRY_STAGE 8
-#endif
+/* How a run reaches its carry. Staged sums pass through the carry's first pieces, so that a rolled loop can reach them.
+ * In place takes more code, and fewer registers. */
+enum { CARRY_IN_PLACE = 0, CARRY_STAGED = 8 };
+
+/* The carry of so many sums. */
+#define CARRY_PIECES(count, stage) ((stage) + (count) / 4)
 
 /* 0, which no compiler can know. With constant indices alone, ptxas would keep a carry in registers. */
-INLINE int hidden_zero(void) { return (int)((block_index() & thread_index_anew()) / block_count()); }
+INLINE int hidden_zero(void) { return (int)((cta_index() & thread_index_anew()) / cta_count()); }
 
 /* Sets *total to before + term, and returns what that lost in rounding. */
 INLINE float add_keeping_rest(float *total, float before, float term) {
@@ -52,7 +51,7 @@ INLINE float carry_value(float *total, float value, int i, const CarryFactors *f
     return is_last ? *total : rest * f->of_rest[i / 2 % 2];
 }
 
-/* The short code. The sums pass through the stage, a few pieces at a time. */
+/* The sums pass through the stage, a few pieces at a time. */
 INLINE void carry_in_pieces(Carried *stage, Carried *totals, float *sums, int pieces, const CarryFactors *f,
                             int is_first, int is_last) {
     UNROLL for (int i = 0; i < pieces; i++) {
@@ -71,7 +70,6 @@ INLINE void carry_in_pieces(Carried *stage, Carried *totals, float *sums, int pi
     }
 }
 
-/* Longer code, which needs fewer registers. */
 INLINE void carry_in_place(volatile float *totals, float *sums, int count, const CarryFactors *f, int is_first,
                            int is_last) {
     NO_UNROLL for (int i = 0; is_first && i < count; i++) totals[i] = 0;
@@ -84,10 +82,11 @@ INLINE void carry_in_place(volatile float *totals, float *sums, int count, const
 
 /* Adds a run to the carry, and leaves carry_value's results in `sums`, so the next run must add to them. `carry` must
  * have had hidden_zero added. */
-INLINE void carry_add(Carried *carry, float *sums, int count, CarryFactors factors, int is_first, int is_last) {
-    if (!CARRY_STAGE) carry_in_place((float *)carry, sums, count, &factors, is_first, is_last);
-    UNROLL for (int first = 0; CARRY_STAGE && first < count / 4; first += CARRY_STAGE) {
-        carry_in_pieces(carry, carry + CARRY_STAGE + first, sums + 4 * first, min_int(count / 4 - first, CARRY_STAGE),
+INLINE void carry_add(Carried *carry, int stage, float *sums, int count, CarryFactors factors, int is_first,
+                      int is_last) {
+    if (!stage) carry_in_place((float *)carry, sums, count, &factors, is_first, is_last);
+    UNROLL for (int first = 0; stage && first < count / 4; first += CARRY_STAGED) {
+        carry_in_pieces(carry, carry + CARRY_STAGED + first, sums + 4 * first, min_int(count / 4 - first, CARRY_STAGED),
                         &factors, is_first, is_last);
     }
 }

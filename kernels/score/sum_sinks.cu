@@ -1,12 +1,12 @@
 /* Adds up each head's terms of dSink. The order follows the sequences, not the work list, so the bits never vary. */
 #include "math/fault.h"
 #include "ptx/ptx.h"
-#include "tile/spec.h"
+#include "score/spec.h"
 
 /* Term i of the sequence whose first tile is `first`. */
 INLINE float sink_term(const OgradParams *p, u32 first, u32 i) {
     u32 tile_terms = (u32)p->list.tile_size / 16;
-    u64 tile = (u64)(first + i / tile_terms) * (u32)p->call.heads_q + block_index();
+    u64 tile = (u64)(first + i / tile_terms) * (u32)p->call.heads_q + cta_index();
     return p->sink_terms[tile * tile_terms + i % tile_terms];
 }
 
@@ -14,7 +14,7 @@ KERNEL(regard_sum_sinks, SUM_SINKS_THREADS, 1, OgradParams) {
     enum { WARPS = SUM_SINKS_THREADS / 32, OWN_TERMS = 4 };
     const Call *call = &params.call;
     float *warp_sums = (float *)shared_memory(), sum = 0;
-    u32 head = block_index(), lane = thread_index() % 32, warp = thread_index() / 32;
+    u32 head = cta_index(), lane = thread_index() % 32, warp = thread_index() / 32;
 
     /* A lane adds the first terms of its own sequence, and the whole warp the rest of each long one. */
     for (int round = 0; round < call->batch; round += SUM_SINKS_THREADS) {
@@ -25,7 +25,9 @@ KERNEL(regard_sum_sinks, SUM_SINKS_THREADS, 1, OgradParams) {
             terms = first == SPOILT_BITS ? 0 : (u32)divide_up(sequence_span(&call->queries, b).length, 16);
         }
         if (first == SPOILT_BITS) sum = float_of_bits(SPOILT_BITS);
-        UNROLL for (u32 i = 0; i < OWN_TERMS; i++) if (i < terms) sum += sink_term(&params, first, i);
+        UNROLL for (u32 i = 0; i < OWN_TERMS; i++) {
+            if (i < terms) sum += sink_term(&params, first, i);
+        }
         for (u32 left = warp_ballot(terms > OWN_TERMS); left;) {
             int owner = 31 - leading_zeros(left);
             left ^= 1u << owner;
@@ -35,7 +37,7 @@ KERNEL(regard_sum_sinks, SUM_SINKS_THREADS, 1, OgradParams) {
     }
     UNROLL for (int distance = 16; distance > 0; distance /= 2) sum += warp_exchange(sum, distance);
     if (lane == 0) warp_sums[warp] = sum;
-    sync_block();
+    sync_cta();
     if (thread_index() > 0) return;
     for (int i = 1; i < WARPS; i++) sum += warp_sums[i];
     call->d_sinks[head] = sum;

@@ -2,8 +2,8 @@
  *
  * A thread holds two rows, lane / 4 and lane / 4 + 8, and shares each with the rest of its quad. `columns` is a
  * constant, a multiple of 16 up to 128. In the backward the rows are keys and the columns are queries. */
-#ifndef TILE_MASK_H
-#define TILE_MASK_H
+#ifndef SCORE_MASK_H
+#define SCORE_MASK_H
 
 #include "math/band.h"
 #include "ptx/ptx.h"
@@ -24,8 +24,9 @@ INLINE u32 scores_before(int column, int lane) {
 
 /* Testing constant bits of one word compiles to one select for each score. */
 INLINE void keep_scores(float *s, int columns, int r, u32 kept, float hidden) {
-    UNROLL for (int j = 0; j < columns / 4; j++) s[score_index(r, j)] =
-        kept & (1u << j) ? s[score_index(r, j)] : hidden;
+    UNROLL for (int j = 0; j < columns / 4; j++) {
+        s[score_index(r, j)] = kept & (1u << j) ? s[score_index(r, j)] : hidden;
+    }
 }
 
 /* Keeps the columns [begin, end) of row r. */

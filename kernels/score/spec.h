@@ -1,9 +1,9 @@
 /* Constants and parameters of the small kernels that all GPU engines share. The host includes this too. */
-#ifndef TILE_SPEC_H
-#define TILE_SPEC_H
+#ifndef SCORE_SPEC_H
+#define SCORE_SPEC_H
 
 #include "math/dtypes.h"
-#include "tile/stats.h"
+#include "score/stats.h"
 
 /* ---- ograd_dot_o: what the backward needs of each query row ---- */
 
@@ -32,9 +32,5 @@ typedef struct {
 
 #define SUM_SINKS_THREADS 256
 #define SUM_SINKS_SHARED (SUM_SINKS_THREADS / 32 * 4)
-
-#ifdef TILE_ROWS
-STATIC_ASSERT(TILE_ROWS == 32 || TILE_ROWS == 64 || TILE_ROWS == 128, "unsupported height of a tile of stats");
-#endif
 
 #endif

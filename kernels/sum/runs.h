@@ -1,8 +1,8 @@
 /* Counts the steps of a backward's long sum, and closes its runs. See carry.h. */
-#ifndef TILE_RUNS_H
-#define TILE_RUNS_H
+#ifndef SUM_RUNS_H
+#define SUM_RUNS_H
 
-#include "tile/carry.h"
+#include "sum/carry.h"
 
 /* wgmma's results may be read only behind a pin. One at the end of every step would make ptxas copy them. */
 INLINE void settle(float *sums, int count) {
@@ -24,7 +24,7 @@ INLINE void end_steps(Carried *carry, float *sums, int count, u32 done, int term
     u32 run = (u32)(RUN_TERMS / terms);
     if (USUALLY(are_last ? done <= run : done == 0 || done % run != 0)) return;
     settle(sums, count);
-    carry_add(carry + hidden_zero(), sums, count, ones, done == run, are_last);
+    carry_add(carry + hidden_zero(), CARRY_STAGED, sums, count, ones, done == run, are_last);
 }
 
 #endif

@@ -1,10 +1,10 @@
 /* Constants and parameters of the kernel that checks the lengths, lists the tiles, and fills the rows of the outputs
  * that no tile has. The host includes this too. */
-#ifndef TILE_SCHEDULE_H
-#define TILE_SCHEDULE_H
+#ifndef WORK_SCHEDULE_H
+#define WORK_SCHEDULE_H
 
 #include "math/fault.h"
-#include "tile/work.h"
+#include "work/tickets.h"
 
 #define SCHEDULE_THREADS 1024 /* at most */
 #define SCHEDULE_BUCKETS 128  /* of length: four for each power of two */

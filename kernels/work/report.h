@@ -1,6 +1,6 @@
 /* Tells the host of a bad length, offset or page id. */
-#ifndef TILE_REPORT_H
-#define TILE_REPORT_H
+#ifndef WORK_REPORT_H
+#define WORK_REPORT_H
 
 #include "math/fault.h"
 #include "ptx/ptx.h"

@@ -1,7 +1,7 @@
 /* A ring of buffers in shared memory, between one thread that fills them and warps that read them.
  * Each side keeps its own Ring. */
-#ifndef HOPPER_RING_H
-#define HOPPER_RING_H
+#ifndef IO_RING_H
+#define IO_RING_H
 
 #include "ptx/ptx.h"
 

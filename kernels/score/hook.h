@@ -8,16 +8,12 @@
  *                dS = score_gradient(...) * cap_slope(s); dV is multiplied by keep_scale at the end
  *
  * Both passes round a logit in the same steps, so they agree on it to the bit. */
-#ifndef TILE_SCORES_H
-#define TILE_SCORES_H
+#ifndef SCORE_HOOK_H
+#define SCORE_HOOK_H
 
+#include "io/call.h"
 #include "math/dropout.h"
-#include "tile/call.h"
-#include "tile/mask.h"
-
-#ifndef SCORES
-#define SCORES 0
-#endif
+#include "score/mask.h"
 
 /* Without these a logit stays score * scale, and make_logits only copies. */
 #define MAKES_LOGITS ((SCORES & (SCORE_SOFTCAP | SCORE_BIAS | SCORE_ALIBI)) != 0)
@@ -97,11 +93,13 @@ INLINE void add_bias_of_dtype(float *logits, const View *bias, const ScoreHead *
     int dense = bias->dim == bytes && at.query >= 0 && at.query + rows <= head->rows && at.key + keys <= head->keys;
 
     if (dense && !at.rows_are_keys && ((u64)corner | (u64)bias->token) % (2 * bytes) == 0) {
-        UNROLL for (int i = 0; i < at.columns / 2; i += 2)
+        UNROLL for (int i = 0; i < at.columns / 2; i += 2) {
             add_bias_pair(&logits[i], own + (i & 2) * 4 * bias->token + (i64)(i / 4 * 8 * bytes), dtype);
+        }
     } else if (dense && at.rows_are_keys) {
-        UNROLL for (int i = 0; i < at.columns / 2; i++) logits[i] +=
-            bias_value(own + (i / 4 * 8 + i % 2) * bias->token + (i64)((i & 2) * 4 * bytes), dtype);
+        UNROLL for (int i = 0; i < at.columns / 2; i++) {
+            logits[i] += bias_value(own + (i / 4 * 8 + i % 2) * bias->token + (i64)((i & 2) * 4 * bytes), dtype);
+        }
     } else {
         UNROLL for (int i = 0; i < at.columns / 2; i++) {
             int down = query_of_score(at, i) - query, across = key_of_score(at, i) - key;
@@ -117,7 +115,7 @@ INLINE void add_bias(float *logits, const Call *call, const ScoreHead *head, Sco
     else if (call->bias_dtype == DTYPE_BOOL)
         add_bias_of_dtype(logits, &call->bias, head, at, DTYPE_BOOL);
     else
-        add_bias_of_dtype(logits, &call->bias, head, at, DTYPE);
+        add_bias_of_dtype(logits, &call->bias, head, at, MMA_DTYPE);
 }
 
 /* ---- Logits ---- */
@@ -134,8 +132,9 @@ INLINE void add_alibi(float *logits, const Call *call, const ScoreHead *head, Sc
 /* `logits` may be `s`. If it is not, `s` is left as cap_slope needs it. */
 INLINE void make_logits(float *logits, float *s, const Call *call, const ScoreHead *head, ScorePlace at) {
     int capped = uses(call, SCORE_SOFTCAP), scaled = MAKES_LOGITS && SCORES != SCORE_SOFTCAP;
-    if (capped) UNROLL
-        for (int i = 0; i < at.columns / 2; i++) s[i] = fast_tanh(s[i] * call->cap_scale);
+    if (capped) {
+        UNROLL for (int i = 0; i < at.columns / 2; i++) s[i] = fast_tanh(s[i] * call->cap_scale);
+    }
     float factor = capped ? call->softcap : call->scale;
     UNROLL for (int i = 0; i < at.columns / 2; i++) logits[i] = scaled ? multiply_rounded(s[i], factor) : s[i];
     if (uses(call, SCORE_BIAS)) add_bias(logits, call, head, at);

@@ -2,10 +2,10 @@
  *
  * An item is one tile of one head of one sequence, and a ticket is its place in the order. Without lengths, a ticket
  * is decoded by arithmetic. With them, the `schedule` kernel first lists the tiles, longest sequence first. */
-#ifndef TILE_WORK_H
-#define TILE_WORK_H
+#ifndef WORK_TICKETS_H
+#define WORK_TICKETS_H
 
-#include "tile/call.h"
+#include "io/call.h"
 
 /* One for each tile of a sequence. Those of one sequence are adjacent and equal. */
 typedef struct ALIGNED(16) {
@@ -39,7 +39,7 @@ typedef struct {
 } Work;
 
 /* Fixed turns go back and forth over the takers, which evens out tiles that come longest first. */
-INLINE u32 fixed_turn_after(u32 ticket, u32 takers) { return ticket + 2 * (takers - ticket % takers) - 1; }
+INLINE u32 static_ticket_after(u32 ticket, u32 takers) { return ticket + 2 * (takers - ticket % takers) - 1; }
 
 INLINE u32 work_tickets(const WorkList *list) { return (list->entries ? *list->count : list->capacity) * list->heads; }
 

@@ -5,16 +5,12 @@
  * four adjacent columns of o.
  *
  * The FP8 tensor cores of sm_89 and sm_90 keep 13 bits of a score. That is plenty for P, but lse is held to fp32's
- * precision. So a call that asks for lse widens Q and K to f16, which is exact, and multiplies them as that.
- *
- * A kernel includes this first. */
-#ifndef TILE_FP8_ROWS_H
-#define TILE_FP8_ROWS_H
+ * precision. So a call that asks for lse widens Q and K to f16, which is exact, and multiplies them as that. */
+#ifndef SCORE_SOFTMAX_FP8_H
+#define SCORE_SOFTMAX_FP8_H
 
-#define DTYPE DTYPE_F16
-#define FP8_WEIGHTS
-#include "tile/fp8.h"
-#include "tile/rows_carry.h"
+#include "io/fp8.h"
+#include "sum/rows_carry.h"
 
 /* ---- Q and K ---- */
 
@@ -83,8 +79,9 @@ INLINE int find_lowest(float *lowest, Rows *rows, const float *sums, float least
 /* Turns 32 keys by 16 columns of V, as load_matrices_transposed gives them when each lane points at a key, into two B
  * operands: that of the even columns, then that of the odd ones. */
 INLINE void transpose_values(u32 *b, const u32 *loaded) {
-    UNROLL for (int i = 0; i < 4; i++) b[i] =
-        permute_bytes(loaded[i % 2 * 2], loaded[i % 2 * 2 + 1], i / 2 ? 0x7531 : 0x6420);
+    UNROLL for (int i = 0; i < 4; i++) {
+        b[i] = permute_bytes(loaded[i % 2 * 2], loaded[i % 2 * 2 + 1], i / 2 ? 0x7531 : 0x6420);
+    }
 }
 
 /* ---- o ---- */

@@ -1,7 +1,7 @@
 /* Runs first in a call with lengths: checks them, lists each good sequence's tiles, and fills all other rows of the
  * outputs. The host never reads a length, so a captured graph replays with new ones. */
-#include "tile/report.h"
-#include "tile/schedule.h"
+#include "work/report.h"
+#include "work/schedule.h"
 
 /* ---- The lists: a counting sort by length ---- */
 
@@ -63,17 +63,17 @@ INLINE int survey(const ScheduleParams *p) {
     u32 *warp_spoils = key_buckets() + SCHEDULE_BUCKETS;
     int thread = (int)thread_index(), lane = thread % 32, spoils = SPOILS_NOTHING;
     if (thread < 2 * SCHEDULE_BUCKETS) query_buckets()[thread] = 0;
-    sync_block();
+    sync_cta();
     NO_UNROLL for (int b = thread; b < p->batch; b += p->threads) {
         Sequence sequence = sequence_at(p, b);
         spoils |= sequence.spoils;
-        if (block_index() > 0) continue;
+        if (cta_index() > 0) continue;
         add_to_bucket(query_buckets(), &sequence, sequence.query_tiles);
         add_to_bucket(key_buckets(), &sequence, sequence.key_tiles);
     }
     spoils = spoils_of_warp(spoils);
     if (lane == 0) warp_spoils[thread / 32] = (u32)spoils;
-    sync_block();
+    sync_cta();
     return spoils_of_warp(32 * lane < p->threads ? (int)warp_spoils[lane] : SPOILS_NOTHING);
 }
 
@@ -87,7 +87,7 @@ INLINE void build_lists(const ScheduleParams *p) {
         accumulate(query_buckets(), &p->query_list, thread);
     else if (thread < 64)
         accumulate(key_buckets(), &p->key_list, thread - 32);
-    sync_block();
+    sync_cta();
 
     NO_UNROLL for (int b = thread; b < p->batch; b += p->threads) {
         Sequence sequence = sequence_at(p, b);
@@ -139,8 +139,8 @@ INLINE void fill_side(const ScheduleParams *p, int on_keys, int spoils) {
     int lane = (int)thread_index() % 32;
     u32 warps = (u32)p->threads / 32, chunks = on_keys ? p->key_chunks : p->query_chunks;
     u32 chunks_each = (u32)divide_up(lengths->tokens, SCHEDULE_CHUNK);
-    NO_UNROLL for (u32 chunk = (block_index() - 1) * warps + thread_index() / 32; chunk < chunks;
-                   chunk += (block_count() - 1) * warps) {
+    NO_UNROLL for (u32 chunk = (cta_index() - 1) * warps + thread_index() / 32; chunk < chunks;
+                   chunk += (cta_count() - 1) * warps) {
         int sequence = (int)(chunk / chunks_each), token = (int)(chunk % chunks_each * SCHEDULE_CHUNK);
         int kind = TOKEN_IN_USE;
         if (lane < SCHEDULE_CHUNK && token + lane < lengths->tokens)
@@ -156,7 +156,7 @@ INLINE void fill_side(const ScheduleParams *p, int on_keys, int spoils) {
 KERNEL(regard_schedule, SCHEDULE_THREADS, 1, ScheduleParams) {
     let_next_kernel_start();
     int spoils = params.query_list.entries ? survey(&params) : SPOILS_NOTHING;
-    if (block_index() > 0) {
+    if (cta_index() > 0) {
         NO_UNROLL for (int on_keys = 0; on_keys < 2; on_keys++) fill_side(&params, on_keys, spoils);
         return;
     }

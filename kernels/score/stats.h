@@ -10,10 +10,10 @@
  *
  * A tile with an lse beyond LARGE_LOGIT is large. The rounding of such an lse has lost part of the row's sum, or all of
  * it. So the first array then holds a reference logit, and P = 2^((logit - reference) * log2(e) - excess). */
-#ifndef TILE_STATS_H
-#define TILE_STATS_H
+#ifndef SCORE_STATS_H
+#define SCORE_STATS_H
 
-#include "tile/work.h"
+#include "work/tickets.h"
 
 typedef struct ALIGNED(16) {
     int count; /* of the tile's rows in the sequence; 0 unless the tile is large */

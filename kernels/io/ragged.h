@@ -5,10 +5,10 @@
  * sequence. The base stays the tensor's own address: with a shifted one, a load wholly out of bounds can fault.
  *
  * Nothing guards the rows before a sequence's start, so no box may begin at a negative row. */
-#ifndef TILE_RAGGED_H
-#define TILE_RAGGED_H
+#ifndef IO_RAGGED_H
+#define IO_RAGGED_H
 
-#include "tile/call.h"
+#include "io/call.h"
 
 /* The axes are (column, head, row, low, high). The last three have this size, and the last two these strides. */
 #define RAGGED_SIZE (1 << 30)

@@ -1,0 +1,45 @@
+/* The constants that several families of kernels share, with their defaults and what follows from them.
+ *
+ * A variant's constants come from the compiler's command line, and no source file sets one for another. The host does
+ * not include this.
+ *
+ *     TARGET     the compute capability
+ *     IN_DTYPE   of q; 0 in a kernel that has no such constant
+ *     KV_DTYPE   of an FP8 cache under a 16-bit q; otherwise 0
+ *     SCORES     the features of score/features.h that are compiled in
+ *     STRIDED    some tensor cannot be moved 16 bytes at a time */
+#ifndef MATH_VARIANT_H
+#define MATH_VARIANT_H
+
+#include "math/dtypes.h"
+
+#ifndef IN_DTYPE
+#define IN_DTYPE 0
+#endif
+#ifndef KV_DTYPE
+#define KV_DTYPE 0
+#endif
+#ifndef SCORES
+#define SCORES 0
+#endif
+#ifndef STRIDED
+#define STRIDED 0
+#endif
+
+/* With an FP8 q, P is FP8 too. */
+#define IN_IS_FP8 DTYPE_IS_FP8(IN_DTYPE)
+
+#if (IN_DTYPE && !IN_IS_FP8 && !DTYPE_IS_HALF(IN_DTYPE)) || (KV_DTYPE && !DTYPE_IS_FP8(KV_DTYPE))
+#error "no kernel multiplies this dtype"
+#endif
+
+/* FP8_DTYPE is that of whichever operands have 8 bits. MMA_DTYPE is that of 16-bit products and of packed pairs. Every
+ * FP8 value is an f16, and converts in one instruction. */
+#if IN_IS_FP8 || KV_DTYPE
+#define FP8_DTYPE (KV_DTYPE ? KV_DTYPE : IN_DTYPE)
+#define MMA_DTYPE DTYPE_F16
+#elif IN_DTYPE
+#define MMA_DTYPE IN_DTYPE
+#endif
+
+#endif
