@@ -43,7 +43,7 @@ def install_module(name, **attributes):
 
 def stand_in_for_flash_attn(checkout):
     """The seven functions are Regard's. Padding and the expected rotary come from the checkout's plain torch code."""
-    functions = {name: getattr(flash_attn, name) for name in flash_attn.__all__}
+    functions = {name: getattr(flash_attn, name) for name in flash_attn.__all__ if name != "install"}
     install_module("flash_attn", __path__=[str(checkout / "flash_attn")], **functions)
     # The tests undo a scaling of the returned weights by blocks of keys. Regard scales a row as one block.
     install_module("flash_attn.flash_attn_interface", _get_block_size_n=lambda *_: 2**30, USE_TRITON_ROCM=False)

@@ -6,6 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from regard._binding.call import make_call
+from regard._binding.layout import empty_outputs
+from regard._ops.attention import attention
+from regard._ops.engine_checks import require_engines
+from regard.flash_attn._arguments import dense_dims
+
 
 def _check_tensor(name: str, x: Any, shape: tuple[int | str, ...], like: Tensor, dtype: torch.dtype | None) -> None:
     """A name in `shape` stands for any size."""
@@ -160,7 +166,15 @@ class Cache(NamedTuple):
             cache[at] = torch.where(any_good, new.flatten(0, 1)[tokens], cache[at])
 
 
-def check_rotary(cos: Tensor | None, sin: Tensor | None, k: Tensor | None) -> None:
+class Rotary(NamedTuple):
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: bool
+    starts: Tensor | None = None  # each sequence's first new position, if that is not its place in the cache
+
+
+def _check_rotary(rotary: Rotary, k: Tensor | None) -> None:
+    cos, sin = rotary.cos, rotary.sin
     if cos is None and sin is None:
         return
     if k is None:
@@ -170,9 +184,12 @@ def check_rotary(cos: Tensor | None, sin: Tensor | None, k: Tensor | None) -> No
     _check_tensor("rotary_sin", sin, tuple(cos.shape), k, None)
     if 2 * cos.shape[1] > k.shape[-1]:
         raise ValueError(f"rotary_cos has {cos.shape[1]} columns, but at most half the head dim, {k.shape[-1]}, turn")
+    if rotary.starts is not None:
+        _check_tensor("rotary_seqlens", rotary.starts, (len(k),), k, torch.int32)
+        _check_range("rotary_seqlens", rotary.starts, len(cos) - k.shape[1], "rotary_cos has no more rows")
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, advance: bool, interleaved: bool) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, advance: bool, interleaved: bool) -> Tensor:
     """Turns pairs of x's first dims, in fp32. Unless `advance`, all of a sequence's tokens are at its start."""
     positions = _positions(starts, x.shape[1] if advance else 1)
     _check_range("a new token's position", positions.flatten(), len(cos) - 1, "rotary_cos has no more rows")
@@ -185,3 +202,34 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, advance: bool, i
     turned[..., first] = a * cos - b * sin
     turned[..., second] = a * sin + b * cos
     return turned
+
+
+def append_and_attend(
+    q: Tensor, k: Tensor | None, v: Tensor | None, cache: Cache, lengths: Any, rotary: Rotary, options: dict[str, Any]
+) -> Any:
+    """`options` are keywords of regard.attention. They may pack q only if there is nothing to append."""
+    dense_q = q
+    if (offsets := options.get("cu_seqlens_q")) is not None:
+        _check_tensor("q", q, ("tokens", "heads", "dim"), q, None)
+        _check_tensor("cu_seqlens_q", offsets, ("batch + 1",), q, torch.int32)
+        dense_q = q.new_empty(len(offsets[1:]), 0, *q.shape[1:])  # the cache needs only its batch and device
+    lengths = cache.checked_lengths(dense_q, k, v, lengths)
+    cache = cache.for_batch(len(dense_q))
+    _check_rotary(rotary, k)
+    keys, values, layout = cache.view(lengths if k is None or lengths is None else lengths + k.shape[1])
+    options = options | layout
+    (q,) = dense_dims(q)
+    if k is not None and v is not None and lengths is not None:
+        # A call that is refused must leave the cache as it was. A compiled one is checked when it is traced.
+        if not torch.compiler.is_compiling():
+            empty_outputs(make_call(q, keys, values, **options))
+            require_engines(q, keys, values, options, backward=False)
+        places = cache.places(lengths, k.shape[1])
+        if rotary.cos is not None and rotary.sin is not None:
+            # A negative position would count from the table's end. One past the end fails a GPU's assertion.
+            starts = places if rotary.starts is None else rotary.starts.masked_fill(rotary.starts < 0, len(rotary.cos))
+            advance = options["causal"] or options["window"] != (None, None)
+            q = _rotate(q, rotary.cos, rotary.sin, starts, advance, rotary.interleaved)
+            k = _rotate(k, rotary.cos, rotary.sin, starts, True, rotary.interleaved)
+        cache.append(k, v, lengths, places)
+    return attention(q, keys, values, **options)

@@ -1,0 +1,1 @@
+"""`install` puts this folder on PYTHONPATH, so that Python runs its sitecustomize in each child process."""
