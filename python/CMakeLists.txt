@@ -9,9 +9,10 @@ endif()
 
 # The library is linked in, so that no other libregard on the loader's path can take its place.
 set(package ${PROJECT_BINARY_DIR}/python/regard)
-file(GLOB binding_files CONFIGURE_DEPENDS binding/*.c)
+file(GLOB_RECURSE binding_files CONFIGURE_DEPENDS binding/*.c)
 add_library(regard_python MODULE ${binding_files})
 target_compile_definitions(regard_python PRIVATE Py_LIMITED_API=0x030A0000)
+target_include_directories(regard_python PRIVATE binding)
 target_link_libraries(regard_python PRIVATE regard_objects Python::Module)
 target_link_options(regard_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/binding/exports.map)
 set_target_properties(regard_python PROPERTIES

@@ -1,4 +1,4 @@
-"""Starts the `regard` command that the wheel carries. It lies outside the package, whose import would load torch."""
+"""Starts the `regard` command that the wheel carries. It lies outside the package, whose import may load torch."""
 
 import os
 import runpy

@@ -1,43 +1,48 @@
-/* Reads the arguments that are not tensors. The library judges their ranges. */
+/* Reads the arguments that are not arrays, each by its kind in the table. The library judges their ranges. */
 #include "binding.h"
 
-#include <string.h>
+static const char *label_of(const rg_argument *option) { return option->label ? option->label : option->name; }
 
-static bool refuse_option(const char *name, PyObject *value, const char *rule) {
+static bool refuse(const rg_argument *option, PyObject *value, const char *rule, ...) {
     PyErr_Clear();
-    PyErr_Format(PyExc_ValueError, "%s is %R, but it must be %s", name, value, rule);
+    va_list values;
+    va_start(values, rule);
+    PyObject *words = PyUnicode_FromFormatV(rule, values);
+    va_end(values);
+    if (words) PyErr_Format(PyExc_ValueError, "%s is %R, but it must be %U", label_of(option), value, words);
+    Py_XDECREF(words);
     return false;
 }
 
 /* A tensor converts to a number too, but that would wait for its device and cut it off from autograd. */
-static bool is_no_tensor(const char *name, PyObject *value) {
-    if (!PyObject_TypeCheck(value, (PyTypeObject *)rg_py_torch.tensor_type)) return true;
-    PyErr_Format(PyExc_ValueError, "%s is a tensor, but it must be a Python number", name);
+static bool is_no_tensor(const rg_py_request *request, const rg_argument *option, PyObject *value) {
+    if (!PyObject_TypeCheck(value, (PyTypeObject *)request->framework->tensor_type)) return true;
+    PyErr_Format(PyExc_ValueError, "%s is a tensor, but it must be a Python number", label_of(option));
     return false;
 }
 
-static bool read_integer(const char *name, PyObject *value, int64_t *number) {
-    if (value == Py_None) return true;
-    if (!is_no_tensor(name, value)) return false;
+static bool read_integer(rg_py_request *request, const rg_argument *option, PyObject *value) {
+    if (!is_no_tensor(request, option, value)) return false;
     int overflow = 0;
-    *number = PyLong_AsLongLongAndOverflow(value, &overflow);
-    if (overflow) *number = overflow > 0 ? INT64_MAX : INT64_MIN;
-    return *number != -1 || !PyErr_Occurred() || refuse_option(name, value, "an int or None");
+    int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow) number = overflow > 0 ? INT64_MAX : INT64_MIN;
+    rg_set_option(&request->call, option, (rg_option_value){.integer = number});
+    return number != -1 || !PyErr_Occurred() || refuse(option, value, "an int or None");
 }
 
-static bool read_real(const char *name, PyObject *value, double *number) {
-    if (value == Py_None) return true;
-    if (!is_no_tensor(name, value)) return false;
-    *number = PyFloat_AsDouble(value);
-    return *number != -1.0 || !PyErr_Occurred() || refuse_option(name, value, "a float");
+static bool read_real(rg_py_request *request, const rg_argument *option, PyObject *value) {
+    if (!is_no_tensor(request, option, value)) return false;
+    double number = PyFloat_AsDouble(value);
+    rg_set_option(&request->call, option, (rg_option_value){.real = number});
+    return number != -1.0 || !PyErr_Occurred() || refuse(option, value, "a float");
 }
 
-static bool read_flag(const char *name, PyObject *value, uint32_t flag, uint32_t *flags) {
-    if (value == Py_False || value == Py_None) return true;
-    if (!is_no_tensor(name, value)) return false;
+static bool read_flag(rg_py_request *request, const rg_argument *option, PyObject *value) {
+    if (value == Py_False) return true;
+    if (!is_no_tensor(request, option, value)) return false;
     int truth = PyNumber_Check(value) ? PyObject_IsTrue(value) : -1;
-    if (truth > 0) *flags |= flag;
-    return truth >= 0 || refuse_option(name, value, "True or False");
+    rg_set_flag(&request->call, option, truth > 0);
+    return truth >= 0 || refuse(option, value, "True or False");
 }
 
 /* NULL unless the value is a string with no NUL inside. */
@@ -47,33 +52,43 @@ static const char *text_of(PyObject *value) {
     return text && strlen(text) == (size_t)length ? text : NULL;
 }
 
-static bool read_align(PyObject *value, uint32_t *flags) {
+static bool read_choice(rg_py_request *request, const rg_argument *option, PyObject *value) {
     const char *text = text_of(value);
-    if (text && strcmp(text, "bottom_right") == 0) return true;
-    *flags |= REGARD_TOP_LEFT;
-    return (text && strcmp(text, "top_left") == 0) || refuse_option("align", value, "'bottom_right' or 'top_left'");
+    if (text && strcmp(text, option->words[0]) == 0) return true;
+    rg_set_flag(&request->call, option, true);
+    return (text && strcmp(text, option->words[1]) == 0) ||
+           refuse(option, value, "'%s' or '%s'", option->words[0], option->words[1]);
 }
 
-static bool read_engine(PyObject *value, const char **engine) {
-    if (value == Py_None) return true;
-    *engine = text_of(value);
-    return *engine || refuse_option("engine", value, "an engine's name or None");
+static bool read_name(rg_py_request *request, const rg_argument *option, PyObject *value) {
+    const char *text = text_of(value);
+    rg_set_option(&request->call, option, (rg_option_value){.name = text});
+    return text || refuse(option, value, "an %s's name or None", option->name);
 }
 
-bool rg_py_read_options(PyObject *const *args, regard_problem *problem) {
-    if (args[ARG_WINDOW_LEFT] != Py_None) problem->flags |= REGARD_HAS_WINDOW_LEFT;
-    if (args[ARG_WINDOW_RIGHT] != Py_None) problem->flags |= REGARD_HAS_WINDOW_RIGHT;
-    if (args[ARG_SCALE] != Py_None) problem->flags |= REGARD_HAS_SCALE;
-    return read_flag("causal", args[ARG_CAUSAL], REGARD_CAUSAL, &problem->flags) &&
-           read_flag("deterministic", args[ARG_DETERMINISTIC], REGARD_DETERMINISTIC, &problem->flags) &&
-           read_flag("batch_invariant", args[ARG_BATCH_INVARIANT], REGARD_BATCH_INVARIANT, &problem->flags) &&
-           read_align(args[ARG_ALIGN], &problem->flags) &&
-           read_integer("window[0]", args[ARG_WINDOW_LEFT], &problem->window_left) &&
-           read_integer("window[1]", args[ARG_WINDOW_RIGHT], &problem->window_right) &&
-           read_integer("max_seqlen_q", args[ARG_MAX_SEQLEN_Q], &problem->max_seqlen_q) &&
-           read_integer("max_seqlen_kv", args[ARG_MAX_SEQLEN_KV], &problem->max_seqlen_kv) &&
-           read_real("scale", args[ARG_SCALE], &problem->scale) &&
-           read_real("softcap", args[ARG_SOFTCAP], &problem->softcap) &&
-           read_real("dropout_p", args[ARG_DROPOUT_P], &problem->dropout_p) &&
-           read_engine(args[ARG_ENGINE], &problem->engine);
+static bool read_dtype(rg_py_request *request, const rg_argument *option, PyObject *value) {
+    request->call.out_dtype = rg_py_dtype_of(request->framework, value);
+    return request->call.out_dtype <= REGARD_F64 ||
+           refuse(option, value, "a floating-point %s", request->framework->dtype_class);
+}
+
+static bool read_option(rg_py_request *request, const rg_argument *option, PyObject *value) {
+    switch (option->kind) {
+    case RG_FLAG: return read_flag(request, option, value);
+    case RG_INTEGER: return read_integer(request, option, value);
+    case RG_REAL: return read_real(request, option, value);
+    case RG_CHOICE: return read_choice(request, option, value);
+    case RG_NAME: return read_name(request, option, value);
+    default: return read_dtype(request, option, value);
+    }
+}
+
+bool rg_py_read_options(rg_py_request *request) {
+    for (int arg = FIRST_OPTION; arg < INPUT_ARGS; arg++) {
+        PyObject *value = request->args[arg];
+        /* None is neither word of a choice. */
+        if (value == Py_None && rg_arguments[arg].kind != RG_CHOICE) continue;
+        if (!read_option(request, &rg_arguments[arg], value)) return false;
+    }
+    return true;
 }

@@ -1,11 +1,19 @@
 """The C extension. Where a function takes `*call`, that is the fields of a `Call`."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 VERSION: str
+GPU_DIM_MULTIPLE: int
+CALL_ARGUMENTS: tuple[tuple[str, str, str | None, int], ...]  # the fields of each `Argument`
+BACKWARD_ARGUMENTS: tuple[tuple[str, str, str | None, int], ...]
+
+def add_nvrtc_folder(folder: bytes, /) -> None: ...
+def bind_torch(objects: ModuleType, /) -> None:
+    """Takes `torch_objects`, and adds the functions below to this module."""
 
 def try_forward(*call: object) -> Tensor | tuple[Tensor, Tensor] | None:
     """Like `forward`, but does nothing and returns None if the call needs more than a kernel."""
@@ -30,5 +38,3 @@ def merge(*parts_and_result: Tensor) -> None:
 
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether no tensor is a subclass and nothing traces or transforms torch's operators."""
-
-def add_nvrtc_folder(folder: bytes, /) -> None: ...

@@ -8,7 +8,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import regard
-from regard._binding.call import INPUTS, make_call
+from regard._arguments import INPUTS
+from regard._binding.call import make_call
+from regard._ops.operators import ATTENTION, ATTENTION_BACKWARD, ATTENTION_INTO
 from tests.engines.cases import CASES
 from tests.engines.suites import DENSE, PACKED
 from tests.harness.case import Case, Packed, View
@@ -162,9 +164,10 @@ def operator_inputs(case, device):
 @pytest.mark.parametrize("case", [DENSE.but(views={"all": View("bhsd")}), PACKED], ids=["dense", "packed"])
 def test_opcheck(device, case):
     problem, inputs = operator_inputs(case.but(sinks=True, d_sinks=True), device)
-    torch.library.opcheck(torch.ops.regard.attention, inputs)
+    torch.library.opcheck(torch.ops.regard.attention, ATTENTION.pack(inputs))
     inputs = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in inputs)
-    o, lse = torch.ops.regard.attention(*inputs)
-    torch.library.opcheck(torch.ops.regard.attention_into, (*inputs, torch.zeros_like(o), None))
+    o, lse = torch.ops.regard.attention(*ATTENTION.pack(inputs))
+    torch.library.opcheck(torch.ops.regard.attention_into, ATTENTION_INTO.pack((*inputs, torch.zeros_like(o), None)))
     d_o = as_argument(problem, "d_o")
-    torch.library.opcheck(torch.ops.regard.attention_backward, (*inputs, False, True, o, lse, d_o, None))
+    args = ATTENTION_BACKWARD.pack((*inputs, False, True, o, lse, d_o, None))
+    torch.library.opcheck(torch.ops.regard.attention_backward, args)

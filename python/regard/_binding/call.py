@@ -1,9 +1,11 @@
-"""One call's arguments, in the order that the C extension and the registered operators take them."""
+"""One call's arguments, in the order of the table, which is how the C extension takes them."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from regard._arguments import INPUTS, TENSORS, window_bounds
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # of q, k, v, bias and sinks
 
@@ -43,21 +45,9 @@ class Call(NamedTuple):
     out_amax: Tensor | None = None
 
 
-# A call starts with the differentiable tensors, then come the other input tensors, and then the other inputs.
-DIFFERENTIABLE = Call._fields.index("alibi_slopes")
-TENSORS = Call._fields.index("causal")
-INPUTS = Call._fields.index("return_lse")
 TENSOR_NAMES = (*Call._fields[:TENSORS], "out", "out_amax")
 
 _PER_HEAD_NAMES = ("sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "out_scale")
-
-
-def window_bounds(window: Any) -> Any:
-    if isinstance(window, (tuple, list)) and len(window) == 2:
-        return window
-    if window is None:
-        return None, None
-    raise ValueError(f"window is {window!r}, but it must be a pair (left, right), each an int or None")
 
 
 def make_call(q: Tensor, k: Tensor, v: Tensor, window: Any = None, **options: Any) -> Call:

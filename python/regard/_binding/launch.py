@@ -8,9 +8,8 @@ from torch import Tensor
 from regard import _C
 from regard._binding.call import Call, Gradients
 from regard._binding.layout import empty_gradients, empty_outputs
+from regard._C import GPU_DIM_MULTIPLE
 from regard._torch_internals import is_zero_tensor
-
-GPU_DIM_MULTIPLE = 8
 
 
 class BackwardArgs(NamedTuple):

@@ -1,4 +1,4 @@
-"""The parts of torch that the C extension uses. It reads this module's names when it is imported."""
+"""The parts of torch that the C extension uses. `_C.bind_torch` reads this module's names."""
 
 import ctypes
 from pathlib import Path

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from regard._binding.call import window_bounds
+from regard._arguments import window_bounds
 from regard._C import try_forward
 from regard._ops.autograd import attend_fields
 

@@ -10,18 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from regard import _C
+from regard._arguments import DIFFERENTIABLE, INPUTS, TENSORS
 from regard._binding import launch
-from regard._binding.call import (
-    DIFFERENTIABLE,
-    INPUTS,
-    TENSOR_NAMES,
-    TENSORS,
-    Call,
-    Gradients,
-    make_call,
-    tensors_of,
-    with_readable_arrays,
-)
+from regard._binding.call import TENSOR_NAMES, Call, Gradients, make_call, tensors_of, with_readable_arrays
 from regard._binding.launch import BackwardArgs
 from regard._ops import operators
 from regard._torch_internals import TransformType, is_legacy_batched, may_have_tangents, transform_stack
@@ -81,6 +72,10 @@ class RegardAttention(torch.autograd.Function):
 _record = super(torch.autograd.Function, RegardAttention).apply  # type: ignore[misc]
 
 
+def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _save(ctx, operators.ATTENTION.unpack(inputs), output)
+
+
 def _operator_gradients(ctx: Any, *d_outputs: Tensor | None) -> Any:
     return (*_gradients(ctx, *d_outputs), *(None,) * (INPUTS - DIFFERENTIABLE))
 
@@ -94,7 +89,7 @@ class _TransformedAttention(torch.autograd.Function):
 
     generate_vmap_rule = True
     forward = staticmethod(lambda *inputs: operators.attention(*inputs))
-    setup_context = staticmethod(_save)
+    setup_context = staticmethod(_save_operator)
     backward = staticmethod(_operator_gradients)
 
 
@@ -105,7 +100,7 @@ class _TransformedBackward(torch.autograd.Function):
     backward: Any = staticmethod(_refuse_second_derivative)
 
 
-torch.library.register_autograd("regard::attention", _operator_gradients, setup_context=_save)
+torch.library.register_autograd("regard::attention", _operator_gradients, setup_context=_save_operator)
 torch.library.register_autograd("regard::attention_backward", _refuse_second_derivative)
 
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from regard._binding.call import INPUTS, Call
+from regard._arguments import INPUTS
+from regard._binding.call import Call
 from regard._ops import operators
+from regard._ops.schema import Schema
 from regard._torch_internals import is_fake
 
 
@@ -39,18 +41,23 @@ def _scores(call: Call) -> Any:
     return (sequences * call.max_seqlen_q if call.max_seqlen_q and not has_unused_offsets else queries) * keys
 
 
-def _count(inputs: tuple[Any, ...], products_qk: int, products_v: int) -> Any:
-    call = Call(*inputs[:INPUTS])
+def _count(schema: Schema, args: tuple[Any, ...], products_qk: int, products_v: int) -> Any:
+    call = Call(*schema.unpack(args)[:INPUTS])
     heads, dim = call.q.shape[-2:]
     return 2 * heads * _scores(call) * (products_qk * dim + products_v * call.v.shape[-1])
 
 
-@register_flop_formula([operators.attention.overloadpacket, operators.attention_into.overloadpacket], get_raw=True)
-def _forward(*inputs: Any, **_: Any) -> Any:
-    return _count(inputs, 1, 1)
+@register_flop_formula(operators.attention.overloadpacket, get_raw=True)
+def _forward(*args: Any, **_: Any) -> Any:
+    return _count(operators.ATTENTION, args, 1, 1)
+
+
+@register_flop_formula(operators.attention_into.overloadpacket, get_raw=True)
+def _forward_into(*args: Any, **_: Any) -> Any:
+    return _count(operators.ATTENTION_INTO, args, 1, 1)
 
 
 @register_flop_formula(operators.attention_backward.overloadpacket, get_raw=True)
-def _backward(*inputs: Any, **_: Any) -> Any:
+def _backward(*args: Any, **_: Any) -> Any:
     """The scores again, dQ and dK; the weights' gradient and dV."""
-    return _count(inputs, 3, 2)
+    return _count(operators.ATTENTION_BACKWARD, args, 3, 2)

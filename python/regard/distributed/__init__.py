@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from regard._binding.call import make_call, window_bounds, with_readable_arrays
+from regard._arguments import window_bounds
+from regard._binding.call import make_call, with_readable_arrays
 from regard._binding.layout import empty_outputs
 from regard._ops.attention import attention as _local_attention
 from regard._ops.autograd import attention_backward

@@ -1,25 +1,25 @@
 /* Answers about a call that need no data: the layout of its outputs, and its routes. */
-#include "binding.h"
+#include "torch/adapter.h"
 
-static PyObject *describe_output(const regard_tensor *tensor, rg_py_axes strides) {
-    return Py_BuildValue("(NO)", rg_py_axes_tuple(&strides), rg_py_torch.dtypes[tensor->dtype]);
+static PyObject *describe_output(const regard_tensor *tensor, rg_axes strides) {
+    return Py_BuildValue("(NO)", rg_py_axes_tuple(&strides), rg_py_torch.framework.dtypes[tensor->dtype]);
 }
 
-static PyObject *describe_tokens(const regard_tensor *tensor, const rg_py_view *like) {
-    return describe_output(tensor, rg_py_token_strides(tensor, like->shape.rank));
+static PyObject *describe_tokens(const regard_tensor *tensor, const rg_shaped *like) {
+    return describe_output(tensor, rg_token_strides(tensor, like->shape.rank));
 }
 
-PyObject *rg_py_describe_layout(const rg_py_request *request) {
-    const regard_layout *layout = &request->layout;
+PyObject *rg_py_describe_layout(const rg_shaped_call *call) {
+    const regard_layout *layout = &call->layout;
     regard_forward_args args;
     regard_key key; /* made only to have the library judge the outputs */
-    if (!rg_py_read_forward_args(request, &args) ||
-        !rg_py_succeeded(regard_forward_key(&request->problem, &args, &key)))
+    if (!rg_py_succeeded(rg_read_forward_args(call, &args)) ||
+        !rg_py_succeeded(regard_forward_key(&call->problem, &args, &key)))
         return NULL;
-    return Py_BuildValue("(NNNNN)", describe_tokens(&layout->o, &request->q),
-                         describe_output(&layout->lse, rg_py_row_strides(&layout->lse, request->lse_shape.rank)),
-                         describe_tokens(&layout->dq, &request->q), describe_tokens(&layout->dk, &request->k),
-                         describe_tokens(&layout->dv, &request->v));
+    return Py_BuildValue("(NNNNN)", describe_tokens(&layout->o, &call->q),
+                         describe_output(&layout->lse, rg_row_strides(&layout->lse, call->lse_shape.rank)),
+                         describe_tokens(&layout->dq, &call->q), describe_tokens(&layout->dk, &call->k),
+                         describe_tokens(&layout->dv, &call->v));
 }
 
 /* A call that is refused before routing has no route, and the library's message stands in for one. */
@@ -29,7 +29,7 @@ static PyObject *describe_route(regard_status status, const regard_route *route)
 }
 
 static regard_status explain_backward(const rg_py_request *request, regard_route *route) {
-    const regard_layout *layout = &request->layout;
+    const regard_layout *layout = &request->call.layout;
     regard_backward_args args = {.size = sizeof args,
                                  .o = layout->o,
                                  .lse = layout->lse,
@@ -41,19 +41,19 @@ static regard_status explain_backward(const rg_py_request *request, regard_route
     if (PyObject_IsTrue(request->args[ARG_RETURN_LSE]) > 0) args.d_lse = layout->lse;
     if (request->args[ARG_WANT_D_SINKS] == Py_True) args.d_sinks = &d_sinks;
     if (request->args[ARG_WANT_D_BIAS] == Py_True) {
-        args.d_bias = request->problem.bias;
+        args.d_bias = request->call.problem.bias;
         args.d_bias.data = NULL;
     }
-    return regard_backward_explain(&request->problem, &args, route);
+    return regard_backward_explain(&request->call.problem, &args, route);
 }
 
-PyObject *rg_py_describe_routes(rg_py_request *request) {
+PyObject *rg_py_describe_routes(rg_py_request *request, PyObject *target) {
     regard_forward_args args;
-    if (!PyArg_Parse(request->args[ARG_TARGET], "i", &request->problem.target) ||
-        !rg_py_read_forward_args(request, &args))
+    if (!PyArg_Parse(target, "i", &request->call.problem.target) ||
+        !rg_py_succeeded(rg_read_forward_args(&request->call, &args)))
         return NULL;
     regard_route route = {.size = sizeof route};
-    regard_status status = regard_forward_explain(&request->problem, &args, &route);
+    regard_status status = regard_forward_explain(&request->call.problem, &args, &route);
     if (status != REGARD_UNSUPPORTED && !rg_py_succeeded(status)) return NULL;
     PyObject *forward = describe_route(status, &route);
     if (!forward) return NULL;

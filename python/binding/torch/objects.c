@@ -1,6 +1,6 @@
-/* Everything that the binding asks of torch. regard._binding.torch_objects gathers the objects, so only it knows where
+/* Everything that the adapter asks of torch. regard._binding.torch_objects gathers the objects, so only it knows where
  * they live. */
-#include "binding.h"
+#include "torch/adapter.h"
 
 #include <pthread.h>
 
@@ -36,14 +36,12 @@ static bool connect_exchange(PyObject *capsule) {
 }
 
 static bool connect_module(PyObject *module) {
-    static PyObject *capsule, *dtypes;
+    static PyObject *capsule;
     const struct {
         const char *name;
         PyObject **object;
     } wanted[] = {{"EXCHANGE", &capsule},
-                  {"DTYPES", &dtypes},
                   {"TRACER_PROBES", &tracer_probes},
-                  {"Tensor", &rg_py_torch.tensor_type},
                   {"Parameter", &rg_py_torch.parameter_type},
                   {"is_neg", &rg_py_torch.is_neg},
                   {"is_grad_enabled", &rg_py_torch.is_grad_enabled},
@@ -59,26 +57,18 @@ static bool connect_module(PyObject *module) {
         *wanted[i].object = PyObject_GetAttrString(module, wanted[i].name);
         if (!*wanted[i].object) return false;
     }
-    for (int dtype = 0; dtype < RG_OTHER_DTYPE; dtype++) {
-        rg_py_torch.dtypes[dtype] = PyTuple_GetItem(dtypes, dtype);
-        if (!rg_py_torch.dtypes[dtype]) return false;
-    }
     parallel_for = (torch_parallel_for)address_in(module, "PARALLEL_FOR");
     if (!parallel_for) return false;
     thread_count = (torch_thread_count)address_in(module, "THREAD_COUNT");
     return thread_count && connect_exchange(capsule);
 }
 
-bool rg_py_connect_torch(void) {
+bool rg_py_connect_torch(PyObject *objects) {
     rg_py_torch.requires_grad = PyUnicode_InternFromString("requires_grad");
     level_name = PyUnicode_InternFromString("_current_level");
-    PyObject *module =
-        rg_py_torch.requires_grad && level_name ? PyImport_ImportModule("regard._binding.torch_objects") : NULL;
-    if (!module) return false;
-    bool connected = connect_module(module);
-    Py_DECREF(module);
     pthread_atfork(NULL, NULL, forget_torch_threads);
-    return connected;
+    return rg_py_torch.requires_grad && level_name &&
+           rg_py_connect_framework(objects, "torch.dtype", &rg_py_torch.framework) && connect_module(objects);
 }
 
 int rg_py_truth(PyObject *result) {
@@ -135,7 +125,7 @@ bool rg_py_borrow_resources(int device, regard_resources *run) {
     return true;
 }
 
-PyObject *rg_py_axes_tuple(const rg_py_axes *axes) {
+PyObject *rg_py_axes_tuple(const rg_axes *axes) {
     PyObject *tuple = PyTuple_New(axes->rank);
     for (int axis = 0; tuple && axis < axes->rank; axis++) {
         PyObject *number = PyLong_FromLongLong(axes->at[axis]);
@@ -154,10 +144,10 @@ static PyObject *allocate(PyObject *shape, PyObject *strides, PyObject *dtype, i
     return PyObject_CallFunction(empty_any_gpu, "OOOi", shape, strides, dtype, device);
 }
 
-PyObject *rg_py_empty(const rg_py_axes *shape, const rg_py_axes *strides, int dtype, int device) {
+PyObject *rg_py_empty(const rg_axes *shape, const rg_axes *strides, int dtype, int device) {
     PyObject *sizes = rg_py_axes_tuple(shape);
     PyObject *steps = sizes ? rg_py_axes_tuple(strides) : NULL;
-    PyObject *tensor = steps ? allocate(sizes, steps, rg_py_torch.dtypes[dtype], device) : NULL;
+    PyObject *tensor = steps ? allocate(sizes, steps, rg_py_torch.framework.dtypes[dtype], device) : NULL;
     Py_XDECREF(sizes);
     Py_XDECREF(steps);
     return tensor;

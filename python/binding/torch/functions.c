@@ -1,0 +1,134 @@
+/* The module's functions on torch's tensors. _C.pyi describes them. */
+#include "torch/adapter.h"
+
+/* explain takes its target after want_d_bias and want_d_sinks. */
+enum { ARG_TARGET = ARG_WANT_D_SINKS + 1, EXPLAIN_ARGS };
+
+static bool read_tensors(PyObject *const *args, int count, rg_py_request *request) {
+    return rg_py_read_request(&rg_py_torch.framework, rg_py_view_argument, args, count, request);
+}
+
+static bool read_stand_ins(PyObject *const *args, rg_py_request *request) {
+    return rg_py_read_request(&rg_py_torch.framework, NULL, args, CALL_ARGS, request);
+}
+
+static bool read_forward(PyObject *const *args, rg_py_request *request, regard_forward_args *outputs) {
+    return read_tensors(args, CALL_ARGS, request) && rg_py_succeeded(rg_read_forward_args(&request->call, outputs));
+}
+
+/* A subclass may keep its values elsewhere, or want to see the operator. */
+static bool is_plain_tensor(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    return type == rg_py_torch.framework.tensor_type || type == rg_py_torch.parameter_type;
+}
+
+/* 1 if the dispatcher has no business with the call, and autograd records it just if `tracked`, for gradients that
+ * exist. Else 0, or -1 after an exception. */
+static int is_direct(PyObject *const *args, bool tracked) {
+    int eager = rg_py_is_eager();
+    if (eager <= 0) return eager;
+    int records = rg_py_truth(PyObject_CallNoArgs(rg_py_torch.is_grad_enabled));
+    if (records < 0) return -1;
+    bool found = false;
+    for (int arg = 0; arg < CALL_ARGS; arg++) {
+        if (args[arg] == Py_None) continue;
+        rg_argument_kind kind = rg_arguments[arg].kind;
+        if (kind >= RG_FLAG) continue;
+        if (!is_plain_tensor(args[arg]) || (tracked && (arg == ARG_PAGE_TABLE || kind == RG_WRITTEN))) return 0;
+        int wants = records ? rg_py_truth(PyObject_GetAttr(args[arg], rg_py_torch.requires_grad)) : 0;
+        if (wants < 0) return -1;
+        if (wants && !(tracked && kind == RG_DIFFERENTIABLE)) return 0;
+        found |= wants;
+    }
+    return found == tracked;
+}
+
+static bool needs_padding(const regard_problem *problem) {
+    return problem->device_type == REGARD_CUDA &&
+           (problem->dim_qk % RG_GPU_DIM_MULTIPLE != 0 || problem->dim_v % RG_GPU_DIM_MULTIPLE != 0);
+}
+
+static bool has_fp8(const regard_problem *problem) {
+    return problem->k.dtype == REGARD_E4M3 || problem->k.dtype == REGARD_E5M2;
+}
+
+static PyObject *try_direct(PyObject *const *args, Py_ssize_t count, bool tracked) {
+    int direct = rg_py_has_count(count, CALL_ARGS) ? is_direct(args, tracked) : -1;
+    if (direct < 0) return NULL;
+    if (!direct) Py_RETURN_NONE;
+    rg_py_request request;
+    regard_forward_args outputs;
+    if (read_forward(args, &request, &outputs)) {
+        if (needs_padding(&request.call.problem) || (tracked && has_fp8(&request.call.problem))) Py_RETURN_NONE;
+        return rg_py_forward(&request, &outputs, tracked);
+    }
+    /* Python may mend the call, as by converting sinks to fp32. If it cannot, it meets this error again. */
+    if (!PyErr_ExceptionMatches(PyExc_ValueError)) return NULL;
+    PyErr_Clear();
+    Py_RETURN_NONE;
+}
+
+static PyObject *try_forward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    return try_direct(args, count, false);
+}
+
+static PyObject *try_tracked_forward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    return try_direct(args, count, true);
+}
+
+static PyObject *forward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    rg_py_request request;
+    regard_forward_args outputs;
+    if (!rg_py_has_count(count, CALL_ARGS) || !read_forward(args, &request, &outputs)) return NULL;
+    return rg_py_forward(&request, &outputs, false);
+}
+
+static PyObject *backward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    rg_py_request request;
+    if (!rg_py_has_count(count, ALL_ARGS) || !read_tensors(args, ALL_ARGS, &request)) return NULL;
+    return rg_py_backward(&request);
+}
+
+static PyObject *layout(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    rg_py_request request;
+    if (!rg_py_has_count(count, CALL_ARGS) || !read_stand_ins(args, &request)) return NULL;
+    return rg_py_describe_layout(&request.call);
+}
+
+static PyObject *explain(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    rg_py_request request;
+    if (!rg_py_has_count(count, EXPLAIN_ARGS) || !read_stand_ins(args, &request)) return NULL;
+    return rg_py_describe_routes(&request, args[ARG_TARGET]);
+}
+
+static PyObject *merge(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    return rg_py_has_count(count, MERGE_ARGS) ? rg_py_merge(args) : NULL;
+}
+
+static PyObject *is_eager(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (args[i] != Py_None && !is_plain_tensor(args[i])) Py_RETURN_FALSE;
+    int eager = rg_py_is_eager();
+    return eager < 0 ? NULL : PyBool_FromLong(eager);
+}
+
+static PyMethodDef functions[] = {
+    RG_PY_FAST_CALL(try_forward), RG_PY_FAST_CALL(try_tracked_forward),
+    RG_PY_FAST_CALL(forward),     RG_PY_FAST_CALL(backward),
+    RG_PY_FAST_CALL(layout),      RG_PY_FAST_CALL(explain),
+    RG_PY_FAST_CALL(merge),       RG_PY_FAST_CALL(is_eager),
+    {NULL, NULL, 0, NULL},
+};
+
+PyObject *rg_py_bind_torch(PyObject *module, PyObject *objects) {
+    if (!rg_py_connect_torch(objects) || PyModule_AddFunctions(module, functions) < 0) return NULL;
+    Py_RETURN_NONE;
+}
