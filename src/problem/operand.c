@@ -20,9 +20,11 @@ static regard_status refuse_self_overlap(const rg_view *view, rg_overlap overlap
                    view->strides[3]);
 }
 
-/* Finishes the view that follows the last of `views`, and keeps it. */
-static regard_status keep_view(rg_views *views) {
-    rg_view *view = &views->items[views->count];
+/* Finishes the view, and keeps a copy. */
+static regard_status keep_view(rg_views *views, rg_view *view) {
+    if (views->count == RG_MOST_VIEWS)
+        return rg_fail(REGARD_UNSUPPORTED, "%s is one array too many; a call may have at most %d", view->name,
+                       RG_MOST_VIEWS);
     if (view->address & (uintptr_t)(view->element_bytes - 1))
         return rg_fail(REGARD_INVALID, "%s is at %#" PRIxPTR "; it must be aligned to its %d-byte elements", view->name,
                        view->address, view->element_bytes);
@@ -44,7 +46,7 @@ static regard_status keep_view(rg_views *views) {
     view->span = span;
     rg_overlap overlap = view->written ? rg_view_overlaps_itself(view) : RG_DISJOINT;
     if (overlap != RG_DISJOINT) return refuse_self_overlap(view, overlap);
-    views->count++;
+    views->items[views->count++] = *view;
     return REGARD_OK;
 }
 
@@ -80,24 +82,22 @@ regard_status rg_add_tensor(rg_views *views, const char *name, regard_tensor *te
     if ((uint32_t)tensor->dtype >= RG_DTYPE_COUNT || !(dtypes & RG_DTYPE_BIT(tensor->dtype)))
         return refuse_dtype(name, tensor->dtype, dtypes);
 
-    rg_view *view = &views->items[views->count];
-    *view = (rg_view){name,
-                      (uintptr_t)tensor->data,
-                      0,
-                      {shape.sizes[0], shape.sizes[1], shape.sizes[2], shape.sizes[3]},
-                      {tensor->batch_stride, tensor->token_stride, tensor->head_stride, tensor->dim_stride},
-                      rg_dtype_bytes(tensor->dtype),
-                      (role & RG_WRITTEN) != 0};
-    if (role & RG_SUMMED) shrink_summed_axes(view);
-    bool empty = is_empty(view->sizes);
+    rg_view view = {.name = name,
+                    .address = (uintptr_t)tensor->data,
+                    .sizes = {shape.sizes[0], shape.sizes[1], shape.sizes[2], shape.sizes[3]},
+                    .strides = {tensor->batch_stride, tensor->token_stride, tensor->head_stride, tensor->dim_stride},
+                    .element_bytes = rg_dtype_bytes(tensor->dtype),
+                    .written = (role & RG_WRITTEN) != 0};
+    if (role & RG_SUMMED) shrink_summed_axes(&view);
+    bool empty = is_empty(view.sizes);
     if (empty) {
         tensor->data = NULL;
-        for (int axis = 0; axis < RG_AXES; axis++) view->strides[axis] = role & RG_SUMMED && view->sizes[axis] == 0;
+        for (int axis = 0; axis < RG_AXES; axis++) view.strides[axis] = role & RG_SUMMED && view.sizes[axis] == 0;
     } else {
-        RG_TRY(keep_view(views));
+        RG_TRY(keep_view(views, &view));
     }
-    set_strides(tensor, view->strides);
-    if (role & RG_HAS_HEAD_DIM && (empty || view->sizes[RG_DIM] == 1)) tensor->dim_stride = 1;
+    set_strides(tensor, view.strides);
+    if (role & RG_HAS_HEAD_DIM && (empty || view.sizes[RG_DIM] == 1)) tensor->dim_stride = 1;
     return REGARD_OK;
 }
 
@@ -107,26 +107,24 @@ regard_status rg_add_head_values(rg_views *views, const char *name, regard_head_
         values->batch_stride = values->head_stride = 0;
         return REGARD_OK;
     }
-    rg_view *view = &views->items[views->count];
-    *view = (rg_view){.name = name,
-                      .address = (uintptr_t)values->data,
-                      .sizes = {batch, 1, heads, 1},
-                      .strides = {values->batch_stride, 0, values->head_stride, 0},
-                      .element_bytes = sizeof(float)};
-    RG_TRY(keep_view(views));
-    values->batch_stride = view->strides[RG_BATCH];
-    values->head_stride = view->strides[RG_HEAD];
+    rg_view view = {.name = name,
+                    .address = (uintptr_t)values->data,
+                    .sizes = {batch, 1, heads, 1},
+                    .strides = {values->batch_stride, 0, values->head_stride, 0},
+                    .element_bytes = sizeof(float)};
+    RG_TRY(keep_view(views, &view));
+    values->batch_stride = view.strides[RG_BATCH];
+    values->head_stride = view.strides[RG_HEAD];
     return REGARD_OK;
 }
 
 regard_status rg_add_present_array(rg_views *views, const char *name, rg_array array, unsigned role) {
     if (array.count == 0 || array.rows == 0) return REGARD_OK;
-    views->items[views->count] = (rg_view){name,
-                                           (uintptr_t)array.data,
-                                           0,
-                                           {array.rows, 1, 1, array.count},
-                                           {array.row_stride, 0, 0, 1},
-                                           array.element_bytes,
-                                           (role & RG_WRITTEN) != 0};
-    return keep_view(views);
+    rg_view view = {.name = name,
+                    .address = (uintptr_t)array.data,
+                    .sizes = {array.rows, 1, 1, array.count},
+                    .strides = {array.row_stride, 0, 0, 1},
+                    .element_bytes = array.element_bytes,
+                    .written = (role & RG_WRITTEN) != 0};
+    return keep_view(views, &view);
 }

@@ -22,10 +22,12 @@ typedef struct {
     bool written;
 } rg_view;
 
-/* The arguments of a call that are present and not empty. */
+enum { RG_MOST_VIEWS = 48 };
+
+/* The arguments of a call that are present and not empty. Only operand.c adds to them, and it refuses one too many. */
 typedef struct {
     int count;
-    rg_view items[32];
+    rg_view items[RG_MOST_VIEWS];
 } rg_views;
 
 typedef enum {

@@ -2,6 +2,7 @@
 #include "problem/view.h"
 
 #include "check.h"
+#include "problem/operand.h"
 
 enum { TRIALS = 100000, MEMORY_BYTES = 4096 };
 
@@ -75,8 +76,22 @@ static void test_large_views(void) {
     CHECK(rg_views_overlap(&even, &odd) == RG_UNDECIDED);
 }
 
+static void test_one_view_too_many(void) {
+    static const float values[1];
+    rg_views views = {0};
+    for (int i = 0; i < RG_MOST_VIEWS; i++) CHECK_OK(rg_add_array(&views, "array", values, 4, 1, RG_REQUIRED));
+    regard_tensor tensor = regard_bshd((void *)values, REGARD_F32, 1, 1, 1);
+    CHECK_FAILS(rg_add_array(&views, "array", values, 4, 1, RG_REQUIRED), REGARD_UNSUPPORTED, "one array too many");
+    CHECK_FAILS(rg_add_head_values(&views, "slopes", &(regard_head_values){.data = values}, 1, 1), REGARD_UNSUPPORTED,
+                "slopes is one array too many");
+    CHECK_FAILS(rg_add_tensor(&views, "q", &tensor, (rg_shape){{1, 1, 1, 1}}, ~0U, RG_REQUIRED), REGARD_UNSUPPORTED,
+                "q is one array too many");
+    CHECK(views.count == RG_MOST_VIEWS);
+}
+
 int main(void) {
     test_against_marking();
     test_large_views();
+    test_one_view_too_many();
     return check_summary();
 }
