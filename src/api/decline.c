@@ -31,14 +31,14 @@ static bool declines_dtype(const char *name, int dtype, uint32_t dtypes, char *r
     return true;
 }
 
-static bool declines_dim(const char *name, int dim, const rg_capabilities *can, char *reason) {
-    if (can->max_dim && can->max_dim == can->dim_multiple && dim != can->max_dim)
-        rg_append_format(reason, RG_REASON_BYTES, "%s is %d, and it takes a head dim of %d", name, dim, can->max_dim);
-    else if (can->max_dim && dim > can->max_dim)
-        rg_append_format(reason, RG_REASON_BYTES, "%s is %d, and it takes head dims up to %d", name, dim, can->max_dim);
-    else if (can->dim_multiple > 1 && dim % can->dim_multiple)
+static bool declines_dim(const char *name, int dim, rg_dim_limits can, char *reason) {
+    if (can.most && can.most == can.multiple && dim != can.most)
+        rg_append_format(reason, RG_REASON_BYTES, "%s is %d, and it takes a head dim of %d", name, dim, can.most);
+    else if (can.most && dim > can.most)
+        rg_append_format(reason, RG_REASON_BYTES, "%s is %d, and it takes head dims up to %d", name, dim, can.most);
+    else if (can.multiple > 1 && dim % can.multiple)
         rg_append_format(reason, RG_REASON_BYTES, "%s is %d, and it takes head dims that are multiples of %d", name,
-                         dim, can->dim_multiple);
+                         dim, can.multiple);
     return reason[0];
 }
 
@@ -57,7 +57,8 @@ static bool declines_by_capability(const rg_capabilities *can, const rg_facts *f
     }
     if (declines_dtype("q", facts->q_dtype, can->q_dtypes, reason) ||
         declines_dtype("k and v", facts->kv_dtype, can->kv_dtypes, reason) ||
-        declines_dim("dim_qk", facts->dim_qk, can, reason) || declines_dim("dim_v", facts->dim_v, can, reason) ||
+        declines_dim("dim_qk", facts->dim_qk, can->dim_qk, reason) ||
+        declines_dim("dim_v", facts->dim_v, can->dim_v, reason) ||
         declines_features(facts->features & ~can->features, reason))
         return true;
     if (facts->layout_class > (int)can->layout_class)
@@ -66,14 +67,25 @@ static bool declines_by_capability(const rg_capabilities *can, const rg_facts *f
     return reason[0];
 }
 
-/* `facts` are the request's, or those with fewer options. */
-static bool declines_facts(const rg_engine *engine, const rg_request *request, const rg_facts *facts, char *reason) {
-    const rg_engine *part = rg_engine_part(engine, facts);
-    reason[0] = '\0';
-    if (declines_by_capability(&part->capabilities[facts->pass], facts, &request->call, reason)) return true;
-    const char *own = part->declines ? part->declines(facts, &request->device) : NULL;
+static bool path_declines(const rg_path *path, const rg_request *request, const rg_facts *facts, char *reason) {
+    if (declines_by_capability(&path->capabilities[facts->pass], facts, &request->call, reason)) return true;
+    const char *own = path->declines ? path->declines(facts, &request->device) : NULL;
     if (own) rg_append_format(reason, RG_REASON_BYTES, "%s", own);
     return own != NULL;
+}
+
+/* The first that accepts, or NULL with the first reason. `facts` are the request's, or those with fewer options. */
+static const rg_path *first_path(const rg_engine *engine, const rg_request *request, const rg_facts *facts,
+                                 char *reason) {
+    char later[RG_REASON_BYTES];
+    char *next_reason = reason;
+    for (const rg_path *const *path = engine->paths; *path; path++) {
+        if ((*path)->is_for && !(*path)->is_for(facts)) continue;
+        next_reason[0] = '\0';
+        if (!path_declines(*path, request, facts, next_reason)) return *path;
+        next_reason = later;
+    }
+    return NULL;
 }
 
 /* ---- Which options are to blame ---- */
@@ -112,7 +124,7 @@ static rg_facts with_only(rg_facts facts, uint32_t kept) {
 
 static bool declines_options(const rg_engine *engine, const rg_request *request, uint32_t options, char *reason) {
     rg_facts facts = with_only(request->facts, options);
-    return declines_facts(engine, request, &facts, reason);
+    return !first_path(engine, request, &facts, reason);
 }
 
 static void append_option(char *reason, uint32_t option) {
@@ -139,7 +151,7 @@ static bool declines_pair(const rg_engine *engine, const rg_request *request, ui
     return true;
 }
 
-/* One option may lead to kernels that lack another, which the engine has elsewhere. Their reason would blame that
+/* One option may lead to a path that lacks another, which the engine has elsewhere. Its reason would blame that
  * one alone, so the engine is asked about each option, and then about each pair. */
 static void blame_options(const rg_engine *engine, const rg_request *request, char *reason) {
     uint32_t options = options_of(&request->facts), lacking = 0;
@@ -151,24 +163,25 @@ static void blame_options(const rg_engine *engine, const rg_request *request, ch
         (void)snprintf(reason, RG_REASON_BYTES, "%s", other);
         return;
     }
-    /* The later options choose the kernels, so their pairs come first. */
+    /* The later options choose the path, so their pairs come first. */
     for (uint32_t second = FP8_Q; second; second >>= 1)
         for (uint32_t first = 1; first < second; first <<= 1)
             if (options & first && options & second && declines_pair(engine, request, first, second, reason)) return;
 }
 
-bool rg_declines(const rg_engine *engine, const rg_request *request, char *reason) {
+const rg_path *rg_ask_engine(const rg_engine *engine, const rg_request *request, char *reason) {
     reason[0] = '\0';
-    if (declines_device(engine, request, reason)) return true;
-    if (declines_facts(engine, request, &request->facts, reason)) {
+    if (declines_device(engine, request, reason)) return NULL;
+    const rg_path *path = first_path(engine, request, &request->facts, reason);
+    if (!path) {
         blame_options(engine, request, reason);
-        return true;
+        return NULL;
     }
     /* Nothing but checking asks for f64, so it needs no pin to reach an engine that is made for checking. */
-    bool lacks_pin = engine->only_when_pinned && !request->pinned && request->facts.q_dtype != REGARD_F64;
-    if (lacks_pin && engine->caveat)
-        rg_append_format(reason, RG_REASON_BYTES, "it runs only when pinned, since %s", engine->caveat);
-    else if (lacks_pin)
-        rg_append_format(reason, RG_REASON_BYTES, "it runs only when pinned, or for f64");
-    return lacks_pin;
+    if (!engine->only_when_pinned || request->pinned || request->facts.q_dtype == REGARD_F64) return path;
+    if (engine->caveat)
+        (void)snprintf(reason, RG_REASON_BYTES, "it runs only when pinned, since %s", engine->caveat);
+    else
+        (void)snprintf(reason, RG_REASON_BYTES, "it runs only when pinned, or for f64");
+    return NULL;
 }

@@ -1,4 +1,4 @@
-#include <stdio.h>
+#include <stdlib.h>
 
 #include "api/route.h"
 #include "cuda/cuda.h"
@@ -8,6 +8,16 @@
 
 #define QUOTE(text) #text
 #define VERSION(major, minor, patch) QUOTE(major) "." QUOTE(minor) "." QUOTE(patch)
+
+static regard_status name_choice(rg_destination to, const rg_request *request, regard_route *route) {
+    void *state;
+    regard_status status = rg_choose(to, request, &state);
+    rg_append_format(route->engine, sizeof route->engine, "%s", to.engine->name);
+    if (status == REGARD_OK && to.engine->name_variants)
+        to.engine->name_variants(state, route->variants, sizeof route->variants);
+    free(state);
+    return status;
+}
 
 static regard_status explain(rg_pass pass, const regard_problem *problem, const void *args, regard_route *route) {
     regard_route result = {.size = sizeof result};
@@ -21,13 +31,10 @@ static regard_status explain(rg_pass pass, const regard_problem *problem, const 
     RG_TRY(status);
     RG_TRY(rg_find_device(&request));
 
-    const rg_engine *engine = rg_route(rg_engines, &request, result.text, sizeof result.text);
-    if (engine) rg_append_format(result.engine, sizeof result.engine, "%s", engine->name);
-    const rg_engine *part = engine ? rg_engine_part(engine, &request.facts) : NULL;
-    if (part && part->name_variants)
-        part->name_variants(&request.facts, &request.device, result.variants, sizeof result.variants);
+    rg_destination to = rg_route(rg_engines, &request, result.text, sizeof result.text);
+    if (to.engine) RG_TRY(name_choice(to, &request, &result));
     rg_write_sized(route, &result, sizeof result);
-    return engine ? REGARD_OK : rg_fail_to_route(&request, result.text);
+    return to.engine ? REGARD_OK : rg_fail_to_route(&request, result.text);
 }
 
 regard_status regard_forward_explain(const regard_problem *problem, const regard_forward_args *args,

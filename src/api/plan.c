@@ -9,7 +9,8 @@
 #include "problem/words.h"
 
 struct regard_plan {
-    const rg_engine *engine, *part; /* see rg_engine_part */
+    const rg_engine *engine;
+    const rg_path *path;
     rg_facts facts;
     void *state;
 };
@@ -29,20 +30,19 @@ static regard_status make_plan(rg_pass pass, const regard_problem *problem, cons
     RG_TRY(check_no_target(&request.call.problem));
     RG_TRY(rg_find_device(&request));
     char text[sizeof(regard_route)];
-    const rg_engine *engine = rg_route(rg_engines, &request, text, sizeof text);
-    if (!engine) return rg_fail_to_route(&request, text);
+    rg_destination to = rg_route(rg_engines, &request, text, sizeof text);
+    if (!to.engine) return rg_fail_to_route(&request, text);
 
-    void *state = NULL;
-    const rg_engine *part = rg_engine_part(engine, &request.facts);
-    if (part->prepare) RG_TRY(part->prepare(&request.facts, &request.device, &state));
     regard_plan *plan = malloc(sizeof *plan);
-    if (!plan) {
-        free(state);
-        return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
-    }
-    *plan = (regard_plan){engine, part, request.facts, state};
-    *result = plan;
-    return REGARD_OK;
+    if (!plan) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
+    *plan = (regard_plan){.engine = to.engine, .path = to.path, .facts = request.facts};
+    regard_status status = rg_choose(to, &request, &plan->state);
+    if (status == REGARD_OK && to.engine->load) status = to.engine->load(&request.facts, &request.device, plan->state);
+    if (status == REGARD_OK)
+        *result = plan;
+    else
+        regard_plan_destroy(plan);
+    return status;
 }
 
 regard_status regard_forward_plan(const regard_problem *problem, const regard_forward_args *args, regard_plan **plan) {
@@ -137,7 +137,7 @@ static regard_status check_plan(const regard_plan *plan) {
 }
 
 static regard_status size_workspace(const regard_plan *plan, const rg_call *call, size_t *bytes) {
-    size_t needed = plan->part->workspace_size ? plan->part->workspace_size(plan->state, call) : 0;
+    size_t needed = plan->path->workspace_size(plan->state, call);
     if (needed > (size_t)RG_MAX_SPAN)
         return rg_fail(REGARD_INVALID, "the size of the workspace overflows; it must be at most 2^60 bytes");
     *bytes = needed;
@@ -169,11 +169,11 @@ static regard_status run(rg_pass pass, const regard_plan *plan, const regard_pro
     RG_TRY(match_plan(plan, &call, &facts));
     RG_TRY(size_workspace(plan, &call, &workspace_bytes));
     RG_TRY(rg_check_run(&call, &views, workspace_bytes));
-    if (call.problem.device_type != REGARD_CUDA) return plan->part->run(plan->state, &call);
+    if (call.problem.device_type != REGARD_CUDA) return plan->path->run(plan->state, &call);
     RG_TRY(rg_gpu_take_fault(call.problem.device_index));
     void *previous = NULL;
     RG_TRY(rg_cuda_enter(call.problem.device_index, &previous));
-    regard_status status = plan->part->run(plan->state, &call);
+    regard_status status = plan->path->run(plan->state, &call);
     rg_cuda_leave(previous);
     return status;
 }

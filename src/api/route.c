@@ -1,5 +1,6 @@
 #include "api/route.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "api/decline.h"
@@ -37,7 +38,7 @@ regard_status rg_find_device(rg_request *request) {
     return rg_cuda_describe_device(p->device_index, &request->device);
 }
 
-const rg_engine *rg_route(const rg_engine *const *engines, const rg_request *request, char *text, size_t capacity) {
+rg_destination rg_route(const rg_engine *const *engines, const rg_request *request, char *text, size_t capacity) {
     text[0] = '\0';
     rg_append_format(text, capacity, "%s on %s", rg_pass_name(request->facts.pass),
                      rg_device_type_name(request->facts.device_type));
@@ -45,24 +46,35 @@ const rg_engine *rg_route(const rg_engine *const *engines, const rg_request *req
     rg_append_format(text, capacity, "\n");
     rg_append_facts(text, capacity, &request->facts);
 
-    const rg_engine *chosen = NULL;
+    rg_destination chosen = {0};
     for (; *engines; engines++) {
         const rg_engine *engine = *engines;
         char reason[RG_REASON_BYTES] = "";
         rg_append_format(text, capacity, "%s: ", engine->name);
         if (request->pinned && engine != request->pinned) {
             rg_append_format(text, capacity, "not asked, since %s is pinned\n", request->pinned->name);
-        } else if (rg_declines(engine, request, reason)) {
+            continue;
+        }
+        const rg_path *path = rg_ask_engine(engine, request, reason);
+        if (!path) {
             rg_append_format(text, capacity, "declines: %s\n", reason);
-        } else if (chosen) {
-            rg_append_format(text, capacity, "accepts, but %s comes first\n", chosen->name);
+        } else if (chosen.engine) {
+            rg_append_format(text, capacity, "accepts, but %s comes first\n", chosen.engine->name);
         } else {
             rg_append_format(text, capacity, "chosen%s%s\n", engine->caveat ? ", though " : "",
                              engine->caveat ? engine->caveat : "");
-            chosen = engine;
+            chosen = (rg_destination){engine, path};
         }
     }
     return chosen;
+}
+
+regard_status rg_choose(rg_destination to, const rg_request *request, void **state) {
+    *state = NULL;
+    if (!to.path->choose) return REGARD_OK;
+    *state = calloc(1, to.engine->state_bytes);
+    if (!*state) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
+    return to.path->choose(&request->facts, &request->device, *state);
 }
 
 regard_status rg_fail_to_route(const rg_request *request, const char *text) {

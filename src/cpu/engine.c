@@ -1,11 +1,9 @@
 #include "problem/engine.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "cpu/passes.h"
 #include "cpu/pool.h"
-#include "problem/error.h"
 
 /* A host may bring more threads than the planning thread has cores, so even a small machine gets a few slots. */
 enum { MIN_SLOTS = 8, MAX_SLOTS = 256 };
@@ -16,20 +14,21 @@ static const char *declines(const rg_facts *facts, const rg_device *device) {
     return rg_choose_path(&path) == REGARD_OK ? NULL : regard_last_error();
 }
 
-static void name_variants(const rg_facts *facts, const rg_device *device, char *names, size_t capacity) {
+static regard_status choose(const rg_facts *facts, const rg_device *device, void *state) {
     (void)facts, (void)device;
-    const rg_cpu_path *path;
-    if (rg_choose_path(&path) == REGARD_OK) (void)snprintf(names, capacity, "%s", path->name);
+    rg_cpu_plan *plan = state;
+    return rg_choose_path(&plan->path);
 }
 
-static regard_status prepare(const rg_facts *facts, const rg_device *device, void **state) {
+static void name_variants(const void *state, char *names, size_t capacity) {
+    const rg_cpu_plan *plan = state;
+    (void)snprintf(names, capacity, "%s", plan->path->name);
+}
+
+static regard_status count_cores(const rg_facts *facts, const rg_device *device, void *state) {
     (void)facts, (void)device;
-    const rg_cpu_path *path;
-    RG_TRY(rg_choose_path(&path));
-    rg_cpu_plan *plan = malloc(sizeof *plan);
-    if (!plan) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory for a CPU plan");
-    *plan = (rg_cpu_plan){path, rg_available_cores(), clamp_int(rg_online_cores(), MIN_SLOTS, MAX_SLOTS)};
-    *state = plan;
+    rg_cpu_plan *plan = state;
+    *plan = (rg_cpu_plan){plan->path, rg_available_cores(), clamp_int(rg_online_cores(), MIN_SLOTS, MAX_SLOTS)};
     return REGARD_OK;
 }
 
@@ -53,14 +52,26 @@ enum {
     BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS
 };
 
+static const rg_path general = {
+    .capabilities[RG_FORWARD] = {.q_dtypes = WITH_FP8,
+                                 .kv_dtypes = WITH_FP8,
+                                 .features = FORWARD_FEATURES,
+                                 .layout_class = RG_STRIDED},
+    .capabilities[RG_BACKWARD] = {.q_dtypes = FLOATS,
+                                  .kv_dtypes = FLOATS,
+                                  .features = BACKWARD_FEATURES,
+                                  .layout_class = RG_STRIDED},
+    .declines = declines,
+    .choose = choose,
+    .workspace_size = workspace_size,
+    .run = run,
+};
+
 const rg_engine rg_cpu_engine = {
     .name = "cpu",
     .device_type = REGARD_CPU,
-    .capabilities = {[RG_FORWARD] = {WITH_FP8, WITH_FP8, FORWARD_FEATURES, RG_STRIDED, 1, 0},
-                     [RG_BACKWARD] = {FLOATS, FLOATS, BACKWARD_FEATURES, RG_STRIDED, 1, 0}},
-    .declines = declines,
+    .paths = RG_PATHS(&general),
+    .state_bytes = sizeof(rg_cpu_plan),
     .name_variants = name_variants,
-    .prepare = prepare,
-    .workspace_size = workspace_size,
-    .run = run,
+    .load = count_cores,
 };

@@ -72,14 +72,15 @@ typedef struct {
     void *function, *stream;
     unsigned grid[3];
     unsigned threads, shared_bytes;
-    unsigned cluster; /* blocks along x; 0 for none */
-    bool overlap;     /* may start before the stream's previous kernel ends: it must call wait_for_previous_kernel */
+    unsigned cluster; /* CTAs along x; 0 for none */
+
+    /* Programmatic dependent launch: the kernel may start before the stream's previous one ends, and must call
+     * wait_for_previous_kernel. */
+    bool pdl;
 } rg_launch;
 
 /* Every kernel takes one struct by value. */
 regard_status rg_cuda_launch(const rg_launch *launch, const void *parameters);
-
-regard_status rg_cuda_zero(void *address, size_t bytes, void *stream);
 
 /* A tiled tensor map, innermost axis first. Loads fill with zeros what lies outside `sizes`. */
 typedef struct {

@@ -82,7 +82,6 @@ typedef struct {
     X(cuKernelSetAttribute, (int attribute, int value, void *kernel, int device))                                      \
     X(cuKernelGetFunction, (void **function, void *kernel))                                                            \
     X(cuLaunchKernelEx, (const rg_cu_launch_config *config, void *function, void **parameters, void **extra))          \
-    X(cuMemsetD8Async, (uint64_t address, unsigned char value, size_t bytes, void *stream))                            \
     X(cuTensorMapEncodeTiled,                                                                                          \
       (void *map, int data_type, uint32_t rank, void *base, const uint64_t *sizes, const uint64_t *outer_strides,      \
        const uint32_t *box, const uint32_t *element_strides, int interleave, int swizzle, int promotion, int fill))
@@ -93,6 +92,7 @@ typedef struct {
     X(cuMemFree_v2, (uint64_t address))                                                                                \
     X(cuMemcpyHtoD_v2, (uint64_t destination, const void *source, size_t bytes))                                       \
     X(cuMemcpyDtoH_v2, (void *destination, uint64_t source, size_t bytes))                                             \
+    X(cuMemsetD8Async, (uint64_t address, unsigned char value, size_t bytes, void *stream))                            \
     X(cuStreamCreate, (void **stream, unsigned flags))                                                                 \
     X(cuStreamSynchronize, (void *stream))                                                                             \
     X(cuEventCreate, (void **event, unsigned flags))                                                                   \

@@ -1,4 +1,4 @@
-/* What a run asks of the driver: launches, zeroing and tensor maps. */
+/* What a run asks of the driver: launches and tensor maps. */
 #include <inttypes.h>
 
 #include "cuda/driver.h"
@@ -10,7 +10,7 @@ regard_status rg_cuda_launch(const rg_launch *launch, const void *parameters) {
     if (launch->cluster)
         attributes[count++] = (rg_cu_launch_attribute){.id = RG_CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
                                                        .value.cluster = {launch->cluster, 1, 1}};
-    if (launch->overlap)
+    if (launch->pdl)
         attributes[count++] = (rg_cu_launch_attribute){.id = RG_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                                        .value.allowed = 1};
     rg_cu_launch_config config = {.grid = {launch->grid[0], launch->grid[1], launch->grid[2]},
@@ -21,10 +21,6 @@ regard_status rg_cuda_launch(const rg_launch *launch, const void *parameters) {
                                   .attribute_count = count};
     void *arguments[] = {(void *)parameters};
     return RG_DRIVER(cuLaunchKernelEx, &config, launch->function, arguments, NULL);
-}
-
-regard_status rg_cuda_zero(void *address, size_t bytes, void *stream) {
-    return bytes ? RG_DRIVER(cuMemsetD8Async, (uintptr_t)address, 0, bytes, stream) : REGARD_OK;
 }
 
 static int map_data_type(int element_bytes) {

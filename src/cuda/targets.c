@@ -3,7 +3,7 @@
 #include "cuda/cuda.h"
 #include "problem/error.h"
 
-/* X(target, multiprocessors, shared KiB of a block, L2 MiB, suffix, first NVRTC) */
+/* X(target, multiprocessors, shared KiB of a CTA, L2 MiB, suffix, first NVRTC) */
 #define TARGETS(X)                                                                                                     \
     X(80, 108, 163, 40, "", "12.0")    /* A100 */                                                                      \
     X(86, 84, 99, 6, "", "12.0")       /* A40 */                                                                       \

@@ -3,10 +3,6 @@
 #include "gpu/gpu_call.h"
 #include "problem/dtype.h"
 
-const rg_choice rg_fp8_dtype_choices[] = {{DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"}, {0, NULL}};
-const rg_choice rg_fp8_qk_choices[] = {{64, "d64"}, {128, "d128"}, {192, "d192"}, {256, "d256"}, {0, NULL}};
-const rg_choice rg_fp8_v_choices[] = {{64, "v64"}, {128, "v128"}, {256, "v256"}, {0, NULL}};
-
 bool rg_is_fp8_forward(const rg_facts *facts) { return facts->pass == RG_FORWARD && rg_is_fp8(facts->q_dtype); }
 
 const char *rg_fp8_declines(const rg_facts *facts, const rg_device *device) {

@@ -96,6 +96,6 @@ void *rg_arena_take(rg_arena *arena, uint64_t count, size_t item_bytes) {
     return arena->base ? arena->base + start : NULL;
 }
 
-size_t rg_arena_bytes(const rg_arena *arena) {
-    return arena->used == 0 || arena->used == SIZE_MAX ? arena->used : arena->used + LINE_BYTES;
+size_t rg_arena_bytes(rg_arena arena) {
+    return arena.used == 0 || arena.used == SIZE_MAX ? arena.used : arena.used + LINE_BYTES;
 }

@@ -19,10 +19,6 @@ static inline bool rg_has_lengths(const regard_problem *p) {
     return p->cu_seqlens_q || p->cu_seqlens_kv || p->seqlens_q || p->seqlens_kv;
 }
 
-static inline bool rg_bounds_left_only(const regard_problem *p) {
-    return p->window_right == BAND_UNBOUNDED && p->window_left < BAND_UNBOUNDED;
-}
-
 /* The map of io/ragged.h over a 16-bit tensor, for swizzled boxes of 64 columns by `rows` rows, in which each token
  * has 2^gqa_shift heads. */
 regard_status rg_ragged_map(const View *view, int heads, int dim, int rows, int gqa_shift, TensorMap *map);
@@ -30,7 +26,7 @@ regard_status rg_ragged_map(const View *view, int heads, int dim, int rows, int 
 /* The same over rows of `bytes` bytes, for boxes that are `width` bytes wide, 64 or 128, and swizzled over that. */
 regard_status rg_ragged_byte_map(const View *view, int heads, int bytes, int width, int rows, TensorMap *map);
 
-/* Hands out aligned parts of a workspace. With no base it only counts. */
+/* Hands out aligned pieces of a workspace. With no base it only counts. */
 typedef struct {
     char *base;
     size_t used; /* SIZE_MAX after an overflow */
@@ -40,6 +36,6 @@ rg_arena rg_arena_over(void *workspace);
 void *rg_arena_take(rg_arena *arena, uint64_t count, size_t item_bytes);
 
 /* The workspace that all that was taken needs, wherever it starts. */
-size_t rg_arena_bytes(const rg_arena *arena);
+size_t rg_arena_bytes(rg_arena arena);
 
 #endif

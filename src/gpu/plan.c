@@ -1,28 +1,96 @@
 #include "gpu/plan.h"
 
-#include <stdlib.h>
-
 #include "gpu/faults.h"
+#include "gpu/scores.h"
+#include "problem/dtype.h"
 #include "problem/error.h"
+#include "problem/words.h"
 
-void rg_gpu_name_variants(const rg_facts *facts, rg_gpu_choice choice, char *names, size_t capacity) {
-    for (int i = 0; i < RG_PLAN_KERNELS; i++)
-        if (choice.variants[i].family) rg_variant_append_name(&choice.variants[i], names, capacity);
-    if (choice.tiling.query_rows) rg_prologue_name(facts, choice.tiling, names, capacity);
+static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
+    return (rg_variant){.family = family,
+                        .in_dtype = facts->q_dtype,
+                        .kv_dtype = rg_is_fp8(facts->kv_dtype) ? facts->kv_dtype : 0,
+                        .out_dtype = facts->o_dtype,
+                        .scores = rg_scores_of(facts),
+                        .strided = facts->layout_class == RG_STRIDED,
+                        .dim_qk = facts->dim_qk,
+                        .dim_v = facts->dim_v,
+                        .only_for = (facts->band_class == RG_NARROW ? RG_NARROW_BAND : 0) |
+                                    (facts->size_class != RG_LONG ? RG_FEW_QUERIES : 0)};
 }
 
-regard_status rg_gpu_prepare(const rg_facts *facts, const rg_device *device, rg_gpu_choice choice, void **state) {
-    rg_gpu_plan plan = {.device = *device};
-    for (int i = 0; i < RG_PLAN_KERNELS; i++) {
-        plan.variants[i] = choice.variants[i];
-        if (plan.variants[i].family) RG_TRY(rg_variant_load(&plan.variants[i], facts->device_index, &plan.kernels[i]));
-    }
-    if (choice.tiling.query_rows) RG_TRY(rg_prologue_load(facts, device, choice.tiling, &plan.prologue));
-    Mailbox *mailbox;
-    if (facts->features & (RG_PADDED | RG_PACKED)) RG_TRY(rg_gpu_mailbox(facts->device_index, &mailbox));
-    rg_gpu_plan *kept = malloc(sizeof plan);
-    if (!kept) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
-    *kept = plan;
-    *state = kept;
+bool rg_has_variant(const rg_family *family, const rg_facts *facts) {
+    rg_variant chosen;
+    return rg_choose_variant(wanted_by(family, facts), &chosen);
+}
+
+static regard_status add_stage(rg_gpu_plan *plan, const rg_variant *variant) {
+    if (plan->stage_count == RG_MOST_STAGES)
+        return rg_fail(REGARD_UNSUPPORTED, "this call needs more than the %d kernels of a plan", RG_MOST_STAGES);
+    plan->stages[plan->stage_count++].variant = *variant;
     return REGARD_OK;
+}
+
+regard_status rg_add_stages(rg_gpu_plan *plan, const rg_family *family, const rg_facts *facts) {
+    rg_variant wanted = wanted_by(family, facts), chosen;
+    wanted.query_rows = plan->tiling.query_rows;
+    if (!rg_choose_variant(wanted, &chosen))
+        return rg_fail(REGARD_UNSUPPORTED, "%s.%s has no variant for this call", family->engine, family->name);
+    RG_TRY(add_stage(plan, &chosen));
+    wanted.second = true;
+    return rg_choose_variant(wanted, &chosen) ? add_stage(plan, &chosen) : REGARD_OK;
+}
+
+static const rg_stage *find_stage(const rg_gpu_plan *plan, const rg_family *family, bool second) {
+    for (const rg_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
+        if (stage->variant.family == family && stage->variant.second == second) return stage;
+    return NULL;
+}
+
+const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family) {
+    return find_stage(plan, family, false);
+}
+
+const rg_stage *rg_second_stage_of(const rg_gpu_plan *plan, const rg_family *family) {
+    return find_stage(plan, family, true);
+}
+
+void rg_gpu_name_variants(const void *state, char *names, size_t capacity) {
+    const rg_gpu_plan *plan = state;
+    for (int i = 0; i < plan->stage_count; i++) {
+        rg_description d;
+        rg_describe_variant(&plan->stages[i].variant, &d);
+        rg_append_format(names, capacity, "%s%s", i ? " " : "", d.name);
+    }
+}
+
+regard_status rg_load_stages(rg_gpu_plan *plan, int device_index) {
+    for (int i = 0; i < plan->stage_count; i++) {
+        rg_description d;
+        rg_describe_variant(&plan->stages[i].variant, &d);
+        plan->stages[i].cta = d.cta;
+        RG_TRY(rg_cuda_load(&d.program, device_index, &plan->stages[i].function));
+    }
+    return REGARD_OK;
+}
+
+regard_status rg_gpu_load(const rg_facts *facts, const rg_device *device, void *state) {
+    rg_gpu_plan *plan = state;
+    plan->device = *device;
+    RG_TRY(rg_load_stages(plan, facts->device_index));
+    Mailbox *mailbox;
+    return facts->features & (RG_PADDED | RG_PACKED) ? rg_gpu_mailbox(facts->device_index, &mailbox) : REGARD_OK;
+}
+
+regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,
+                              const void *parameters) {
+    if (ctas == 0) return REGARD_OK;
+    rg_launch launch = {.function = stage->function,
+                        .stream = stream,
+                        .grid = {ctas, 1, 1},
+                        .threads = (unsigned)stage->cta.threads,
+                        .shared_bytes = (unsigned)stage->cta.shared_bytes,
+                        .cluster = stage->variant.family->cluster,
+                        .pdl = pdl && plan->device.target >= 90};
+    return rg_cuda_launch(&launch, parameters);
 }

@@ -1,25 +1,55 @@
-/* A GPU engine's plan: the kernels that the engine chose for some facts, and the prologue that they ask for. */
+/* The state of a GPU engine's plan: a list of stages, each of which is a kernel that a run may launch. */
 #ifndef RG_GPU_PLAN_H
 #define RG_GPU_PLAN_H
 
-#include "gpu/prologue.h"
+#include "gpu/variant.h"
 
-enum { RG_PLAN_KERNELS = 3 };
+enum { RG_MOST_STAGES = 12 };
 
 typedef struct {
-    rg_variant variants[RG_PLAN_KERNELS]; /* one that is not needed has no family */
-    rg_tiling tiling;                     /* all zeros for kernels that need no prologue */
-} rg_gpu_choice;
+    rg_variant variant;
+    rg_cta cta; /* this and the function: once the plan is loaded */
+    void *function;
+} rg_stage;
+
+/* How the main kernels cut a call. All zeros if they do that for themselves. */
+typedef struct {
+    int query_rows; /* of a query tile */
+    int key_rows;   /* of a key block of the backward */
+    int gqa_shift;  /* pack GQA: a query tile of the forward has 2^gqa_shift query heads */
+} rg_tiling;
 
 typedef struct {
     rg_device device;
-    rg_variant variants[RG_PLAN_KERNELS];
-    rg_kernel kernels[RG_PLAN_KERNELS];
-    rg_prologue prologue;
+    rg_tiling tiling;
+    int stage_count;
+    rg_stage stages[RG_MOST_STAGES];
 } rg_gpu_plan;
 
-/* An engine's name_variants and prepare, given its choice. `state` becomes an rg_gpu_plan. */
-void rg_gpu_name_variants(const rg_facts *facts, rg_gpu_choice choice, char *names, size_t capacity);
-regard_status rg_gpu_prepare(const rg_facts *facts, const rg_device *device, rg_gpu_choice choice, void **state);
+bool rg_has_variant(const rg_family *family, const rg_facts *facts);
+
+/* Adds the family's variant for these facts and the plan's tiling, and its second one if it has that. */
+regard_status rg_add_stages(rg_gpu_plan *plan, const rg_family *family, const rg_facts *facts);
+
+regard_status rg_load_stages(rg_gpu_plan *plan, int device_index);
+
+/* NULL if the plan has no such stage. */
+const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family);
+const rg_stage *rg_second_stage_of(const rg_gpu_plan *plan, const rg_family *family);
+
+/* Launches nothing for no CTAs. `pdl` is as in rg_launch, on the chips that have it. */
+regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,
+                              const void *parameters);
+
+/* The fields of rg_capabilities that the paths for a 16-bit q have in common. */
+#define RG_HALF_Q .q_dtypes = RG_HALF_DTYPES, .dim_qk = {8, 256}, .dim_v = {8, 256}
+
+/* The fields of rg_engine that every GPU engine has. */
+#define RG_GPU_ENGINE                                                                                                  \
+    .device_type = REGARD_CUDA, .state_bytes = sizeof(rg_gpu_plan), .name_variants = rg_gpu_name_variants,             \
+    .load = rg_gpu_load
+
+void rg_gpu_name_variants(const void *state, char *names, size_t capacity);
+regard_status rg_gpu_load(const rg_facts *facts, const rg_device *device, void *state);
 
 #endif

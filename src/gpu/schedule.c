@@ -8,14 +8,7 @@
 
 enum { FEW_THREADS = 2 * SCHEDULE_BUCKETS, MOST_FILL_THREADS = 1 << 17 };
 
-static bool schedule_block(const int *values, rg_block *block) {
-    (void)values;
-    *block = (rg_block){SCHEDULE_THREADS, SCHEDULE_SHARED};
-    return true;
-}
-
-const rg_family rg_schedule_family = {"gpu", "schedule", "work/schedule.cu", "regard_schedule", 80, 0,
-                                      NULL,  0,          schedule_block};
+const rg_family rg_schedule_family = {RG_GPU_KERNEL("work", schedule), .cta = {SCHEDULE_THREADS, SCHEDULE_SHARED}};
 
 static void add_padding(ScheduleParams *params, const regard_tensor *tensor, View view, bool on_keys, int heads,
                         int dim, u32 value) {
@@ -34,25 +27,26 @@ static uint64_t count_chunks(const Lengths *lengths, int batch) {
     return (uint64_t)(lengths->offsets ? 1 : batch) * (uint64_t)divide_up(lengths->tokens, SCHEDULE_CHUNK);
 }
 
-/* Every block reads all the lengths, so there are few. A side without lengths is filled only after a fault. */
-static uint32_t count_fill_blocks(const ScheduleParams *params) {
+/* Every CTA reads all the lengths, so there are few. A side without lengths is filled only after a fault. */
+static uint32_t count_fill_ctas(const ScheduleParams *params) {
     if (!params->query_list.entries) return 0;
     int64_t query_chunks = params->queries.offsets || params->queries.used ? params->query_chunks : 0;
     int64_t key_chunks = params->keys.offsets || params->keys.used ? params->key_chunks : 0;
-    int64_t blocks = rg_divide_up(rg_max(rg_max(query_chunks, key_chunks), 1), params->threads / 32);
-    return (uint32_t)rg_min(blocks, MOST_FILL_THREADS / params->threads);
+    int64_t ctas = rg_divide_up(rg_max(rg_max(query_chunks, key_chunks), 1), params->threads / 32);
+    return (uint32_t)rg_min(ctas, MOST_FILL_THREADS / params->threads);
 }
 
-regard_status rg_schedule_run(const rg_kernel *kernel, const rg_call *call, const Call *c, const rg_work *work) {
+regard_status rg_run_schedule(const rg_run *run, const Call *c) {
+    const rg_call *call = run->call;
     const u32 minus_infinity = 0xff800000u;
     ScheduleParams params = {.batch = c->batch,
                              .threads = c->batch <= FEW_THREADS ? FEW_THREADS : SCHEDULE_THREADS,
                              .queries = c->queries,
                              .keys = c->keys,
-                             .query_list = work->query_list,
-                             .key_list = work->key_list,
-                             .first_query_tiles = work->first_query_tiles,
-                             .ticket = work->ticket,
+                             .query_list = run->query_list,
+                             .key_list = run->key_list,
+                             .first_query_tiles = run->first_query_tiles,
+                             .ticket = run->ticket,
                              .out_amax = (u32 *)call->out_amax};
     uint64_t query_chunks = count_chunks(&c->queries, c->batch), key_chunks = 0;
     if (call->pass == RG_FORWARD) {
@@ -70,7 +64,7 @@ regard_status rg_schedule_run(const rg_kernel *kernel, const rg_call *call, cons
         params.query_chunks = (u32)query_chunks;
         params.key_chunks = (u32)key_chunks;
     }
-    rg_kernel sized = *kernel;
-    sized.block.threads = params.threads;
-    return rg_kernel_launch(&sized, 1 + count_fill_blocks(&params), false, call->run.stream, &params);
+    rg_stage sized = *rg_stage_of(run->plan, &rg_schedule_family);
+    sized.cta.threads = params.threads;
+    return rg_run_stage(run, &sized, 1 + count_fill_ctas(&params), false, &params);
 }

@@ -2,10 +2,10 @@
 #ifndef RG_GPU_SCHEDULE_H
 #define RG_GPU_SCHEDULE_H
 
-#include "gpu/prologue.h"
+#include "gpu/run.h"
 
 extern const rg_family rg_schedule_family;
 
-regard_status rg_schedule_run(const rg_kernel *kernel, const rg_call *call, const Call *c, const rg_work *work);
+regard_status rg_run_schedule(const rg_run *run, const Call *c);
 
 #endif

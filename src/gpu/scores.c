@@ -2,26 +2,18 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdbool.h>
 
 #include "math/dropout.h"
-
-const rg_choice rg_score_choices[] = {{0, ""},
-                                      {SCORE_SOFTCAP, "softcap"},
-                                      {SCORE_BIAS, "bias"},
-                                      {SCORE_ALIBI, "alibi"},
-                                      {SCORE_DROPOUT, "dropout"},
-                                      {SCORE_ANY, "any"},
-                                      {0, NULL}};
 
 static int score_bits(bool softcap, bool bias, bool alibi, bool dropout) {
     return (softcap ? SCORE_SOFTCAP : 0) | (bias ? SCORE_BIAS : 0) | (alibi ? SCORE_ALIBI : 0) |
            (dropout ? SCORE_DROPOUT : 0);
 }
 
-int rg_choose_scores(const rg_facts *facts) {
+int rg_scores_of(const rg_facts *facts) {
     uint32_t has = facts->features;
-    int bits = score_bits(has & RG_SOFTCAP, has & RG_BIAS, has & RG_ALIBI, has & RG_DROPOUT);
-    return bits & (bits - 1) ? SCORE_ANY : bits;
+    return score_bits(has & RG_SOFTCAP, has & RG_BIAS, has & RG_ALIBI, has & RG_DROPOUT);
 }
 
 static float clamped(double x, double low, double high) { return (float)fmin(fmax(x, low), high); }
@@ -40,4 +32,9 @@ void rg_describe_scores(const regard_problem *p, Call *call) {
                                     .more_offset = (const u64 *)p->dropout_offset_device,
                                     .threshold = dropout_threshold(p->dropout_p),
                                     .keep_scale = (float)(1 / (1 - p->dropout_p))};
+}
+
+void rg_split_scale(float scale, float *positive, float *sign) {
+    *positive = scale == 0 ? 1 : fabsf(scale);
+    *sign = scale / *positive;
 }

@@ -1,158 +1,144 @@
 #include "gpu/variant.h"
 
-#include <stdio.h>
-#include <string.h>
+#include <limits.h>
 
-#include "math/dtypes.h"
-#include "problem/error.h"
+#include "io/call.h"
+#include "problem/words.h"
 
 _Static_assert(DTYPE_F32 == REGARD_F32 && DTYPE_F16 == REGARD_F16 && DTYPE_BF16 == REGARD_BF16 &&
                    DTYPE_E4M3 == REGARD_E4M3 && DTYPE_E5M2 == REGARD_E5M2 && DTYPE_BOOL == REGARD_BOOL,
                "kernels and host must agree on dtypes");
 
-const rg_choice rg_dtype_choices[] = {{DTYPE_BF16, "bf16"}, {DTYPE_F16, "f16"}, {0, NULL}};
+const rg_axis rg_half_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_BF16, "bf16"}, {DTYPE_F16, "f16"});
+const rg_axis rg_fp8_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
+const rg_axis rg_dim_qk_axis = RG_NUMBER_AXIS(DIM_QK, dim_qk, "d", 1);
+const rg_axis rg_dim_v_axis = RG_NUMBER_AXIS(DIM_V, dim_v, "v", 1);
+const rg_axis rg_block_n_axis = RG_NUMBER_AXIS(BLOCK_N, block_n, "n", 1);
+const rg_axis rg_strided_axis = RG_NAMED_AXIS(STRIDED, strided, {0, ""}, {1, "strided"});
+const rg_axis rg_scores_axis = RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"},
+                                             {SCORE_ALIBI, "alibi"}, {SCORE_DROPOUT, "dropout"}, {SCORE_ANY, "any"});
 
-static void append(char *text, size_t capacity, const char *separator, const char *word) {
-    size_t used = strlen(text);
-    (void)snprintf(text + used, capacity - used, "%s%s", used ? separator : "", word);
+static int value_of(const rg_variant *variant, const rg_axis *axis) {
+    return *(const int *)((const char *)variant + axis->field);
 }
 
-/* NULL if the axis has no such value. */
-static const char *token_of(const rg_axis *axis, int value) {
+/* NULL if the value is not among the axis's choices. */
+static const char *token_of(const rg_variant *variant, const rg_axis *axis) {
     const rg_choice *choice = axis->choices;
-    while (choice->token && choice->value != value) choice++;
+    while (choice->token && choice->value != value_of(variant, axis)) choice++;
     return choice->token;
 }
 
-void rg_variant_append_name(const rg_variant *variant, char *names, size_t capacity) {
+void rg_describe_variant(const rg_variant *variant, rg_description *d) {
     const rg_family *family = variant->family;
-    append(names, capacity, " ", family->engine);
-    append(names, capacity, ".", family->name);
-    for (int i = 0; i < family->axis_count; i++) {
-        const char *token = token_of(&family->axes[i], variant->values[i]);
-        if (!token || *token) append(names, capacity, ".", token ? token : "?");
+    int count = 0;
+    d->name[0] = '\0';
+    rg_append_format(d->name, sizeof d->name, "%s.%s", family->engine, family->name);
+    for (const rg_axis *const *each = family->axes; *each; each++) {
+        const rg_axis *axis = *each;
+        int value = value_of(variant, axis);
+        const char *token = axis->choices ? token_of(variant, axis) : "";
+        if (*token) rg_append_format(d->name, sizeof d->name, ".%s", token);
+        if (axis->prefix) rg_append_format(d->name, sizeof d->name, ".%s%d", axis->prefix, value * axis->unit);
+        d->constants[count++] = (rg_constant){axis->macro, value};
     }
+    d->cta = family->cta_of ? family->cta_of(variant) : family->cta;
+    d->program = (rg_program){.name = d->name,
+                              .path = family->source,
+                              .entry = family->entry,
+                              .constants = d->constants,
+                              .constant_count = count,
+                              .shared_bytes = d->cta.shared_bytes};
 }
 
-/* ---- Compiling, loading and launching ---- */
+/* ---- Choosing ---- */
 
-typedef struct {
-    char name[RG_NAME_BYTES];
-    rg_constant constants[RG_MAX_AXES];
-    rg_block block;
-    rg_program program; /* points into the fields above */
-} described_variant;
+static bool is_enough(int size, int needed) { return size == 0 || size >= needed; }
 
-static regard_status describe(const rg_variant *variant, described_variant *d) {
-    const rg_family *family = variant->family;
-    bool known = true;
-    memset(d, 0, sizeof *d);
-    rg_variant_append_name(variant, d->name, sizeof d->name);
-    for (int i = 0; i < family->axis_count; i++) {
-        d->constants[i] = (rg_constant){family->axes[i].macro, variant->values[i]};
-        known = known && token_of(&family->axes[i], variant->values[i]);
-    }
-    if (!known || !family->block(variant->values, &d->block))
-        return rg_fail(REGARD_INVALID, "variant is \"%s\"; its family has no such variant", d->name);
-    d->program =
-        (rg_program){d->name, family->path, family->entry, d->constants, family->axis_count, d->block.shared_bytes};
-    return REGARD_OK;
+static bool serves(const rg_variant *shape, const rg_variant *wanted) {
+    return is_enough(shape->dim_qk, wanted->dim_qk) && is_enough(shape->dim_v, wanted->dim_v) &&
+           is_enough(shape->query_rows, wanted->query_rows) && !(shape->without & wanted->scores) &&
+           !(shape->only_for & ~wanted->only_for) &&
+           (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
 
-regard_status rg_variant_load(const rg_variant *variant, int device_index, rg_kernel *kernel) {
-    described_variant d;
-    RG_TRY(describe(variant, &d));
-    kernel->block = d.block;
-    return rg_cuda_load(&d.program, device_index, &kernel->function);
+static const rg_variant *find_shape(const rg_variant *wanted) {
+    static const rg_variant shapeless;
+    if (!wanted->family->shapes) return wanted->second ? NULL : &shapeless;
+    const rg_variant *shape = wanted->family->shapes, *end = shape + wanted->family->shape_count;
+    while (shape < end && (shape->second || !serves(shape, wanted))) shape++;
+    if (wanted->second && shape < end) shape++;
+    return shape < end && shape->second == wanted->second && serves(shape, wanted) ? shape : NULL;
 }
 
-regard_status rg_kernel_launch(const rg_kernel *kernel, uint32_t blocks, bool overlap, void *stream,
-                               const void *parameters) {
-    rg_launch launch = {.function = kernel->function,
-                        .stream = stream,
-                        .grid = {blocks, 1, 1},
-                        .threads = (unsigned)kernel->block.threads,
-                        .shared_bytes = (unsigned)kernel->block.shared_bytes,
-                        .overlap = overlap};
-    return rg_cuda_launch(&launch, parameters);
+bool rg_choose_variant(rg_variant wanted, rg_variant *chosen) {
+    /* A set of features that is not among the choices takes SCORE_ANY. So do strided tensors, which are slow anyway. */
+    const rg_axis *const *axes = wanted.family->axes;
+    for (const rg_axis *const *axis = axes; *axis; axis++)
+        if ((*axis)->field == offsetof(rg_variant, scores) && (wanted.strided || !token_of(&wanted, *axis)))
+            wanted.scores = SCORE_ANY;
+
+    const rg_variant *shape = find_shape(&wanted);
+    if (!shape) return false;
+    *chosen = *shape;
+    chosen->family = wanted.family;
+    chosen->in_dtype = wanted.in_dtype;
+    chosen->kv_dtype = wanted.kv_dtype;
+    chosen->out_dtype = wanted.out_dtype;
+    chosen->scores = wanted.scores;
+    chosen->strided = wanted.strided;
+    for (const rg_axis *const *axis = axes; *axis; axis++)
+        if ((*axis)->choices && !token_of(chosen, *axis)) return false;
+    return true;
 }
 
-/* ---- The registry ---- */
+/* ---- Listing ---- */
 
-static bool runs_on(const rg_family *family, const rg_block *block, const rg_device *device) {
-    return device->target >= family->min_target && (family->max_target == 0 || device->target <= family->max_target) &&
-           block->shared_bytes <= device->shared_bytes;
+/* Whether a call that wants just these values gets them. */
+static bool gets_itself(const rg_variant *wanted) {
+    rg_variant chosen;
+    if (!rg_choose_variant(*wanted, &chosen)) return false;
+    for (const rg_axis *const *axis = wanted->family->axes; *axis; axis++)
+        if (value_of(&chosen, *axis) != value_of(wanted, *axis)) return false;
+    return true;
 }
 
-/* Steps through every combination of choices, the last axis fastest. False after the last one. */
-static bool next_choices(const rg_family *family, int *indices) {
-    for (int i = family->axis_count - 1; i >= 0; i--) {
-        if (family->axes[i].choices[++indices[i]].token) return true;
-        indices[i] = 0;
+static bool exists(rg_variant variant) {
+    for (int second = 0; second < 2; second++) {
+        variant.second = second;
+        for (variant.only_for = 0; variant.only_for <= RG_EVERY_TUNING; variant.only_for++)
+            if (gets_itself(&variant)) return true;
     }
     return false;
 }
 
-regard_status regard_list_variants(int32_t target, void (*visit)(void *, const regard_variant *), void *context) {
-    rg_device device = {0};
-    if (!visit) return rg_fail(REGARD_INVALID, "visit is NULL; it must be a function");
-    if (target) RG_TRY(rg_cuda_describe_target(target, &device));
-    for (const rg_family *const *family = rg_families; *family; family++) {
-        int indices[RG_MAX_AXES] = {0};
-        do {
-            rg_variant variant = {*family, {0}};
-            rg_block block;
-            char name[RG_NAME_BYTES] = "";
-            for (int i = 0; i < (*family)->axis_count; i++)
-                variant.values[i] = (*family)->axes[i].choices[indices[i]].value;
-            if (!(*family)->block(variant.values, &block) || (target && !runs_on(*family, &block, &device))) continue;
-            rg_variant_append_name(&variant, name, sizeof name);
-            regard_variant listed = {sizeof listed,   name,          (*family)->engine,
-                                     (*family)->name, block.threads, block.shared_bytes};
-            visit(context, &listed);
-        } while (next_choices(*family, indices));
+/* An axis's choices in their order, or the table's values from the least up; then INT_MAX. */
+static int nth_value(const rg_family *family, const rg_axis *axis, int n) {
+    if (axis->choices) return axis->choices[n].token ? axis->choices[n].value : INT_MAX;
+    int value = -1;
+    for (; n >= 0; n--) {
+        int next = INT_MAX;
+        for (const rg_variant *shape = family->shapes; shape < family->shapes + family->shape_count; shape++)
+            if (value_of(shape, axis) > value) next = min_int(next, value_of(shape, axis));
+        value = next;
     }
-    return REGARD_OK;
+    return value;
 }
 
-/* Moves past `word` and the dot after it, if the name starts with that whole word. */
-static bool take_word(const char **name, const char *word) {
-    size_t length = strlen(word);
-    if (length == 0 || strncmp(*name, word, length) != 0) return false;
-    char after = (*name)[length];
-    if (after != '\0' && (after != '.' || (*name)[length + 1] == '\0')) return false;
-    *name += length + (after == '.');
-    return true;
+/* Tries every mix of values for the axes from `axis` on, the last one fastest. */
+// NOLINTNEXTLINE(misc-no-recursion): at most RG_MOST_AXES deep
+static void visit_from(rg_variant *variant, const rg_axis *const *axis, void (*visit)(void *, const rg_variant *),
+                       void *context) {
+    if (!*axis) {
+        if (exists(*variant)) visit(context, variant);
+        return;
+    }
+    for (int n = 0; nth_value(variant->family, *axis, n) != INT_MAX; n++) {
+        *(int *)((char *)variant + (*axis)->field) = nth_value(variant->family, *axis, n);
+        visit_from(variant, axis + 1, visit, context);
+    }
 }
 
-static bool parse_name(const rg_family *family, const char *name, rg_variant *variant) {
-    if (!take_word(&name, family->engine) || !take_word(&name, family->name)) return false;
-    variant->family = family;
-    for (int i = 0; i < family->axis_count; i++) {
-        const rg_choice *choice = family->axes[i].choices, *unnamed = NULL;
-        for (; choice->token && !take_word(&name, choice->token); choice++)
-            if (!*choice->token) unnamed = choice;
-        if (!choice->token && !unnamed) return false;
-        variant->values[i] = choice->token ? choice->value : unnamed->value;
-    }
-    return *name == '\0';
-}
-
-regard_status regard_compile_variant(const char *name, int32_t target, regard_compilation *result) {
-    if (!name) return rg_fail(REGARD_INVALID, "name is NULL; it must be the name of a variant");
-    if (result && result->size < sizeof *result)
-        return rg_fail(REGARD_INVALID, "result.size is %zu; it must be sizeof(regard_compilation), %zu", result->size,
-                       sizeof *result);
-    rg_device device;
-    RG_TRY(rg_cuda_describe_target(target, &device));
-    for (const rg_family *const *family = rg_families; *family; family++) {
-        rg_variant variant = {0};
-        described_variant d;
-        if (!parse_name(*family, name, &variant)) continue;
-        RG_TRY(describe(&variant, &d));
-        if (!runs_on(*family, &d.block, &device))
-            return rg_fail(REGARD_UNSUPPORTED, "target is %d; the variant %s does not run on it", target, name);
-        return rg_cuda_compile(&d.program, target, result);
-    }
-    return rg_fail(REGARD_INVALID, "name is \"%s\"; no variant has that name", name);
+void rg_each_variant(const rg_family *family, void (*visit)(void *, const rg_variant *), void *context) {
+    visit_from(&(rg_variant){.family = family}, family->axes, visit, context);
 }

@@ -1,14 +1,39 @@
-/* Kernel families and their variants. A variant is one value for each of its family's compile-time constants. */
+/* Kernel families and their variants. A variant is one value for each of its family's compile-time constants.
+ *
+ * A family has one table of shapes. Which variant a call gets, which variants exist, their names and their constants
+ * all follow from that table and the family's axes. */
 #ifndef RG_GPU_VARIANT_H
 #define RG_GPU_VARIANT_H
 
 #include "cuda/cuda.h"
 
-enum { RG_MAX_AXES = 16, RG_NAME_BYTES = 160 };
+enum { RG_MOST_AXES = 12, RG_NAME_BYTES = 160 };
 
 #define RG_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
-/* `token` is this value's part of a variant's name; an empty one is left out. A list ends with a NULL token. */
+/* Classes of calls that a shape may be tuned for. */
+enum { RG_NARROW_BAND = 1, RG_FEW_QUERIES = 2, RG_EVERY_TUNING = 3 };
+
+typedef struct rg_family rg_family;
+
+/* Also a row of a table of shapes, which leaves the first group out. */
+typedef struct {
+    /* From the call. kv_dtype is that of an FP8 cache, or 0. */
+    const rg_family *family;
+    int in_dtype, kv_dtype, out_dtype, scores, strided;
+
+    /* The shape. It serves calls that need no more than its first three, where it has them. */
+    int dim_qk, dim_v, query_rows;
+    int block_n, stages, consumers, skew, qk_form, warp_rows, worker_warps, product_k, k_dim;
+
+    /* What else a call must be to get the shape. It gets the first in the table that serves it. */
+    int without;         /* it has none of these score features */
+    int only_for;        /* it is in these classes */
+    uint32_t out_dtypes; /* if there are any, the RG_DTYPE_BIT of its o is among them */
+    bool second;         /* it got the shape above, and gets this one as well; each run picks between the two */
+} rg_variant;
+
+/* `token` is this value's part of a variant's name; an empty one is left out. */
 typedef struct {
     int value;
     const char *token;
@@ -16,48 +41,63 @@ typedef struct {
 
 #define RG_CHOICES(...) ((const rg_choice[]){__VA_ARGS__, {0, NULL}})
 
+/* A constant that the compiler is given. Its values are the choices, or without those what the table has. Its token is
+ * then the prefix and the value times the unit, or with no prefix nothing. */
 typedef struct {
     const char *macro;
+    size_t field; /* of rg_variant */
     const rg_choice *choices;
+    const char *prefix;
+    int unit;
 } rg_axis;
+
+#define RG_NAMED_AXIS(name, member, ...)                                                                               \
+    { .macro = #name, .field = offsetof(rg_variant, member), .choices = RG_CHOICES(__VA_ARGS__) }
+#define RG_NUMBER_AXIS(name, member, letters, times)                                                                   \
+    { .macro = #name, .field = offsetof(rg_variant, member), .prefix = (letters), .unit = (times) }
+
+/* Those that several families have. With rg_scores_axis one feature has a variant of its own, and several share the one
+ * that asks the call. */
+extern const rg_axis rg_half_axis, rg_fp8_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis, rg_scores_axis,
+    rg_strided_axis;
 
 typedef struct {
     int threads, shared_bytes;
-} rg_block;
+} rg_cta;
 
-typedef struct {
+struct rg_family {
     const char *engine, *name; /* a variant is called engine.name.token.token... */
-    const char *path, *entry;
-    int min_target, max_target; /* inclusive; a max_target of 0 means no limit */
-    const rg_axis *axes;
-    int axis_count;
+    const char *source, *entry;
+    int min_target, max_target;            /* inclusive; 0 means no limit */
+    const rg_axis *axes[RG_MOST_AXES + 1]; /* then NULL */
+    const rg_variant *shapes;              /* optional */
+    int shape_count;
+    rg_cta cta, (*cta_of)(const rg_variant *variant); /* the one or the other */
+    unsigned cluster;                                 /* as in rg_launch */
+};
 
-    /* Gives the block of a variant, from a value for each axis. False if these values make no variant. */
-    bool (*block)(const int *values, rg_block *block);
-} rg_family;
+/* The names of a kernel in an engine's own folder of kernels/, and of one that engines share. */
+#define RG_ENGINE_KERNEL(owner, kernel)                                                                                \
+    .engine = #owner, .name = #kernel, .source = #owner "/" #kernel ".cu", .entry = "regard_" #owner "_" #kernel
+#define RG_GPU_KERNEL(folder, kernel)                                                                                  \
+    .engine = "gpu", .name = #kernel, .source = folder "/" #kernel ".cu", .entry = "regard_" #kernel
+#define RG_DIMS(qk, v) .dim_qk = (qk), .dim_v = (v)
+#define RG_SHAPES(table) .shapes = (table), .shape_count = RG_COUNT(table)
+
+/* `wanted` has a family, the call's values, and the least shape; its only_for has the call's classes. Returns whether
+ * the family has a variant for that, or with wanted.second, a second one. */
+bool rg_choose_variant(rg_variant wanted, rg_variant *chosen);
+
+/* Visits all that some call would get. */
+void rg_each_variant(const rg_family *family, void (*visit)(void *context, const rg_variant *), void *context);
 
 typedef struct {
-    const rg_family *family;
-    int values[RG_MAX_AXES];
-} rg_variant;
+    char name[RG_NAME_BYTES];
+    rg_constant constants[RG_MOST_AXES];
+    rg_cta cta;
+    rg_program program; /* points into the fields above */
+} rg_description;
 
-typedef struct {
-    void *function;
-    rg_block block;
-} rg_kernel;
-
-/* Every family, then NULL. */
-extern const rg_family *const rg_families[];
-
-extern const rg_choice rg_dtype_choices[]; /* bf16 and f16 */
-
-/* Appends the name to the string in `names`, after a space unless that is empty. */
-void rg_variant_append_name(const rg_variant *variant, char *names, size_t capacity);
-
-regard_status rg_variant_load(const rg_variant *variant, int device_index, rg_kernel *kernel);
-
-/* `overlap` is as in rg_launch. */
-regard_status rg_kernel_launch(const rg_kernel *kernel, uint32_t blocks, bool overlap, void *stream,
-                               const void *parameters);
+void rg_describe_variant(const rg_variant *variant, rg_description *description);
 
 #endif

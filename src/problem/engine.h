@@ -10,7 +10,7 @@
 typedef struct {
     int target; /* compute capability, such as 90 */
     int multiprocessors;
-    int shared_bytes; /* the most that one block may ask for */
+    int shared_bytes; /* the most that one CTA may ask for */
     int l2_bytes;
 } rg_device;
 
@@ -21,51 +21,60 @@ enum {
     RG_FP8_DTYPES = RG_DTYPE_BIT(REGARD_E4M3) | RG_DTYPE_BIT(REGARD_E5M2)
 };
 
+/* Of a head dim. 0 means no limit. */
+typedef struct {
+    int multiple, most;
+} rg_dim_limits;
+
 /* Routing declines, in words, whatever lies outside these. */
 typedef struct {
-    uint32_t q_dtypes; /* RG_DTYPE_BITs; none if the engine lacks this pass */
+    uint32_t q_dtypes; /* RG_DTYPE_BITs; none if the path lacks this pass */
     uint32_t kv_dtypes;
     uint32_t features; /* rg_feature bits */
     rg_layout_class layout_class;
-    int dim_multiple, max_dim; /* of both head dims; a max_dim of 0 means no limit */
+    rg_dim_limits dim_qk, dim_v;
 } rg_capabilities;
 
-typedef struct rg_engine {
-    const char *name;
-    regard_device_type device_type;
-    int min_target, max_target; /* compute capabilities, inclusive; a max_target of 0 means no limit */
-    bool only_when_pinned;
-    const char *caveat;              /* optional: what a route says of it beside "chosen" or the need for a pin */
+/* One set of kernels, with what it can do. Several engines may list the same path. */
+typedef struct {
+    const char *name;                /* optional: follows the engine's name in docs/support.md */
     rg_capabilities capabilities[2]; /* by rg_pass */
 
-    /* Optional: kernels that several engines share. A call that they take keeps this engine's name and devices; its
-     * capabilities and all that follows are then theirs. */
-    const struct rg_engine *shared;
-    const struct rg_engine *fp8;          /* optional: likewise, kernels of its own for an FP8 q; asked first */
-    bool (*takes)(const rg_facts *facts); /* only for such kernels */
+    /* Optional: whether the path is meant for such calls. Others go past it, and it gives them no reason. */
+    bool (*is_for)(const rg_facts *facts);
 
     /* Optional: a rule that the capabilities cannot state. Returns the reason for declining, or NULL. */
     const char *(*declines)(const rg_facts *facts, const rg_device *device);
 
-    /* Optional: writes the names of the variants that `prepare` would load, separated by spaces. Needs no device. */
-    void (*name_variants)(const rg_facts *facts, const rg_device *device, char *names, size_t capacity);
+    /* Optional: fills a plan's zeroed state with the kernels for these facts. Compiles nothing, and needs no GPU. */
+    regard_status (*choose)(const rg_facts *facts, const rg_device *device, void *state);
 
-    /* Optional: compiles and loads. `state` is one block from malloc, which the plan frees. */
-    regard_status (*prepare)(const rg_facts *facts, const rg_device *device, void **state);
-
-    /* Optional; without it no workspace is needed. Only call->pass and call->problem are set. Returns SIZE_MAX if the
-     * size overflows. */
+    /* Only call->pass and call->problem are set. Returns SIZE_MAX if the size overflows. */
     size_t (*workspace_size)(const void *state, const rg_call *call);
 
     /* The call fits the plan's facts, the workspace is large enough, and on the CPU the lengths and page ids have been
      * checked. On a GPU its context is current. The batch or either token axis may be empty, and outputs that are not
      * empty must still be written. */
     regard_status (*run)(const void *state, const rg_call *call);
-} rg_engine;
+} rg_path;
 
-static inline const rg_engine *rg_engine_part(const rg_engine *engine, const rg_facts *facts) {
-    if (engine->fp8 && engine->fp8->takes(facts)) return engine->fp8;
-    return engine->shared && engine->shared->takes(facts) ? engine->shared : engine;
-}
+#define RG_PATHS(...) ((const rg_path *const[]){__VA_ARGS__, NULL})
+
+typedef struct {
+    const char *name;
+    regard_device_type device_type;
+    int min_target, max_target; /* compute capabilities, inclusive; a max_target of 0 means no limit */
+    bool only_when_pinned;
+    const char *caveat; /* optional: what a route says of it beside "chosen" or the need for a pin */
+
+    /* From RG_PATHS. The first that accepts a call gets it. If none does, the reason is that of the first that is meant
+     * for the call, so the special ones come first, and the last is meant for all. */
+    const rg_path *const *paths;
+
+    /* What its paths' plans have in common; each is optional. `state` is what a path's `choose` has filled. */
+    size_t state_bytes;
+    void (*name_variants)(const void *state, char *names, size_t capacity);             /* with spaces between them */
+    regard_status (*load)(const rg_facts *facts, const rg_device *device, void *state); /* compiles, if it must */
+} rg_engine;
 
 #endif

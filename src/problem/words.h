@@ -6,6 +6,9 @@
 
 enum { RG_FEATURE_COUNT = 13 };
 
+/* What RG_ALIGNED asks of a tensor. */
+#define RG_ALIGNED_RULE "a dense head dim, with an address and other strides that are multiples of 16 bytes, below 2^40"
+
 void rg_append_format(char *text, size_t capacity, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
 /* "f32, f16 or bf16", from RG_DTYPE_BITs. */

@@ -46,19 +46,30 @@ static regard_status run(const void *state, const rg_call *call) {
     return REGARD_OK;
 }
 
-#define PLAIN_DTYPES (RG_DTYPE_BIT(REGARD_F64) | RG_DTYPE_BIT(REGARD_F32) | RG_HALF_DTYPES)
-#define ALL_DTYPES (PLAIN_DTYPES | RG_FP8_DTYPES)
-#define BOTH_PASSES (RG_SOFTCAP | RG_BIAS | RG_ALIBI | RG_SINKS | RG_DROPOUT | RG_PADDED | RG_PACKED)
+enum {
+    FLOATS = RG_DTYPE_BIT(REGARD_F64) | RG_DTYPE_BIT(REGARD_F32) | RG_HALF_DTYPES,
+    WITH_FP8 = FLOATS | RG_FP8_DTYPES,
+    FEATURES = RG_SOFTCAP | RG_BIAS | RG_ALIBI | RG_SINKS | RG_DROPOUT | RG_PADDED | RG_PACKED,
+    FORWARD_FEATURES = FEATURES | RG_PAGED | RG_BATCH_INVARIANT,
+    BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS
+};
+
+static const rg_path general = {
+    .capabilities[RG_FORWARD] = {.q_dtypes = WITH_FP8,
+                                 .kv_dtypes = WITH_FP8,
+                                 .features = FORWARD_FEATURES,
+                                 .layout_class = RG_STRIDED},
+    .capabilities[RG_BACKWARD] = {.q_dtypes = FLOATS,
+                                  .kv_dtypes = FLOATS,
+                                  .features = BACKWARD_FEATURES,
+                                  .layout_class = RG_STRIDED},
+    .workspace_size = workspace_size,
+    .run = run,
+};
 
 const rg_engine rg_reference_engine = {
     .name = "reference",
     .device_type = REGARD_CPU,
     .only_when_pinned = true,
-    .capabilities = {[RG_FORWARD] = {ALL_DTYPES, ALL_DTYPES, BOTH_PASSES | RG_PAGED | RG_BATCH_INVARIANT, RG_STRIDED, 1,
-                                     0},
-                     [RG_BACKWARD] = {PLAIN_DTYPES, PLAIN_DTYPES,
-                                      BOTH_PASSES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS, RG_STRIDED, 1,
-                                      0}},
-    .workspace_size = workspace_size,
-    .run = run,
+    .paths = RG_PATHS(&general),
 };

@@ -5,28 +5,38 @@
 #include "api/route.h"
 #include "check.h"
 #include "fixture.h"
-
-#define HALVES (RG_DTYPE_BIT(REGARD_F16) | RG_DTYPE_BIT(REGARD_BF16))
+#include "problem/words.h"
 
 static const char *declines_one_kv_head(const rg_facts *facts, const rg_device *device) {
     (void)device;
     return facts->heads_kv == 1 ? "it needs two KV heads" : NULL;
 }
 
-static const rg_engine narrow = {.name = "narrow",
-                                 .device_type = REGARD_CUDA,
-                                 .min_target = 90,
-                                 .max_target = 90,
-                                 .capabilities = {{HALVES, HALVES, RG_SOFTCAP, RG_ALIGNED, 8, 16}},
-                                 .declines = declines_one_kv_head};
-static const rg_engine broad = {.name = "broad",
-                                .device_type = REGARD_CUDA,
-                                .min_target = 86,
-                                .capabilities = {{~0u, ~0u, ~0u, RG_STRIDED, 1, 0}, {~0u, ~0u, ~0u, RG_STRIDED, 1, 0}}};
-static const rg_engine checker = {.name = "checker",
-                                  .device_type = REGARD_CPU,
-                                  .only_when_pinned = true,
-                                  .capabilities = {{~0u, ~0u, ~0u, RG_STRIDED, 1, 0}}};
+static bool has_dropout(const rg_facts *facts) { return facts->features & RG_DROPOUT; }
+static bool has_sinks(const rg_facts *facts) { return facts->features & RG_SINKS; }
+
+#define HALVES .q_dtypes = RG_HALF_DTYPES, .kv_dtypes = RG_HALF_DTYPES
+#define EVERYTHING .q_dtypes = ~0U, .kv_dtypes = ~0U, .features = ~0U, .layout_class = RG_STRIDED
+
+static const rg_path small = {
+    .capabilities[RG_FORWARD] = {HALVES, .features = RG_SOFTCAP, .dim_qk = {8, 32}, .dim_v = {8, 16}},
+    .declines = declines_one_kv_head};
+static const rg_path everything = {.capabilities = {{EVERYTHING}, {EVERYTHING}}};
+
+static const rg_engine narrow = {
+    .name = "narrow", .device_type = REGARD_CUDA, .min_target = 90, .max_target = 90, .paths = RG_PATHS(&small)};
+static const rg_engine broad = {
+    .name = "broad", .device_type = REGARD_CUDA, .min_target = 86, .paths = RG_PATHS(&everything)};
+static const rg_engine checker = {
+    .name = "checker", .device_type = REGARD_CPU, .only_when_pinned = true, .paths = RG_PATHS(&everything)};
+
+static const rg_path for_dropout = {.capabilities[RG_FORWARD] = {HALVES, .features = RG_DROPOUT, .dim_v.most = 8},
+                                    .is_for = has_dropout};
+static const rg_path for_sinks = {.capabilities[RG_FORWARD] = {HALVES, .features = RG_SINKS | RG_DROPOUT},
+                                  .is_for = has_sinks};
+static const rg_path last = {.capabilities[RG_FORWARD] = {HALVES, .features = RG_DROPOUT, .dim_v.most = 16}};
+static const rg_engine forked = {
+    .name = "forked", .device_type = REGARD_CUDA, .paths = RG_PATHS(&for_dropout, &for_sinks, &last)};
 
 static rg_pass pass;
 static const rg_engine *pinned;
@@ -48,7 +58,7 @@ static void expect_route(int line, const rg_engine *expected, const char *words)
     char text[2048];
     if (!CHECK_OK(rg_read_request(pass, &problem, NULL, &request)) || !CHECK_OK(rg_find_device(&request))) return;
     request.pinned = pinned;
-    check_at(__FILE__, line, rg_route(engines, &request, text, sizeof text) == expected, "another engine", text);
+    check_at(__FILE__, line, rg_route(engines, &request, text, sizeof text).engine == expected, "another engine", text);
     check_text_at(__FILE__, line, text, words);
 }
 
@@ -65,6 +75,8 @@ static void test_reasons(void) {
     ROUTE(&broad, "the dtype of k and v is e4m3", problem.k.dtype = problem.v.dtype = REGARD_E4M3);
     ROUTE(&broad, "dim_qk is 4, and it takes head dims that are multiples of 8", problem.dim_qk = 4);
     ROUTE(&broad, "dim_v is 24, and it takes head dims up to 16", problem.dim_v = 24);
+    ROUTE(&narrow, "narrow: chosen", problem.dim_qk = 24, problem.dim_v = 16);
+    ROUTE(&broad, "dim_qk is 40, and it takes head dims up to 32", problem.dim_qk = 40);
     ROUTE(&broad, "it does not support bias, dropout\n", use_bias(), problem.dropout_p = 0.5, problem.softcap = 1);
     ROUTE(&broad, "the layout of v is strided, and it needs a dense head dim", problem.v.data = &memory.v[1]);
     ROUTE(&broad, "narrow: declines: it needs two KV heads", problem.heads_kv = 1);
@@ -76,6 +88,31 @@ static void test_pinning(void) {
     ROUTE(NULL, "checker: declines: it runs only when pinned", on_cpu());
     ROUTE(&checker, "checker: chosen", on_cpu(), pinned = &checker);
     ROUTE(&checker, "checker: chosen", on_cpu(), use_dtype(REGARD_F64));
+}
+
+static void expect_path(int line, const rg_path *expected, const char *words) {
+    static const rg_engine *const engines[] = {&forked, NULL};
+    rg_request request;
+    char text[2048];
+    if (!CHECK_OK(rg_read_request(pass, &problem, NULL, &request)) || !CHECK_OK(rg_find_device(&request))) return;
+    request.pinned = NULL;
+    check_at(__FILE__, line, rg_route(engines, &request, text, sizeof text).path == expected, "another path", text);
+    check_text_at(__FILE__, line, text, words);
+}
+
+#define PATH(path, words, ...) (start(), __VA_ARGS__, expect_path(__LINE__, path, words))
+
+static void test_paths(void) {
+    PATH(&last, "chosen", problem.dim_v = 8);
+    PATH(&for_dropout, "chosen", problem.dim_v = 8, problem.dropout_p = 0.5);
+
+    /* A call that a path declines goes on to the next that is meant for it. */
+    PATH(&for_sinks, "chosen", problem.dim_v = 8, problem.dropout_p = 0.5, problem.sinks = memory.values);
+    PATH(&last, "chosen", problem.dim_v = 16, problem.dropout_p = 0.5);
+
+    /* The reason is that of the first path that is meant for the call. */
+    PATH(NULL, "declines: dim_v is 32, and it takes head dims up to 8\n", problem.dim_v = 32, problem.dropout_p = 0.5);
+    PATH(NULL, "declines: dim_v is 32, and it takes head dims up to 16\n", problem.dim_v = 32);
 }
 
 static void paged(void) {
@@ -179,6 +216,7 @@ static void test_describe_system(void) {
 int main(void) {
     test_reasons();
     test_pinning();
+    test_paths();
     test_pairs();
     test_explain();
     test_describe_system();

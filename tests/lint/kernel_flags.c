@@ -2,43 +2,31 @@
  * opposite sides of most #ifs, so linting them covers a kernel. */
 #include <stdio.h>
 
-#include "gpu/variant.h"
+#include "gpu/registry.h"
 
-static int choice_count(const rg_axis *axis) {
-    int count = 0;
-    while (axis->choices[count].token) count++;
-    return count;
+enum { OLDEST_TARGET = 80, NEWEST_TARGET = 120 };
+
+static void keep_ends(void *context, const rg_variant *variant) {
+    rg_variant *ends = context;
+    if (!ends[0].family) ends[0] = *variant;
+    ends[1] = *variant;
 }
 
-/* False once `index` is past the last mix of choices. */
-static bool choose(const rg_family *family, long index, bool from_the_end, int *values) {
-    for (int axis = family->axis_count - 1; axis >= 0; axis--) {
-        int count = choice_count(&family->axes[axis]);
-        if (count == 0) return false;
-        int choice = (int)(index % count);
-        values[axis] = family->axes[axis].choices[from_the_end ? count - 1 - choice : choice].value;
-        index /= count;
-    }
-    return index == 0;
-}
-
-static bool print_variant(const rg_family *family, bool from_the_end) {
-    int values[RG_MAX_AXES] = {0};
-    rg_block block;
-    for (long index = 0; choose(family, index, from_the_end, values); index++) {
-        if (!family->block(values, &block)) continue;
-        int newest = family->max_target ? family->max_target : 120;
-        printf("%s -DTARGET=%d", family->path, from_the_end ? newest : family->min_target);
-        for (int axis = 0; axis < family->axis_count; axis++)
-            printf(" -D%s=%d", family->axes[axis].macro, values[axis]);
-        printf("\n");
-        return true;
-    }
-    return false;
+static void print_variant(const rg_variant *variant, int target) {
+    rg_description d;
+    rg_describe_variant(variant, &d);
+    printf("%s -DTARGET=%d", d.program.path, target);
+    for (int i = 0; i < d.program.constant_count; i++) printf(" -D%s=%d", d.constants[i].macro, d.constants[i].value);
+    printf("\n");
 }
 
 int main(void) {
-    for (const rg_family *const *family = rg_families; *family; family++)
-        if (!print_variant(*family, false) || !print_variant(*family, true)) return 1;
+    for (const rg_family *const *family = rg_families; *family; family++) {
+        rg_variant ends[2] = {0};
+        rg_each_variant(*family, keep_ends, ends);
+        if (!ends[0].family) return 1;
+        print_variant(&ends[0], (*family)->min_target ? (*family)->min_target : OLDEST_TARGET);
+        print_variant(&ends[1], (*family)->max_target ? (*family)->max_target : NEWEST_TARGET);
+    }
     return 0;
 }

@@ -175,11 +175,6 @@ int cuLaunchKernelEx(const rg_cu_launch_config *config, void *function, void **p
     return function == &any_library && !extra ? 0 : INVALID_HANDLE;
 }
 
-int cuMemsetD8Async(uint64_t address, unsigned char value, size_t bytes, void *stream) {
-    printf("memset %" PRIu64 " %d %zu %p\n", address, value, bytes, stream);
-    return check_context();
-}
-
 int cuTensorMapEncodeTiled(void *map, int data_type, uint32_t rank, void *base, const uint64_t *sizes,
                            const uint64_t *outer_strides, const uint32_t *box, const uint32_t *element_strides,
                            int interleave, int swizzle, int promotion, int fill) {

@@ -38,12 +38,8 @@ static struct {
 static regard_status load_and_launch(const rg_program *program) {
     struct timespec start;
     struct timespec end;
-    rg_launch launch = {.grid = {4, 3, 2},
-                        .threads = 128,
-                        .shared_bytes = 65536,
-                        .cluster = 2,
-                        .overlap = true,
-                        .stream = settings.stream};
+    rg_launch launch = {
+        .grid = {4, 3, 2}, .threads = 128, .shared_bytes = 65536, .cluster = 2, .pdl = true, .stream = settings.stream};
     rg_map_shape shape = {texts, 2, 3, {64, 100, 7}, {1, 128, 12800}, {64, 32, 1}, 128};
     _Alignas(64) char map[128];
     const int parameter = 42;

@@ -28,7 +28,7 @@ regard_status rig_launch(void *library, const char *entry, unsigned blocks, unsi
                         .cluster = cluster,
                         .threads = threads,
                         .shared_bytes = (unsigned)shared_bytes,
-                        .overlap = overlap};
+                        .pdl = overlap};
     RG_TRY(RG_DRIVER(cuLibraryGetKernel, &launch.function, library, entry));
     RG_TRY(RG_DRIVER(cuKernelSetAttribute, RG_CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes,
                      launch.function, 0));

@@ -1,6 +1,51 @@
 #include "cuda/nvrtc.h"
 #include "gpu/blackwell/blackwell.h"
 #include "gpu/fp8.h"
+#include "problem/error.h"
+
+/* ---- Families ---- */
+
+static const rg_axis out_dtype_axis =
+    RG_NAMED_AXIS(OUT_DTYPE, out_dtype, {DTYPE_BF16, "to_bf16"}, {DTYPE_F16, "to_f16"}, {DTYPE_E4M3, "to_e4m3"},
+                  {DTYPE_E5M2, "to_e5m2"});
+static const rg_axis product_k_axis = RG_NUMBER_AXIS(PRODUCT_K, product_k, "k", 1);
+static const rg_axis k_dim_axis = RG_NUMBER_AXIS(K_DIM, k_dim, NULL, 1);
+static const rg_axis stages_axis = RG_NUMBER_AXIS(KV_STAGES, stages, "ring", 1);
+
+static rg_cta cta_of(const rg_variant *v) {
+    return (rg_cta){BLACKWELL_THREADS, BLACKWELL_SHARED(v->out_dtype, v->stages)};
+}
+
+/* An FP8 o leaves room for a longer ring. */
+#define STAGES(out_dtype, most)                                                                                        \
+    (BLACKWELL_STAGES_THAT_FIT(out_dtype) < (most) ? BLACKWELL_STAGES_THAT_FIT(out_dtype) : (most))
+#define AS_FAMILY(first, last, k, k_bit, most)                                                                         \
+    static const rg_variant shapes_##first[] = {                                                                       \
+        {.product_k = (k), .k_dim = (k_bit), .stages = STAGES(DTYPE_BF16, most), .out_dtypes = RG_HALF_DTYPES},        \
+        {.product_k = (k), .k_dim = (k_bit), .stages = STAGES(DTYPE_E4M3, most), .out_dtypes = RG_FP8_DTYPES},         \
+    };                                                                                                                 \
+    const rg_family rg_blackwell_##first##_family = {                                                                  \
+        RG_ENGINE_KERNEL(blackwell, forward),                                                                          \
+        .min_target = (first),                                                                                         \
+        .max_target = (last),                                                                                          \
+        .axes = {&rg_fp8_axis, &out_dtype_axis, &product_k_axis, &k_dim_axis, &stages_axis},                           \
+        RG_SHAPES(shapes_##first),                                                                                     \
+        .cta_of = cta_of,                                                                                              \
+        .cluster = 2,                                                                                                  \
+    };
+BLACKWELL_CHIPS(AS_FAMILY)
+
+#define AS_POINTER(first, ...) &rg_blackwell_##first##_family,
+
+/* NULL if no chip has the target. */
+static const rg_family *family_for(int target) {
+    static const rg_family *const families[] = {BLACKWELL_CHIPS(AS_POINTER) NULL};
+    const rg_family *const *family = families;
+    while (*family && (target < (*family)->min_target || target > (*family)->max_target)) family++;
+    return *family;
+}
+
+/* ---- The path ---- */
 
 /* With no NVRTC at all, making the plan says how to install one. */
 static bool nvrtc_is_older_than(int version) {
@@ -9,38 +54,35 @@ static bool nvrtc_is_older_than(int version) {
 }
 
 static const char *declines(const rg_facts *facts, const rg_device *device) {
-    if (!rg_blackwell_variant(facts, device->target).family) return "it knows only sm_100, sm_103 and sm_107";
+    if (!family_for(device->target)) return "it knows only sm_100, sm_103 and sm_107";
     if (facts->kv_dtype != facts->q_dtype) return "it takes q, k and v of one dtype";
     if (device->target == 107 && nvrtc_is_older_than(13040))
         return "sm_107 needs NVRTC 13.4 or later, and this one is older: pip install --upgrade nvidia-cuda-nvrtc";
     return NULL;
 }
 
-static rg_gpu_choice choose(const rg_facts *facts, const rg_device *device) {
-    return (rg_gpu_choice){{rg_blackwell_variant(facts, device->target)}, {.query_rows = BLACKWELL_TILE_ROWS}};
-}
-
-static void name_variants(const rg_facts *facts, const rg_device *device, char *names, size_t capacity) {
-    rg_gpu_name_variants(facts, choose(facts, device), names, capacity);
-}
-
-static regard_status prepare(const rg_facts *facts, const rg_device *device, void **state) {
-    return rg_gpu_prepare(facts, device, choose(facts, device), state);
+static regard_status choose(const rg_facts *facts, const rg_device *device, void *plan) {
+    RG_TRY(rg_add_stages(plan, family_for(device->target), facts));
+    return rg_add_prologue(plan, facts, (rg_tiling){.query_rows = BLACKWELL_TILE_ROWS});
 }
 
 /* A row's result depends on no other sequence, so every call is batch invariant. */
+static const rg_path fp8 = {
+    .name = "FP8",
+    .capabilities[RG_FORWARD] = {RG_FP8_INPUTS, .features = RG_FP8_FEATURES | RG_BATCH_INVARIANT,
+                                 .dim_qk = {BLACKWELL_DIM, BLACKWELL_DIM}, .dim_v = {BLACKWELL_DIM, BLACKWELL_DIM}},
+    .declines = declines,
+    .choose = choose,
+    .workspace_size = rg_blackwell_workspace_size,
+    .run = rg_blackwell_run,
+};
+
 const rg_engine rg_blackwell_engine = {
     .name = "blackwell",
-    .device_type = REGARD_CUDA,
     .min_target = 100,
     .max_target = 107,
     .only_when_pinned = true,
     .caveat = "it has not run on hardware",
-    .capabilities = {[RG_FORWARD] = {RG_FP8_DTYPES, RG_FP8_DTYPES, RG_FP8_FEATURES | RG_BATCH_INVARIANT, RG_ALIGNED,
-                                     BLACKWELL_DIM, BLACKWELL_DIM}},
-    .declines = declines,
-    .name_variants = name_variants,
-    .prepare = prepare,
-    .workspace_size = rg_blackwell_workspace_size,
-    .run = rg_blackwell_run,
+    .paths = RG_PATHS(&fp8),
+    RG_GPU_ENGINE,
 };

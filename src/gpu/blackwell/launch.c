@@ -5,10 +5,7 @@
 #include "problem/error.h"
 
 size_t rg_blackwell_workspace_size(const void *plan, const rg_call *call) {
-    rg_arena arena = rg_arena_over(NULL);
-    rg_work work;
-    rg_work_lay_out(&((const rg_gpu_plan *)plan)->prologue, call, &arena, &work);
-    return rg_arena_bytes(&arena);
+    return rg_arena_bytes(rg_start_run(plan, call).arena);
 }
 
 /* The driver sets bit 85 of a map whose sizes come to 128 KiB, and these chips then answer a load that is out of bounds
@@ -32,26 +29,15 @@ static regard_status make_maps(BlackwellParams *p) {
 
 regard_status rg_blackwell_run(const void *state, const rg_call *call) {
     const rg_gpu_plan *plan = state;
-    rg_arena arena = rg_arena_over(call->run.workspace);
-    rg_work work;
-    rg_work_lay_out(&plan->prologue, call, &arena, &work);
-    BlackwellParams p = {.fp8 = rg_fp8_call(call), .list = work.query_list};
+    rg_run run = rg_start_run(plan, call);
+    BlackwellParams p = {.fp8 = rg_fp8_call(call),
+                         .list = rg_query_sections(&run, 3, 1),
+                         .first_rows_first = rg_first_rows_first(&call->problem, BAND_UNBOUNDED)};
     rg_gpu_call(call, &p.call);
-    p.first_rows_first = rg_bounds_left_only(&call->problem);
 
-    /* The K and V of a section of heads stay in L2 while it is worked on; they get a third of it. */
-    p.list.section_heads = (u32)p.call.group;
-    p.list.section_keys = (u32)(plan->device.l2_bytes / 3 / (2 * BLACKWELL_DIM));
-
-    uint64_t tiles = (uint64_t)p.list.capacity * p.list.heads, most = (uint64_t)plan->device.multiprocessors / 2;
-    if (tiles) RG_TRY(make_maps(&p));
-    RG_TRY(rg_prologue_run(&plan->prologue, call, &p.call, &work));
-    if (!tiles) return REGARD_OK;
-    rg_launch launch = {.function = plan->kernels[0].function,
-                        .stream = call->run.stream,
-                        .grid = {2 * (unsigned)(tiles < most ? tiles : most), 1, 1},
-                        .threads = (unsigned)plan->kernels[0].block.threads,
-                        .shared_bytes = (unsigned)plan->kernels[0].block.shared_bytes,
-                        .cluster = 2};
-    return rg_cuda_launch(&launch, &p);
+    /* A pair of CTAs takes each query tile. */
+    uint32_t pairs = rg_persistent_ctas(&run, 2 * rg_count_items(&p.list)) / 2;
+    if (pairs) RG_TRY(make_maps(&p));
+    RG_TRY(rg_run_prologue(&run, &p.call));
+    return rg_run_stage(&run, &plan->stages[0], 2 * pairs, false, &p);
 }

@@ -1,40 +1,32 @@
-/* The forward over a KV cache, which every GPU engine shares. choice.c decides, engine.c loads, and launch.c runs. */
+/* The forward over a KV cache, a path that GPU engines share. path.c chooses its kernels. For each run, division.c
+ * cuts the work and launch.c launches. */
 #ifndef RG_DECODE_H
 #define RG_DECODE_H
 
 #include "decode/spec.h"
+#include "gpu/gpu_call.h"
 #include "gpu/plan.h"
 
-enum { RG_DECODE_MOST_ROWS = 1 << 30 }; /* kernels number rows and partials in 32 bits */
+enum { RG_DECODE_MOST_ROWS = 1 << 30 }; /* kernels number rows and parts in 32 bits */
 
-/* ---- engine.c ---- */
+/* ---- path.c ---- */
 
-/* For rg_engine.shared. Takes paged and FP8 caches, and where it can, batch invariance and the decode size class. */
-extern const rg_engine rg_decode_engine;
+/* Takes paged and FP8 caches, and where it can, batch invariance and the decode size class. */
+extern const rg_path rg_decode_path;
+extern const rg_family rg_decode_family, rg_combine_family;
 
-/* ---- families.c: the compiled shapes ---- */
-
-extern const rg_family rg_decode_family, rg_combine_family, rg_merge_family;
-
-/* A variant's values, in the order of its family's axes. */
-enum { RG_DECODE_DTYPE, RG_DECODE_DIM, RG_DECODE_CACHE_DTYPE, RG_DECODE_WORKER_WARPS };
-
-/* ---- choice.c: every tuning rule ---- */
-
-/* A plan's kernels, in the order of their launches. The first two are decode kernels: one whose workers are blocks,
- * for sequences with many queries, and one whose workers are warps, for those with few. */
-enum { RG_DECODE_MANY, RG_DECODE_FEW, RG_DECODE_COMBINE };
-
-rg_gpu_choice rg_decode_choose(const rg_facts *facts);
+/* ---- division.c ---- */
 
 /* One launch of a decode kernel. */
 typedef struct {
-    uint32_t blocks; /* 0 if the run does without it */
+    const rg_stage *stage;
+    uint32_t ctas; /* 0 if the run does without it */
     Division division;
-    uint64_t partials;
-    int most_partials; /* of a row */
+    uint64_t parts;
+    int most_parts; /* of a row */
 } rg_decode_launch;
 
+/* The first launch is for sequences with many queries, and the second for those with few. Both come zeroed. */
 void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]);
 
 /* Sets the spread, row_warps and row_step from the fields before them. */
@@ -46,6 +38,8 @@ size_t rg_decode_workspace_size(const void *plan, const rg_call *call);
 regard_status rg_decode_run(const void *plan, const rg_call *call);
 
 /* ---- merge.c ---- */
+
+extern const rg_family rg_merge_family;
 
 /* For arguments from rg_read_merge. */
 regard_status rg_gpu_merge(const regard_merge_args *args);

@@ -5,6 +5,12 @@
 #include "problem/dtype.h"
 #include "problem/error.h"
 
+const rg_family rg_merge_family = {.engine = "gpu",
+                                   .name = "merge",
+                                   .source = "decode/merge.cu",
+                                   .entry = "regard_merge_two",
+                                   .cta.threads = MERGE_THREADS};
+
 static MergeResult result_of(const regard_tensor *o, const regard_tensor *lse, int64_t dim) {
     MergeResult result = {rg_gpu_view(o), rg_gpu_view(lse), o->dtype, 0};
     u64 steps = (u64)(uintptr_t)result.o.data | (u64)(result.o.batch | result.o.token | result.o.head);
@@ -18,8 +24,8 @@ regard_status rg_gpu_merge(const regard_merge_args *args) {
         return rg_fail(REGARD_UNSUPPORTED, "o.dtype is f64; a merge on a GPU takes f32, f16 or bf16");
     if (rows >= RG_DECODE_MOST_ROWS)
         return rg_fail(REGARD_UNSUPPORTED, "o has %" PRId64 " rows; a GPU call must have fewer than 2^30", rows);
-    rg_kernel kernel;
-    RG_TRY(rg_variant_load(&(rg_variant){&rg_merge_family, {0}}, args->device_index, &kernel));
+    rg_gpu_plan plan = {.stage_count = 1, .stages[0].variant.family = &rg_merge_family};
+    RG_TRY(rg_load_stages(&plan, args->device_index));
     if (rows == 0) return REGARD_OK;
 
     MergeParams params = {
@@ -32,8 +38,8 @@ regard_status rg_gpu_merge(const regard_merge_args *args) {
     while (params.lanes_log2 < 5 && MERGE_LANE_COLUMNS << params.lanes_log2 < params.dim) params.lanes_log2++;
     void *previous;
     RG_TRY(rg_cuda_enter(args->device_index, &previous));
-    uint32_t blocks = (uint32_t)divide_up((int)rows, MERGE_THREADS >> params.lanes_log2);
-    regard_status status = rg_kernel_launch(&kernel, blocks, false, args->run.stream, &params);
+    uint32_t ctas = (uint32_t)divide_up((int)rows, MERGE_THREADS >> params.lanes_log2);
+    regard_status status = rg_launch_stage(&plan, &plan.stages[0], ctas, false, args->run.stream, &params);
     rg_cuda_leave(previous);
     return status;
 }

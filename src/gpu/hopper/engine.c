@@ -1,50 +1,50 @@
 #include "gpu/decode/decode.h"
-#include "gpu/fp8.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/scores.h"
+#include "problem/error.h"
 
 static const char *declines(const rg_facts *facts, const rg_device *device) {
     (void)device;
-    return rg_choose_scores(facts) == SCORE_ANY ? "it takes only one of softcap, bias, ALiBi and dropout at a time"
-                                                : NULL;
+    if (rg_has_variant(&rg_hopper_forward_family, facts)) return NULL;
+    return "it takes only one of softcap, bias, ALiBi and dropout at a time";
 }
 
-static void name_variants(const rg_facts *facts, const rg_device *device, char *names, size_t capacity) {
+static regard_status choose(const rg_facts *facts, const rg_device *device, void *state) {
     (void)device;
-    rg_gpu_name_variants(facts, rg_hopper_choose(facts), names, capacity);
+    rg_gpu_plan *plan = state;
+    if (facts->pass == RG_FORWARD) {
+        RG_TRY(rg_add_stages(plan, &rg_hopper_forward_family, facts));
+    } else if (rg_has_variant(&rg_hopper_backward_family, facts)) {
+        RG_TRY(rg_add_stages(plan, &rg_hopper_backward_family, facts));
+    } else {
+        RG_TRY(rg_add_stages(plan, &rg_hopper_key_gradients_family, facts));
+        RG_TRY(rg_add_stages(plan, &rg_hopper_query_gradients_family, facts));
+    }
+    RG_TRY(rg_add_stages(plan, &rg_hopper_sum_parts_family, facts));
+    const rg_variant *v = &plan->stages[0].variant;
+    rg_tiling backward = {.query_rows = BACKWARD_STATS_ROWS(v->dim_qk), .key_rows = BACKWARD_KEYS(v->dim_qk)};
+    return rg_add_prologue(plan, facts, facts->pass == RG_FORWARD ? rg_hopper_forward_tiling(v, facts) : backward);
 }
 
-static regard_status prepare(const rg_facts *facts, const rg_device *device, void **state) {
-    return rg_gpu_prepare(facts, device, rg_hopper_choose(facts), state);
-}
+enum { FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED };
 
-enum {
-    FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED,
-    BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_SINKS
-};
-
-static const rg_engine fp8_part = {
-    .capabilities = {[RG_FORWARD] = {RG_FP8_DTYPES, RG_FP8_DTYPES, RG_FP8_FEATURES, RG_ALIGNED, 16, 256}},
-    .takes = rg_is_fp8_forward,
-    .declines = rg_fp8_declines,
-    .name_variants = name_variants,
-    .prepare = prepare,
-    .workspace_size = rg_hopper_fp8_workspace_size,
-    .run = rg_hopper_fp8_run,
+static const rg_path general = {
+    .name = "general",
+    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = FEATURES,
+                                 .layout_class = RG_ALIGNED},
+    .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES,
+                                  .features = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_SINKS,
+                                  .layout_class = RG_ALIGNED},
+    .declines = declines,
+    .choose = choose,
+    .workspace_size = rg_hopper_workspace_size,
+    .run = rg_hopper_run,
 };
 
 const rg_engine rg_hopper_engine = {
     .name = "hopper",
-    .device_type = REGARD_CUDA,
     .min_target = 90,
     .max_target = 90,
-    .capabilities = {[RG_FORWARD] = {RG_HALF_DTYPES, RG_HALF_DTYPES, FEATURES, RG_ALIGNED, 8, 256},
-                     [RG_BACKWARD] = {RG_HALF_DTYPES, RG_HALF_DTYPES, BACKWARD_FEATURES, RG_ALIGNED, 8, 256}},
-    .declines = declines,
-    .shared = &rg_decode_engine,
-    .fp8 = &fp8_part,
-    .name_variants = name_variants,
-    .prepare = prepare,
-    .workspace_size = rg_hopper_workspace_size,
-    .run = rg_hopper_run,
+    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_decode_path, &general),
+    RG_GPU_ENGINE,
 };

@@ -1,88 +1,82 @@
+/* The compiled shapes for 16-bit inputs. */
 #include "gpu/hopper/hopper.h"
-#include "gpu/scores.h"
 
-static const rg_axis axes[] = {
-    {"IN_DTYPE", rg_dtype_choices},
-    {"DIM_QK", RG_CHOICES({64, "d64"}, {80, "d80"}, {96, "d96"}, {128, "d128"}, {192, "d192"}, {256, "d256"})},
-    {"DIM_V", RG_CHOICES({64, "v64"}, {80, "v80"}, {96, "v96"}, {128, "v128"}, {192, "v192"}, {256, "v256"})},
-    {"SCORES", rg_score_choices},
-    {"BLOCK_N", RG_CHOICES({64, "n64"}, {80, "n80"}, {96, "n96"}, {112, "n112"}, {128, "n128"})},
-    {"CONSUMERS", RG_CHOICES({2, "m128"}, {3, "m192"})},
-    {"SKEW", RG_CHOICES({0, ""}, {1, "skew"})},
+const rg_axis rg_hopper_consumers_axis = RG_NUMBER_AXIS(CONSUMERS, consumers, "m", 64);
+static const rg_axis skew_axis = RG_NAMED_AXIS(SKEW, skew, {0, ""}, {1, "skew"});
+
+/* The engine declines any other set of score features. */
+static const rg_axis scores_axis =
+    RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"}, {SCORE_ALIBI, "alibi"},
+                  {SCORE_DROPOUT, "dropout"});
+
+#define COMMON_AXES &rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &scores_axis
+
+/* Features that load for each score, or that act after the logits are made, need many registers of their own. */
+enum { LOADS = SCORE_READS_MEMORY, HEAVY = LOADS | (SCORE_ANY & ~SCORE_MAKES_LOGITS) };
+
+/* Below width 128 softmax takes as long as the products, and a third consumer hides it. Key blocks are as large as the
+ * registers, and from width 192 on the shared memory, allow. A second shape has smaller ones, for rows that see few
+ * keys. Skew spares each consumer the keys that only the others see, for shared memory that only width 64 has. */
+static const rg_variant forward_shapes[] = {
+    {RG_DIMS(64, 64), .block_n = 96, .consumers = 3, .skew = 1, .without = SCORE_ANY, .only_for = RG_NARROW_BAND},
+    {RG_DIMS(64, 64), .block_n = 80, .consumers = 3, .skew = 1, .second = true},
+    {RG_DIMS(64, 64), .block_n = 128, .consumers = 3, .without = HEAVY},
+    {RG_DIMS(64, 64), .block_n = 80, .consumers = 3, .without = SCORE_ANY, .second = true},
+    {RG_DIMS(64, 64), .block_n = 128, .consumers = 2, .without = LOADS},
+    {RG_DIMS(64, 64), .block_n = 80, .consumers = 2},
+    {RG_DIMS(80, 80), .block_n = 96, .consumers = 3, .without = HEAVY},
+    {RG_DIMS(80, 80), .block_n = 128, .consumers = 2, .without = LOADS},
+    {RG_DIMS(80, 80), .block_n = 80, .consumers = 2},
+    {RG_DIMS(96, 96), .block_n = 80, .consumers = 3, .without = HEAVY},
+    {RG_DIMS(96, 96), .block_n = 128, .consumers = 2, .without = LOADS},
+    {RG_DIMS(96, 96), .block_n = 80, .consumers = 2},
+    {RG_DIMS(128, 128), .block_n = 128, .consumers = 2, .without = LOADS},
+    {RG_DIMS(128, 128), .block_n = 80, .consumers = 2, .without = SCORE_ANY, .only_for = RG_FEW_QUERIES,
+     .second = true},
+    {RG_DIMS(128, 128), .block_n = 80, .consumers = 2},
+    {RG_DIMS(192, 128), .block_n = 112, .consumers = 2, .without = LOADS},
+    {RG_DIMS(192, 128), .block_n = 80, .consumers = 2},
+    {RG_DIMS(192, 192), .block_n = 96, .consumers = 2, .without = LOADS},
+    {RG_DIMS(192, 192), .block_n = 80, .consumers = 2},
+    {RG_DIMS(256, 256), .block_n = 80, .consumers = 2},
 };
 
-/* Sets of the values of SCORES. */
-enum {
-    PLAIN = 1 << 0,
-    LIGHT = PLAIN | 1 << SCORE_SOFTCAP | 1 << SCORE_ALIBI,
-    BIAS = 1 << SCORE_BIAS,
-    DROPOUT = 1 << SCORE_DROPOUT,
-    UNBIASED = LIGHT | DROPOUT,
-    ALL = UNBIASED | BIAS
+static rg_cta forward_cta(const rg_variant *v) {
+    return (rg_cta){TILES_THREADS(v->consumers),
+                    FORWARD_SHARED(v->dim_qk, v->dim_v, v->consumers, v->block_n, v->skew)};
+}
+
+const rg_family rg_hopper_forward_family = {
+    RG_HOPPER_KERNEL(forward),
+    .axes = {COMMON_AXES, &rg_block_n_axis, &rg_hopper_consumers_axis, &skew_axis},
+    RG_SHAPES(forward_shapes),
+    .cta_of = forward_cta,
 };
 
-typedef struct {
-    int dim_qk, dim_v, scores, block_n, consumers, skew;
-} shape;
+static const rg_variant backward_shapes[] = {
+    {RG_DIMS(64, 64)}, {RG_DIMS(80, 80)}, {RG_DIMS(96, 96)}, {RG_DIMS(128, 128)}};
 
-static bool has_shape(const int *v, const shape *shapes, int count) {
-    for (const shape *s = shapes; s < shapes + count; s++)
-        if (s->dim_qk == v[RG_H_DIM_QK] && s->dim_v == v[RG_H_DIM_V] && s->scores >> v[RG_H_SCORES] & 1 &&
-            s->block_n == v[RG_H_BLOCK_N] && s->consumers == v[RG_H_CONSUMERS] && s->skew == v[RG_H_SKEW])
-            return true;
-    return false;
+/* Wider heads take two passes: key_gradients, and query_gradients, whose key blocks these are. */
+static const rg_variant two_pass_shapes[] = {
+    {RG_DIMS(192, 128), .block_n = 96},
+    {RG_DIMS(192, 192), .block_n = 80},
+    {RG_DIMS(256, 256), .block_n = 64},
+};
+
+static rg_cta key_blocks_cta(const rg_variant *v) {
+    return (rg_cta){BACKWARD_THREADS(v->dim_qk), BACKWARD_SHARED(v->dim_qk, v->dim_v)};
 }
 
-static bool forward_block(const int *v, rg_block *block) {
-    static const shape shapes[] = {
-        {64, 64, LIGHT, 128, 3, 0},      {64, 64, PLAIN, 80, 3, 0},          {64, 64, PLAIN, 96, 3, 1},
-        {64, 64, PLAIN, 80, 3, 1},       {64, 64, DROPOUT, 128, 2, 0},       {64, 64, BIAS, 80, 2, 0},
-        {80, 80, LIGHT, 96, 3, 0},       {80, 80, DROPOUT, 128, 2, 0},       {80, 80, BIAS, 80, 2, 0},
-        {96, 96, LIGHT, 80, 3, 0},       {96, 96, DROPOUT, 128, 2, 0},       {96, 96, BIAS, 80, 2, 0},
-        {128, 128, UNBIASED, 128, 2, 0}, {128, 128, PLAIN | BIAS, 80, 2, 0}, {192, 128, UNBIASED, 112, 2, 0},
-        {192, 128, BIAS, 80, 2, 0},      {192, 192, UNBIASED, 96, 2, 0},     {192, 192, BIAS, 80, 2, 0},
-        {256, 256, ALL, 80, 2, 0},
-    };
-    *block =
-        (rg_block){TILES_THREADS(v[RG_H_CONSUMERS]),
-                   FORWARD_SHARED(v[RG_H_DIM_QK], v[RG_H_DIM_V], v[RG_H_CONSUMERS], v[RG_H_BLOCK_N], v[RG_H_SKEW])};
-    return has_shape(v, shapes, RG_COUNT(shapes));
+static rg_cta query_gradients_cta(const rg_variant *v) {
+    return (rg_cta){TILES_THREADS(2), QUERY_GRADIENTS_SHARED(v->dim_qk, v->dim_v, v->block_n)};
 }
 
-static rg_block items_block(const int *v) {
-    return (rg_block){BACKWARD_THREADS(v[RG_H_DIM_QK]), BACKWARD_SHARED(v[RG_H_DIM_QK], v[RG_H_DIM_V])};
-}
-
-static bool backward_block(const int *v, rg_block *block) {
-    static const shape shapes[] = {
-        {64, 64, ALL, 0, 0, 0}, {80, 80, ALL, 0, 0, 0}, {96, 96, ALL, 0, 0, 0}, {128, 128, ALL, 0, 0, 0}};
-    *block = items_block(v);
-    return has_shape(v, shapes, RG_COUNT(shapes));
-}
-
-static bool key_gradients_block(const int *v, rg_block *block) {
-    static const shape shapes[] = {{192, 128, ALL, 0, 0, 0}, {192, 192, ALL, 0, 0, 0}, {256, 256, ALL, 0, 0, 0}};
-    *block = items_block(v);
-    return has_shape(v, shapes, RG_COUNT(shapes));
-}
-
-static bool query_gradients_block(const int *v, rg_block *block) {
-    static const shape shapes[] = {{192, 128, ALL, 96, 0, 0}, {192, 192, ALL, 80, 0, 0}, {256, 256, ALL, 64, 0, 0}};
-    *block = (rg_block){TILES_THREADS(2), QUERY_GRADIENTS_SHARED(v[RG_H_DIM_QK], v[RG_H_DIM_V], v[RG_H_BLOCK_N])};
-    return has_shape(v, shapes, RG_COUNT(shapes));
-}
-
-static bool sum_parts_block(const int *v, rg_block *block) {
-    (void)v;
-    *block = (rg_block){SUM_PARTS_THREADS, 0};
-    return true;
-}
-
-#define FAMILY(name, last_axis)                                                                                        \
-    { "hopper", #name, "hopper/" #name ".cu", "regard_hopper_" #name, 90, 90, axes, (last_axis) + 1, name##_block }
-
-const rg_family rg_hopper_forward_family = FAMILY(forward, RG_H_SKEW);
-const rg_family rg_hopper_backward_family = FAMILY(backward, RG_H_SCORES);
-const rg_family rg_hopper_key_gradients_family = FAMILY(key_gradients, RG_H_SCORES);
-const rg_family rg_hopper_query_gradients_family = FAMILY(query_gradients, RG_H_BLOCK_N);
-const rg_family rg_hopper_sum_parts_family = FAMILY(sum_parts, RG_H_DTYPE);
+const rg_family rg_hopper_backward_family = {RG_HOPPER_KERNEL(backward), .axes = {COMMON_AXES},
+                                             RG_SHAPES(backward_shapes), .cta_of = key_blocks_cta};
+const rg_family rg_hopper_key_gradients_family = {RG_HOPPER_KERNEL(key_gradients), .axes = {COMMON_AXES},
+                                                  RG_SHAPES(two_pass_shapes), .cta_of = key_blocks_cta};
+const rg_family rg_hopper_query_gradients_family = {RG_HOPPER_KERNEL(query_gradients),
+                                                    .axes = {COMMON_AXES, &rg_block_n_axis}, RG_SHAPES(two_pass_shapes),
+                                                    .cta_of = query_gradients_cta};
+const rg_family rg_hopper_sum_parts_family = {RG_HOPPER_KERNEL(sum_parts), .axes = {&rg_half_axis},
+                                              .cta.threads = SUM_PARTS_THREADS};
