@@ -50,8 +50,9 @@ typedef struct {
     int value;
 } rg_constant;
 
+/* A field that changes the compiled code must be hashed in key.c. */
 typedef struct {
-    const char *name;  /* stands for the path and the constants: equal names mean equal programs */
+    const char *name;  /* for people to read; no kernel is found by it */
     const char *path;  /* in rg_sources */
     const char *entry; /* the kernel function */
     const rg_constant *constants;
@@ -61,6 +62,10 @@ typedef struct {
 
 /* Puts the program into the disk cache, unless it is there. `result` may be NULL. */
 regard_status rg_cuda_compile(const rg_program *program, int target, regard_compilation *result);
+
+/* Gets the programs' binaries into memory at once, on threads that end before it returns. It only saves time:
+ * rg_cuda_load does whatever is left, and reports any failure. */
+void rg_cuda_prefetch(const rg_program *const *programs, int count, int target);
 
 /* The kernel, from memory, the disk cache or NVRTC. It serves in every context of the device for the life of the
  * process, across resets too. Works while a stream is being captured. */

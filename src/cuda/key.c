@@ -56,19 +56,32 @@ static regard_status add_sources(rg_sha256 *hash, const rg_source *root) {
     return REGARD_OK;
 }
 
+/* All that a program gives the compiler beside embedded files. Both hashes below have it. */
+static void add_settings(rg_sha256 *hash, const rg_program *program, int target) {
+    add_number(hash, target);
+    add_text(hash, rg_target_suffix(target));
+    add_number(hash, program->constant_count);
+    for (int i = 0; i < program->constant_count; i++) {
+        add_text(hash, program->constants[i].macro);
+        add_number(hash, program->constants[i].value);
+    }
+}
+
+rg_digest rg_program_identity(const rg_program *program, int target) {
+    rg_sha256 hash = rg_sha256_start();
+    add_settings(&hash, program, target);
+    add_text(&hash, program->path);
+    add_text(&hash, program->entry);
+    return rg_sha256_finish(&hash);
+}
+
 regard_status rg_program_key(const rg_program *program, const rg_source *source, int target, rg_digest *key) {
     const rg_nvrtc_file *compiler = NULL;
     RG_TRY(rg_nvrtc_find(&compiler));
     rg_sha256 hash = rg_sha256_start();
     rg_sha256_add(&hash, &compiler->identity, sizeof compiler->identity);
     for (const char *const *option = rg_nvrtc_options; *option; option++) add_text(&hash, *option);
-    add_number(&hash, target);
-    add_text(&hash, rg_target_suffix(target));
-    add_number(&hash, program->constant_count);
-    for (int i = 0; i < program->constant_count; i++) {
-        add_text(&hash, program->constants[i].macro);
-        add_number(&hash, program->constants[i].value);
-    }
+    add_settings(&hash, program, target);
     RG_TRY(add_sources(&hash, source));
     *key = rg_sha256_finish(&hash);
     return REGARD_OK;

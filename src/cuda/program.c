@@ -1,5 +1,7 @@
 /* Gets a program's kernel from memory, from the cache folder or from NVRTC. */
 #include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,33 +58,43 @@ typedef struct kernel {
     struct kernel *next;
     pthread_mutex_t mutex; /* guards the binary and the handle, so that other kernels compile meanwhile */
     rg_binary binary;
+    atomic_bool has_binary; /* for those who must not wait for the mutex */
     void *handle;
     int target;
-    char name[];
+    rg_digest identity;
 } kernel;
 
 static pthread_mutex_t kernels_mutex = PTHREAD_MUTEX_INITIALIZER;
 static kernel *kernels;
 
-static kernel *add_kernel(const char *name, int target) {
-    size_t name_bytes = strlen(name) + 1;
-    kernel *added = calloc(1, sizeof *added + name_bytes);
+static kernel *add_kernel(rg_digest identity, int target) {
+    kernel *added = calloc(1, sizeof *added);
     if (!added) return NULL;
     pthread_mutex_init(&added->mutex, NULL);
-    memcpy(added->name, name, name_bytes);
+    added->identity = identity;
     added->target = target;
     added->next = kernels;
     kernels = added;
     return added;
 }
 
-static kernel *find_kernel(const char *name, int target) {
+static kernel *find_kernel(const rg_program *program, int target) {
+    rg_digest identity = rg_program_identity(program, target);
     pthread_mutex_lock(&kernels_mutex);
     kernel *found = kernels;
-    while (found && (found->target != target || strcmp(found->name, name) != 0)) found = found->next;
-    if (!found) found = add_kernel(name, target);
+    while (found && memcmp(&found->identity, &identity, sizeof identity) != 0) found = found->next;
+    if (!found) found = add_kernel(identity, target);
     pthread_mutex_unlock(&kernels_mutex);
     return found;
+}
+
+/* Needs the slot's mutex. */
+static regard_status ensure_binary(const rg_program *program, kernel *slot) {
+    rg_cache_entry entry;
+    bool cached = false;
+    if (!slot->has_binary) RG_TRY(get_binary(program, slot->target, &entry, &slot->binary, &cached));
+    slot->has_binary = true;
+    return REGARD_OK;
 }
 
 static regard_status explain_load_failure(const rg_program *program) {
@@ -128,9 +140,7 @@ static regard_status load_on_device(const rg_program *program, kernel *slot, int
 }
 
 static regard_status ensure_loaded(const rg_program *program, kernel *slot, int index) {
-    rg_cache_entry entry;
-    bool cached = false;
-    if (!slot->binary.data) RG_TRY(get_binary(program, slot->target, &entry, &slot->binary, &cached));
+    RG_TRY(ensure_binary(program, slot));
     int mode = rg_capture_relax();
     regard_status status = load_on_device(program, slot, index);
     rg_capture_restore(mode);
@@ -140,11 +150,51 @@ static regard_status ensure_loaded(const rg_program *program, kernel *slot, int 
 regard_status rg_cuda_load(const rg_program *program, int device_index, void **function) {
     rg_device device = {0};
     RG_TRY(rg_cuda_describe_device(device_index, &device));
-    kernel *slot = find_kernel(program->name, device.target);
+    kernel *slot = find_kernel(program, device.target);
     if (!slot) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory to load %s", program->name);
     pthread_mutex_lock(&slot->mutex);
     regard_status status = ensure_loaded(program, slot, device_index);
     *function = slot->handle;
     pthread_mutex_unlock(&slot->mutex);
     return status;
+}
+
+/* ---- Several programs at once ---- */
+
+typedef struct {
+    const rg_program *program;
+    kernel *slot;
+    pthread_t thread;
+} fetch;
+
+static void *run_fetch(void *context) {
+    const fetch *job = context;
+    pthread_mutex_lock(&job->slot->mutex);
+    (void)ensure_binary(job->program, job->slot);
+    pthread_mutex_unlock(&job->slot->mutex);
+    return NULL;
+}
+
+/* The thread takes none of the program's signals but those of its own faults. */
+static bool start_fetch(fetch *job) {
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    bool started = pthread_create(&job->thread, NULL, run_fetch, job) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+void rg_cuda_prefetch(const rg_program *const *programs, int count, int target) {
+    fetch *jobs = calloc((size_t)count, sizeof *jobs);
+    int missing = 0, started = 0;
+    for (int i = 0; jobs && i < count; i++) {
+        kernel *slot = find_kernel(programs[i], target);
+        if (slot && !slot->has_binary) jobs[missing++] = (fetch){.program = programs[i], .slot = slot};
+    }
+    while (missing > 1 && started < missing && start_fetch(&jobs[started])) started++;
+    while (started) pthread_join(jobs[--started].thread, NULL);
+    free(jobs);
 }

@@ -28,7 +28,8 @@ const rg_source rg_sources[] = {{"family/main.cu", texts[0]},
 
 static struct {
     int target, value, threads, device;
-    int distinct; /* each thread gets its own program */
+    int distinct; /* each thread gets its own program, under the same name */
+    int prefetch; /* so many programs, before the threads start */
     int resets;   /* of the device; it loads and launches again after each */
     int mailbox;  /* how often it asks for it after each launch */
     char *stream;
@@ -82,12 +83,26 @@ static regard_status launch_between_resets(const rg_program *program) {
     }
 }
 
+static rg_program program_with(const rg_constant *constant) {
+    return (rg_program){"probe.0", "family/main.cu", "kernel", constant, 1, 65536};
+}
+
+static void prefetch(void) {
+    rg_constant constants[MAX_THREADS];
+    rg_program programs[MAX_THREADS];
+    const rg_program *list[MAX_THREADS];
+    for (int i = 0; i < settings.prefetch; i++) {
+        constants[i] = (rg_constant){"VALUE", settings.value + i};
+        programs[i] = program_with(&constants[i]);
+        list[i] = &programs[i];
+    }
+    rg_cuda_prefetch(list, settings.prefetch, settings.target);
+}
+
 static void *work(void *argument) {
     int *thread = argument;
     rg_constant constant = {"VALUE", settings.value + settings.distinct * *thread};
-    char name[32];
-    (void)snprintf(name, sizeof name, "probe.%d", settings.distinct * *thread);
-    rg_program program = {name, "family/main.cu", "kernel", &constant, 1, 65536};
+    rg_program program = program_with(&constant);
     regard_compilation result = {.size = sizeof result};
     regard_status status =
         settings.load ? launch_between_resets(&program) : rg_cuda_compile(&program, settings.target, &result);
@@ -109,6 +124,7 @@ static void set(char *name) {
     if (strcmp(name, "target") == 0) settings.target = number;
     if (strcmp(name, "value") == 0) settings.value = number;
     if (strcmp(name, "threads") == 0) settings.threads = number < MAX_THREADS ? number : MAX_THREADS;
+    if (strcmp(name, "prefetch") == 0) settings.prefetch = number < MAX_THREADS ? number : MAX_THREADS;
     if (strcmp(name, "device") == 0) settings.device = number;
     if (strcmp(name, "distinct") == 0) settings.distinct = number;
     if (strcmp(name, "resets") == 0) settings.resets = number;
@@ -137,6 +153,7 @@ int main(int argc, char **argv) {
         return fputs(text, stdout) < 0;
     }
     settings.load = strcmp(argv[1], "load") == 0;
+    if (settings.prefetch) prefetch();
     pthread_t threads[MAX_THREADS];
     int results[MAX_THREADS];
     int count = settings.threads;

@@ -62,6 +62,7 @@ def test_load_and_launch_restore_the_threads_context_and_capture_mode(tmp_path):
 
 @pytest.mark.parametrize(("distinct", "modules"), [(0, 1), (1, 4)])
 def test_threads_share_a_loaded_kernel_even_with_no_cache(distinct, modules):
+    """Distinct programs have one name, and must not share."""
     result = mock_load("/dev/null/cache", threads=4, distinct=distinct)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("library") == modules

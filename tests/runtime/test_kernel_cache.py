@@ -11,12 +11,13 @@ import stat
 import struct
 import subprocess
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 
-from tests.runtime.programs import PROBE, TARGETS, entries, nvrtc_file, probe, run, skip_if_nvrtc_lacks
+from tests.runtime.programs import PROBE, TARGETS, entries, mock_load, nvrtc_file, probe, run, skip_if_nvrtc_lacks
 
 TRAILER_BYTES = 48
 
@@ -284,6 +285,29 @@ def test_a_lock_holds_up_only_its_own_program(cache):
             assert not compile_once(cache, value=1)[0]
             assert not wait([waiting], timeout=0.3).done
         assert waiting.result() == (False, path)  # the holder left its lock file and no entry, as if it had died
+
+
+def test_prefetched_programs_compile_at_once(cache):
+    """While the first and the last are held up, the one between them is built."""
+    first, middle, last = (compile_once(cache, value=value)[1] for value in range(3))
+    for path in (first, middle, last):
+        path.unlink()
+    with ThreadPoolExecutor(1) as pool:
+        with open(f"{first}.lock", "w") as one, open(f"{last}.lock", "w") as other:
+            fcntl.flock(one, fcntl.LOCK_EX)
+            fcntl.flock(other, fcntl.LOCK_EX)
+            loading = pool.submit(mock_load, cache, prefetch=3)
+            deadline = time.monotonic() + 30
+            while not middle.exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            assert list(cache.glob("*.cubin")) == [middle] and not loading.done()
+        assert loading.result().returncode == 0
+    assert set(cache.iterdir()) == {first, middle, last}
+
+
+def test_a_load_reports_what_failed_in_a_prefetch(cache):
+    result = mock_load(cache, prefetch=3, inner="#error broken on purpose")
+    assert result.returncode == 3 and "broken on purpose" in result.stderr
 
 
 def test_failed_compilation_gives_the_log_and_stores_nothing(cache):
