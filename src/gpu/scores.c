@@ -34,7 +34,12 @@ void rg_describe_scores(const regard_problem *p, Call *call) {
                                     .keep_scale = (float)(1 / (1 - p->dropout_p))};
 }
 
-void rg_split_scale(float scale, float *positive, float *sign) {
+float rg_scale_after_hook(const Call *c) {
+    if (!(c->scores & SCORE_MAKES_LOGITS)) return c->scale;
+    return c->scores == SCORE_SOFTCAP ? c->softcap : 1;
+}
+
+void rg_take_sign(float scale, float *positive, float *sign) {
     *positive = scale == 0 ? 1 : fabsf(scale);
     *sign = scale / *positive;
 }

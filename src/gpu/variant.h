@@ -30,7 +30,7 @@ typedef struct {
     int without;         /* it has none of these score features */
     int only_for;        /* it is in these classes */
     uint32_t out_dtypes; /* if there are any, the RG_DTYPE_BIT of its o is among them */
-    bool second;         /* it got the shape above, and gets this one as well; each run picks between the two */
+    bool second;         /* it got the shape above, and gets this one as well; each run launches what it needs */
 } rg_variant;
 
 /* `token` is this value's part of a variant's name; an empty one is left out. */

@@ -86,12 +86,6 @@ static void describe_tiles(const layout *l, TileWork *work) {
     rg_gpu_call(l->run.call, &work->call);
 }
 
-/* What score/hook.h leaves for softmax to multiply by. */
-static float scale_of_softmax(const Call *c) {
-    if (!(c->scores & SCORE_MAKES_LOGITS)) return c->scale;
-    return c->scores == SCORE_SOFTCAP ? c->softcap : 1;
-}
-
 static regard_status run_forward(const layout *l) {
     const rg_run *run = &l->run;
     const rg_variant *v = &l->tiles.order.stage->variant;
@@ -99,7 +93,7 @@ static regard_status run_forward(const layout *l) {
     const Call *c = &p.work.call;
     describe_tiles(l, &p.work);
     if (!c->q.data) return REGARD_OK;
-    rg_split_scale(scale_of_softmax(c), &p.scale, &p.q_factor);
+    rg_take_sign(rg_scale_after_hook(c), &p.scale, &p.q_factor);
 
     int shift = p.work.gqa_shift;
     RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk, 64, shift, &p.q));

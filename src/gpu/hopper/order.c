@@ -125,7 +125,7 @@ rg_hopper_order rg_hopper_order_tiles(const rg_run *run, const rg_family *family
 
 /* Key blocks of one head wait for each other's sums of dQ, so tickets go round several heads, and many in strict order.
  * But each finds in L2 only what the one before it has just used, so long heads must be few. */
-static void order_causal_blocks(const regard_problem *p, rg_hopper_order *order) {
+static void order_causal(const regard_problem *p, rg_hopper_order *order) {
     bool strict = p->flags & REGARD_DETERMINISTIC;
     int64_t rows = band_width(p, 0, usual_length(p, false)) * (p->heads_q / p->heads_kv);
     order->keys.least_sliding = UINT32_MAX;
@@ -142,14 +142,14 @@ static int64_t least_sliding(const rg_gpu_plan *plan, const regard_problem *p, i
 }
 
 /* See key_order.h. `rows` see a key block that slides. */
-static void order_sliding_blocks(const rg_gpu_plan *plan, const regard_problem *p, int rows, rg_hopper_order *order) {
+static void order_sliding(const rg_gpu_plan *plan, const regard_problem *p, int rows, rg_hopper_order *order) {
     const WorkList *list = &order->list;
     Window window = {(int)p->window_left, (int)p->window_right, (p->flags & REGARD_TOP_LEFT) != 0};
     Band band = band_make(window, longest_length(p, false), longest_length(p, true));
     int64_t sliding = sliding_blocks(band, list->tile_size), others = divide_up(band.keys, list->tile_size) - sliding;
     int64_t least = least_sliding(plan, p, others);
     bool grouped = p->heads_q > p->heads_kv, has_lengths = rg_has_lengths(p);
-    order_causal_blocks(p, order);
+    order_causal(p, order);
     if (grouped && sliding < least) return;
 
     /* Taking the sliding key blocks first keeps them in step, and leaves the short ones to fill the last wave. In a
@@ -180,9 +180,9 @@ rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *f
         order.list.section_heads = hides_nothing(p, p->window_left) ? 2 : 1;
         order.keys.least_sliding = 1;
     } else if (hides_nothing(p, p->window_left)) {
-        order_causal_blocks(p, &order);
+        order_causal(p, &order);
     } else {
-        order_sliding_blocks(plan, p, band, &order);
+        order_sliding(plan, p, band, &order);
     }
 
     /* A window makes all items alike, so CTAs that start together would all load and store together. Their starts

@@ -42,7 +42,7 @@ static regard_status run_forward(const rg_run *run) {
     const Call *c = &p.call;
     rg_gpu_call(call, &p.call);
     if (!c->q.data && !call->out_amax) return REGARD_OK;
-    rg_split_scale(c->scale, &p.scale, &p.q_factor);
+    rg_take_sign(c->scale, &p.scale, &p.q_factor);
     RG_TRY(rg_run_prologue(run, c));
     return rg_run_stage(run, &run->plan->stages[0], rg_ctas_for(&p.list, &c->queries), run->ticket != NULL, &p);
 }
