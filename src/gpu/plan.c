@@ -67,14 +67,14 @@ void rg_gpu_name_variants(const void *state, char *names, size_t capacity) {
 regard_status rg_load_stages(rg_gpu_plan *plan, int device_index) {
     rg_description described[RG_MOST_STAGES];
     const rg_program *programs[RG_MOST_STAGES];
-    for (int i = 0; i < plan->stage_count; i++) {
+    const int count = plan->stage_count;
+    for (int i = 0; i < count; i++) {
         rg_describe_variant(&plan->stages[i].variant, &described[i]);
         plan->stages[i].cta = described[i].cta;
         programs[i] = &described[i].program;
     }
-    if (plan->stage_count > 1) rg_cuda_prefetch(programs, plan->stage_count, plan->device.target);
-    for (int i = 0; i < plan->stage_count; i++)
-        RG_TRY(rg_cuda_load(programs[i], device_index, &plan->stages[i].function));
+    if (count > 1) rg_cuda_prefetch(programs, count, plan->device.target);
+    for (int i = 0; i < count; i++) RG_TRY(rg_cuda_load(programs[i], device_index, &plan->stages[i].function));
     return REGARD_OK;
 }
 
