@@ -78,6 +78,19 @@ static void load_partial_panel(const rg_rows *rows, const char *from, int count,
     for (int lane = 0; lane < PANEL; lane += LANES) vec_store(to + lane, vec_load_as(dtype, (char *)&dense, lane));
 }
 
+/* The end of each dense row, which is less than a panel. The vector that it ends in is read from further back, so that
+ * nothing past the row is read, and is stored over what came before. Rows must hold a vector. */
+VECTOR_INLINE void load_ends(int dtype, const rg_rows *rows, int whole, float *to, ptrdiff_t pitch) {
+    for (int row = 0, count = rows->count, dim = rows->dim; row < count; row++, to += pitch) {
+        const char *from = rows->address[row];
+        __builtin_prefetch(rows->address[row + RG_PREFETCH_ROWS] + (ptrdiff_t)(dim - 1) * rg_dtype_bytes(dtype));
+        UNROLLED
+        for (int i = 0; i < PANEL; i += LANES)
+            vec_store(to + whole + i, whole + i + LANES <= dim ? vec_load_as(dtype, from, whole + i) : (vec){0});
+        if (dim % LANES) vec_store(to + dim - LANES, vec_load_as(dtype, from, dim - LANES));
+    }
+}
+
 static void load_mask_panels(const rg_rows *rows, int width, float *to, ptrdiff_t pitch) {
     for (int row = 0; row < rows->count; row++)
         for (int i = 0; i < width; i += LANES) {
@@ -92,6 +105,10 @@ static void load_rows(const rg_rows *rows, float *to, ptrdiff_t pitch) {
         load_mask_panels(rows, whole, to, pitch);
     } else {
         WITH_DTYPE(rows->dtype, load_panels, rows, whole, to, pitch)
+        if (rows->stride == 1 && whole < rows->dim && rows->dim >= LANES) {
+            WITH_DTYPE(rows->dtype, load_ends, rows, whole, to, pitch)
+            return;
+        }
     }
     int64_t step = rows->stride * rg_dtype_bytes(rows->dtype);
     for (int row = 0; whole < rows->dim && row < rows->count; row++)
@@ -100,22 +117,37 @@ static void load_rows(const rg_rows *rows, float *to, ptrdiff_t pitch) {
                                to + row * pitch + i);
 }
 
-static void store_rows(const rg_rows *rows, const float *from, ptrdiff_t pitch, const float *factors) {
-    int dtype = rows->dtype, dim = rows->dim;
-    int whole = rows->stride == 1 && !rg_is_fp8(dtype) ? dim / LANES * LANES : 0;
-    for (int row = 0; row < rows->count; row++, from += pitch) {
+VECTOR_INLINE void store_vector(int dtype, char *row, ptrdiff_t index, vec x) {
+    if (dtype == REGARD_F32) {
+        *(unaligned_vec *)(row + 4 * index) = x;
+    } else {
+        *(unaligned_halves *)(row + 2 * index) = dtype == REGARD_BF16 ? vec_to_bf16(x) : vec_to_f16(x);
+    }
+}
+
+/* A row that does not end with a whole vector has its last one stored over the one before. */
+VECTOR_INLINE void store_vectors(int dtype, const rg_rows *rows, const float *from, ptrdiff_t pitch,
+                                 const float *factors) {
+    for (int row = 0, count = rows->count, dim = rows->dim; row < count; row++, from += pitch) {
         char *to = rows->address[row];
         float factor = factors[row];
-        for (int i = 0; i < whole; i += PANEL) prefetch_panel(dtype, rows->address[row + RG_PREFETCH_ROWS], i);
-        for (ptrdiff_t i = 0; i < whole; i += LANES) {
-            vec x = vec_load(from + i) * factor;
-            if (dtype == REGARD_F32) {
-                *(unaligned_vec *)(to + 4 * i) = x;
-            } else {
-                *(unaligned_halves *)(to + 2 * i) = dtype == REGARD_BF16 ? vec_to_bf16(x) : vec_to_f16(x);
-            }
-        }
-        for (int i = whole; i < dim; i++) rg_store(to, dtype, i * rows->stride, from[i] * factor);
+        for (int i = 0; i < dim; i += PANEL) prefetch_panel(dtype, rows->address[row + RG_PREFETCH_ROWS], i);
+        for (int i = 0; i + LANES < dim; i += LANES) store_vector(dtype, to, i, vec_load(from + i) * factor);
+        store_vector(dtype, to, dim - LANES, vec_load(from + dim - LANES) * factor);
+    }
+}
+
+static void store_rows(const rg_rows *rows, const float *from, ptrdiff_t pitch, const float *factors) {
+    if (rows->stride != 1 || rows->dim < LANES || rg_is_fp8(rows->dtype)) {
+        for (int row = 0; row < rows->count; row++, from += pitch)
+            for (int i = 0; i < rows->dim; i++)
+                rg_store(rows->address[row], rows->dtype, i * rows->stride, from[i] * factors[row]);
+    } else if (rows->dtype == REGARD_F32) {
+        store_vectors(REGARD_F32, rows, from, pitch, factors);
+    } else if (rows->dtype == REGARD_BF16) {
+        store_vectors(REGARD_BF16, rows, from, pitch, factors);
+    } else {
+        store_vectors(REGARD_F16, rows, from, pitch, factors);
     }
 }
 
