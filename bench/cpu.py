@@ -35,6 +35,7 @@ class Row:
     dim: int
     causal: bool = False
     left: int | None = None
+    batch: int = 1
 
     @property
     def is_decode(self) -> bool:
@@ -45,7 +46,7 @@ class Row:
         """The unmasked pairs of a query and a key."""
         reach = self.seq_kv if self.left is None else self.left + 1
         keys = (min(row + 1, reach) if self.causal else self.seq_kv for row in range(self.seq_q))
-        return self.heads * sum(keys)
+        return self.batch * self.heads * sum(keys)
 
 
 ROWS = {
@@ -71,8 +72,8 @@ class Inputs:
         def normal(heads: int, tokens: int) -> Tensor:
             dtype = DTYPES[settings.dtype]
             if settings.layout == "bhsd":
-                return torch.randn(1, heads, tokens, row.dim, dtype=dtype)
-            return torch.randn(1, tokens, heads, row.dim, dtype=dtype).transpose(1, 2)
+                return torch.randn(row.batch, heads, tokens, row.dim, dtype=dtype)
+            return torch.randn(row.batch, tokens, heads, row.dim, dtype=dtype).transpose(1, 2)
 
         self.row = row
         self.q, self.d_o = normal(row.heads, row.seq_q), normal(row.heads, row.seq_q)
@@ -104,22 +105,27 @@ class Inputs:
 
     def by_torch_folded(self) -> Call:
         """Each group's heads become rows of one head, so that torch too reads K and V once."""
-        folded = (1, self.row.heads_kv, -1, self.row.dim)
+        folded = (self.row.batch, self.row.heads_kv, -1, self.row.dim)
         return self.call(
             lambda q, k, v: F.scaled_dot_product_attention(q.reshape(folded), k, v).reshape(q.shape), False
         )
 
 
-def race(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+def race(
+    calls: Mapping[str, Call],
+    rounds: int,
+    warm_up: int = WARM_UP_ROUNDS,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """The median seconds of each call. They take turns in shuffled order."""
     shuffler = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(WARM_UP_ROUNDS + rounds):
+    for _ in range(warm_up + rounds):
         for name in shuffler.sample(list(calls), len(calls)):
-            start = time.perf_counter()
+            start = clock()
             calls[name]()
-            times[name].append(time.perf_counter() - start)
-    return {name: median(values[WARM_UP_ROUNDS:]) for name, values in times.items()}
+            times[name].append(clock() - start)
+    return {name: median(values[warm_up:]) for name, values in times.items()}
 
 
 def check_agreement(calls: Mapping[str, Call]) -> None:
@@ -129,6 +135,10 @@ def check_agreement(calls: Mapping[str, Call]) -> None:
             error = float((mine.float() - theirs.float()).norm() / theirs.float().norm())
             if not error <= max(8 * torch.finfo(mine.dtype).eps, 1e-5):
                 raise RuntimeError(f"regard and {name} differ by {error:.2g}")
+
+
+def path_of(dtype: str) -> str:
+    return regard.explain(*[torch.zeros(1, 1, 1, 1, dtype=DTYPES[dtype])] * 3, engine="cpu").variants[0]
 
 
 def sgemm_calls() -> dict[str, Call]:
@@ -216,7 +226,7 @@ def main() -> None:
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
 
-    path = regard.explain(*[torch.zeros(1, 1, 1, 1)] * 3, engine="cpu").variants[0]
+    path = path_of(settings.dtype)
     print(f"{path} path, {settings.threads} threads, {settings.dtype}, {settings.layout}, torch {torch.__version__}\n")
     print(f"{'row':16}{'pass':8}{'regard ms':>10}{'torch ms':>10}{'lead':>7}  regard's rate")
     for name, row in ROWS.items():

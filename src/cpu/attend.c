@@ -16,7 +16,8 @@ int rg_forward_capacity(const rg_job *job, int limit) { return max_int(rg_block_
 void rg_take_attend_scratch(const rg_job *job, rg_cpu_arena *arena, rg_attend_scratch *scratch) {
     int rows = rg_forward_capacity(job, RG_MAX_BLOCK);
     rg_take_tile_scratch(job, arena, &scratch->tile);
-    scratch->q = rg_cpu_take_rows(arena, rows, job->qk.pitch);
+    scratch->q = rg_take_queries(job, arena, job->qk, rg_block_capacity(job, RG_MAX_BLOCK));
+    scratch->q_rows = rg_cpu_take_rows(arena, RG_FEW_ROWS, job->qk.pitch);
     scratch->o = rg_cpu_take_rows(arena, rows, job->v.width);
     scratch->scores = rg_cpu_take_rows(arena, RG_KEY_TILE, RG_FEW_PITCH);
     int long_rows = job->keys.tokens > MANY_RUN ? rows : job->keys.tokens > FEW_RUN ? RG_FEW_ROWS : 0;
@@ -33,29 +34,23 @@ static void attend_panel(const rg_job *job, const rg_block *block, int row, Rang
                          const rg_attend_scratch *scratch, rg_partial out) {
     Range keys = rg_overlap(tile, rg_visible_keys(block, row, job->panel));
     if (keys.end <= keys.begin) return;
-    ptrdiff_t skipped = keys.begin - tile.begin;
     rg_scores scores = rg_panel_scores(job, block, row, keys, scratch->scores, job->panel);
-    rg_multiply_keys(job, &scores, scratch->tile.k + skipped * job->qk.pitch,
-                     scratch->q + (ptrdiff_t)row * job->qk.width, job->qk, block->scale);
-    const float *dropout = rg_adjust_scores(job, block, row, &scores, &scratch->tile);
+    rg_multiply_keys(job, block, row, &scores, &scratch->tile.k, &scratch->q, block->scale);
+    const float *dropout = rg_adjust_scores(job, block, row, &scores, &scratch->tile.scores);
     float keep[RG_MAX_PANEL] = {0};
-    job->path->softmax(&scores, dropout, out.max + row, out.sum + row, keep);
-    rg_add_weighted_keys(job, &scores, scratch->tile.v + skipped * job->v.pitch,
-                         scratch->o + (ptrdiff_t)row * job->v.width, job->v, keep);
+    rg_softmax(job, block, &scores, dropout, out.max + row, out.sum + row, keep, &scratch->tile);
+    rg_add_weighted_keys(job, block, &scores, &scratch->tile.v, scratch->o + (ptrdiff_t)row * job->v.width, keep,
+                         &scratch->tile);
 }
 
 static void attend_many(const rg_job *job, const rg_block *block, Range keys, const rg_attend_scratch *scratch,
                         rg_partial out) {
-    for (int row = 0; row < block->rows; row += job->panel) {
-        rg_addresses room;
-        rg_rows q = rg_query_rows(block, &job->problem->q, job->qk.dim, row, job->panel, &room);
-        job->path->load_rows(&q, scratch->tile.staging, job->qk.pitch);
-        rg_rows_to_columns(job, scratch->tile.staging, q.count, job->qk, scratch->q + (ptrdiff_t)row * job->qk.width);
-    }
+    rg_load_queries(job, block, &job->problem->q, &scratch->q, &scratch->tile);
     zero(scratch->o, rg_round_up(block->rows, job->panel), job->v.width);
     for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
         rg_load_tile(job, block, tile, &scratch->tile);
         for (int row = 0; row < block->rows; row += job->panel) attend_panel(job, block, row, tile, scratch, out);
+        rg_finish_tile(job, block, &scratch->tile);
     }
     rg_columns_to_rows(job, scratch->o, block->rows, job->v, out.o);
 }
@@ -114,7 +109,7 @@ static void scores_to_weights(const rg_job *job, const rg_block *block, Range ti
     float keep[RG_FEW_ROWS];
     for (int row = 0; row < block->rows; row += job->panel) {
         rg_scores scores = rg_panel_scores(job, block, row, tile, scratch->scores + row, RG_FEW_PITCH);
-        const float *dropout = rg_adjust_scores(job, block, row, &scores, &scratch->tile);
+        const float *dropout = rg_adjust_scores(job, block, row, &scores, &scratch->tile.scores);
         job->path->softmax(&scores, dropout, out.max + row, out.sum + row, keep + row);
     }
     for (int row = 0; row < block->rows; row++) {
@@ -129,13 +124,13 @@ static void attend_few(const rg_job *job, const rg_block *block, Range keys, int
     zero(out.o, block->rows, job->v.pitch);
     few_room room;
     rg_rows q = rg_query_rows(block, &job->problem->q, job->qk.dim, 0, block->rows, &room.rows);
-    job->path->load_rows(&q, scratch->q, job->qk.pitch);
+    job->path->load_rows(&q, scratch->q_rows, job->qk.pitch);
     float scales[RG_FEW_ROWS];
     for (int head = 0; head < block->kv_heads; head++)
         scales[head] = rg_score_scale(job, &block->sequence, block->kv_head + head);
 
     rg_few_product scoring = {.scores = scratch->scores,
-                              .rows = scratch->q,
+                              .rows = scratch->q_rows,
                               .pitch = job->qk.pitch,
                               .heads = block->kv_heads,
                               .queries = block->rows / block->kv_heads,
@@ -144,10 +139,10 @@ static void attend_few(const rg_job *job, const rg_block *block, Range keys, int
     weighing.rows = out.o;
     weighing.pitch = job->v.pitch;
     for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
-        aim(job, block, &job->problem->k, job->qk, tile, end, scratch->tile.k, &room, &scoring);
+        aim(job, block, &job->problem->k, job->qk, tile, end, scratch->tile.k.rows, &room, &scoring);
         job->path->score_few(&scoring);
         scores_to_weights(job, block, tile, scratch, out);
-        aim(job, block, &job->problem->v, job->v, tile, end, scratch->tile.v, &room, &weighing);
+        aim(job, block, &job->problem->v, job->v, tile, end, scratch->tile.v.rows, &room, &weighing);
         job->path->weigh_few(&weighing);
     }
 }

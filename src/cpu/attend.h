@@ -2,7 +2,7 @@
 #ifndef RG_CPU_ATTEND_H
 #define RG_CPU_ATTEND_H
 
-#include "cpu/block.h"
+#include "cpu/products.h"
 
 /* Attention over some of the keys, not yet normalised. Each array has room for whole panels. */
 typedef struct {
@@ -12,7 +12,9 @@ typedef struct {
 
 typedef struct {
     rg_tile_scratch tile;
-    float *q, *o; /* columns; for a few queries, q is rows */
+    rg_operand q;
+    float *q_rows; /* of a few queries */
+    float *o;      /* columns */
     float *scores;
     double *totals; /* of the runs of a long range of keys: for each row its max, its sum and its o */
 } rg_attend_scratch;

@@ -1,13 +1,15 @@
 /* Deals out the backward. A unit is one KV head of one sequence, with all the query heads that read it.
  *
  * The order of every sum is fixed: dQ takes its key tiles first to last, and dK and dV take their query blocks last to
- * first. Two schedules keep that order, so they give the same bits:
+ * first. Three schedules keep that order, so they give the same bits:
  *
  *   - whole: a worker takes a unit. It needs the least memory traffic, and enough units to keep the workers even.
  *   - diagonal: a unit's scores are cut into square cells, and round r runs those whose key index minus query index is
- *     r. They share no query and no key, so they need no lock, and no score is computed twice. */
+ *     r. They share no query and no key, so they need no lock, and no score is computed twice.
+ *   - split: dQ and dK with dV are separate items, each of some rows or some keys. Every score is computed twice, but
+ * no item follows another, so it serves when the workers far outnumber the units and the rounds would be thin. */
+#include "cpu/backward_schedule.h"
 #include "cpu/carry.h"
-#include "cpu/gradients.h"
 #include "cpu/normalisers.h"
 #include "cpu/padding.h"
 #include "cpu/passes.h"
@@ -15,19 +17,14 @@
 
 _Static_assert(RG_BACKWARD_BLOCK % RG_KEY_TILE == 0, "a square cell must hold whole blocks and whole tiles");
 
-enum {
-    UNITS_FOR_A_WORKER = 4, /* from here on, equal units leave the workers idle for a fifth of the time at most */
-    CELLS_FOR_A_WORKER = 16 /* in the fullest round */
-};
-
 typedef struct {
     const rg_job *job;
     rg_gradient_scratch *scratch;
-    int64_t *first_item;
+    int64_t *first_item;          /* for whole units, the order of the sequences */
     float *key_sums, *query_sums; /* query_sums, rows of job->qk.pitch, carry dQ from one round to the next */
     int64_t key_sum_rows;
-    int longest_q, longest_kv;
-    int cell, round; /* the diagonal schedule's; a cell's side is in tokens */
+    rg_schedule schedule;
+    int round; /* of the diagonal schedule */
 } backward;
 
 /* Rows of every token and head; a count that overflows is too large for any arena. */
@@ -36,16 +33,10 @@ static int64_t all_rows(const rg_job *job, const Lengths *lengths, int64_t heads
     return __builtin_mul_overflow(rg_all_tokens(job, lengths), heads, &rows) ? INT64_MAX : rows;
 }
 
-static bool is_always_whole(const rg_job *job) {
-    bool ragged = job->queries.offsets || job->queries.used || job->keys.offsets || job->keys.used;
-    if (min_int(job->queries.tokens, job->keys.tokens) <= rg_backward_rows(job)) return true;
-    return !ragged && (int64_t)job->batch * job->heads_kv >= (int64_t)job->slots * UNITS_FOR_A_WORKER;
-}
-
 static backward lay_out(const rg_job *job, rg_cpu_arena *arena) {
     backward pass = {.job = job, .key_sum_rows = all_rows(job, &job->keys, job->heads_kv)};
     int64_t query_rows = all_rows(job, &job->queries, job->problem->heads_q), query_sum_rows = query_rows;
-    if (is_always_whole(job)) {
+    if (!rg_may_use_diagonals(job)) {
         pass.key_sum_rows = rg_min(pass.key_sum_rows, (int64_t)job->slots * job->keys.tokens);
         query_sum_rows = 0;
     }
@@ -154,17 +145,32 @@ static void store_dk_dv(const rg_job *job, const unit *part, Range keys, rg_key_
     }
 }
 
+/* Memory that the worker has used before is in its cache, and costs no page faults. So its units share their rows. */
+static float *working_rows(const backward *pass, const unit *part, int worker) {
+    int64_t each = pass->schedule.longest_kv;
+    if (pass->job->workers * each > pass->key_sum_rows) return key_sums_of(pass, part).rows;
+    return pass->key_sums + worker * each * rg_key_sums_pitch(pass->job);
+}
+
+/* Against all of its keys, which completes its dQ. */
+static void run_block(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch, rg_key_sums sums,
+                      rg_wanted wanted) {
+    rg_load_block(job, block, scratch);
+    memset(scratch->dq, 0, bytes_of(rg_round_up(block->rows, job->panel), job->qk.width));
+    clear_dq_carries(job, block);
+    rg_add_gradients(job, block, rg_visible_keys(block, 0, block->rows), scratch, sums, wanted);
+    rg_columns_to_rows(job, scratch->dq, block->rows, job->qk, scratch->q.rows);
+    store_dq(job, block, scratch->q.rows);
+}
+
 /* ---- The whole schedule ---- */
 
-/* Memory that the worker has used before is in its cache, and costs no page faults. So its units share their rows, and
- * under a window a unit's keys do too: no block sees more than the band's width and its own tokens. */
+/* Under a window a unit's keys share their rows: no block sees more than the band's width and its own tokens. */
 static rg_key_sums working_sums(const backward *pass, const unit *part, int worker) {
-    const rg_job *job = pass->job;
-    int64_t seen = rg_max((int64_t)part->sequence.band.end - part->sequence.band.first, 0) + rg_backward_rows(job);
+    int64_t seen =
+        rg_max((int64_t)part->sequence.band.end - part->sequence.band.first, 0) + rg_backward_rows(pass->job);
     int ring = (int)rg_min(rg_round_up(seen, RG_KEY_TILE), part->sequence.kv.length);
-    bool by_worker = (int64_t)job->workers * pass->longest_kv <= pass->key_sum_rows;
-    float *own = pass->key_sums + (by_worker ? (int64_t)worker * pass->longest_kv * rg_key_sums_pitch(job) : 0);
-    return (rg_key_sums){by_worker ? own : key_sums_of(pass, part).rows, ring};
+    return (rg_key_sums){working_rows(pass, part, worker), ring};
 }
 
 /* The keys of `held` have sums, and those after it are stored. Moves it back to `wanted`; keys in between get zeros. */
@@ -184,7 +190,7 @@ static void run_unit(void *context, int worker, int64_t item) {
     const backward *pass = context;
     const rg_job *job = pass->job;
     const rg_gradient_scratch *scratch = &pass->scratch[worker];
-    unit part = unit_at(job, (int)(item / job->heads_kv), item % job->heads_kv);
+    unit part = unit_at(job, (int)pass->first_item[item / job->heads_kv], item % job->heads_kv);
     rg_key_sums sums = working_sums(pass, &part, worker);
     Range held = {part.sequence.kv.length, part.sequence.kv.length};
     for (int64_t row = last_block(job, part.rows); row >= 0; row -= rg_backward_rows(job)) {
@@ -192,32 +198,32 @@ static void run_unit(void *context, int worker, int64_t item) {
         make_block(job, &part, row, &block);
         Range keys = rg_visible_keys(&block, 0, block.rows);
         if (keys.begin < keys.end) hold_keys(job, &part, sums, &held, keys);
-        rg_load_block(job, &block, scratch);
-        memset(scratch->dq, 0, bytes_of(rg_round_up(block.rows, job->panel), job->qk.width));
-        clear_dq_carries(job, &block);
-        rg_add_gradients(job, &block, keys, scratch, sums);
-        rg_columns_to_rows(job, scratch->dq, block.rows, job->qk, scratch->q_rows);
-        store_dq(job, &block, scratch->q_rows);
+        run_block(job, &block, scratch, sums, RG_DQ_DK_DV);
     }
     hold_keys(job, &part, sums, &held, (Range){0, 0});
+}
+
+static void run_whole(backward *pass) {
+    rg_order_sequences(pass->job, pass->first_item);
+    rg_for_each(pass->job, (int64_t)pass->job->batch * pass->job->heads_kv, run_unit, pass);
 }
 
 /* ---- The diagonal schedule ---- */
 
 /* The query indices of a sequence's cells in this round. */
 static Range cells_in_round(const backward *pass, const rg_sequence *sequence) {
-    int64_t offset = (int64_t)pass->round * pass->cell;
-    if (offset + pass->cell <= sequence->band.first || offset - pass->cell + 1 >= sequence->band.end)
+    int64_t offset = (int64_t)pass->round * pass->schedule.cell;
+    if (offset + pass->schedule.cell <= sequence->band.first || offset - pass->schedule.cell + 1 >= sequence->band.end)
         return (Range){0, 0};
     int begin = max_int(-pass->round, 0);
-    int end =
-        min_int(divide_up(sequence->q.length, pass->cell), divide_up(sequence->kv.length, pass->cell) - pass->round);
+    int end = min_int(divide_up(sequence->q.length, pass->schedule.cell),
+                      divide_up(sequence->kv.length, pass->schedule.cell) - pass->round);
     return (Range){begin, max_int(begin, end)};
 }
 
 /* Clearing and storing go by stripes, each of a cell's queries and the keys of the same numbers. */
 static Range stripes(const backward *pass, const rg_sequence *sequence) {
-    return (Range){0, divide_up(max_int(sequence->q.length, sequence->kv.length), pass->cell)};
+    return (Range){0, divide_up(max_int(sequence->q.length, sequence->kv.length), pass->schedule.cell)};
 }
 
 typedef Range (*cell_list)(const backward *pass, const rg_sequence *sequence);
@@ -233,11 +239,11 @@ static cell find_cell(const backward *pass, int64_t item, cell_list list, int ke
     int sequence = rg_find_item(job, pass->first_item, &item);
     cell found = {.part = unit_at(job, sequence, item % job->heads_kv)};
     int index = list(pass, &found.part.sequence).begin + (int)(item / job->heads_kv);
-    int64_t rows = (int64_t)pass->cell * job->group;
+    int64_t rows = (int64_t)pass->schedule.cell * job->group;
     found.first_row = rg_min(index * rows, found.part.rows);
     found.end_row = rg_min(found.first_row + rows, found.part.rows);
-    found.keys.begin = min_int((index + key_shift) * pass->cell, found.part.sequence.kv.length);
-    found.keys.end = min_int(found.keys.begin + pass->cell, found.part.sequence.kv.length);
+    found.keys.begin = min_int((index + key_shift) * pass->schedule.cell, found.part.sequence.kv.length);
+    found.keys.end = min_int(found.keys.begin + pass->schedule.cell, found.part.sequence.kv.length);
     return found;
 }
 
@@ -264,14 +270,14 @@ static void run_cell(void *context, int worker, int64_t item) {
         make_block(job, &at.part, row, &block);
         Range keys = rg_overlap(at.keys, rg_visible_keys(&block, 0, block.rows));
         if (keys.end <= keys.begin) continue;
-        /* By way of q_rows, which has room for whole panels. */
+        /* By way of q's rows, which have room for whole panels. */
         float *sums = query_sums_of(pass, &at.part, row);
-        memcpy(scratch->q_rows, sums, bytes_of(block.rows, job->qk.pitch));
-        rg_rows_to_columns(job, scratch->q_rows, block.rows, job->qk, scratch->dq);
+        memcpy(scratch->q.rows, sums, bytes_of(block.rows, job->qk.pitch));
+        rg_rows_to_columns(job, scratch->q.rows, block.rows, job->qk, scratch->dq);
         rg_load_block(job, &block, scratch);
-        rg_add_gradients(job, &block, keys, scratch, key_sums_of(pass, &at.part));
-        rg_columns_to_rows(job, scratch->dq, block.rows, job->qk, scratch->q_rows);
-        memcpy(sums, scratch->q_rows, bytes_of(block.rows, job->qk.pitch));
+        rg_add_gradients(job, &block, keys, scratch, key_sums_of(pass, &at.part), RG_DQ_DK_DV);
+        rg_columns_to_rows(job, scratch->dq, block.rows, job->qk, scratch->q.rows);
+        memcpy(sums, scratch->q.rows, bytes_of(block.rows, job->qk.pitch));
     }
 }
 
@@ -300,34 +306,69 @@ static void for_each_cell(backward *pass, cell_list list, rg_work work) {
 
 static void run_diagonals(backward *pass) {
     for_each_cell(pass, stripes, clear_stripe);
-    int end = divide_up(pass->longest_kv, pass->cell);
-    for (pass->round = 1 - divide_up(pass->longest_q, pass->cell); pass->round < end; pass->round++)
+    int end = divide_up(pass->schedule.longest_kv, pass->schedule.cell);
+    for (pass->round = 1 - divide_up(pass->schedule.longest_q, pass->schedule.cell); pass->round < end; pass->round++)
         for_each_cell(pass, cells_in_round, run_cell);
     for_each_cell(pass, stripes, store_stripe);
 }
 
-/* ---- The choice ---- */
+/* ---- The split schedule ---- */
 
-/* Sets the longest lengths, and a cell size if whole units would leave the workers idle for long. */
-static void schedule(backward *pass) {
-    const rg_job *job = pass->job;
-    double total = 0, largest = 0;
-    int side = 0; /* of the largest sequence */
-    for (int b = 0; b < job->batch; b++) {
-        rg_sequence sequence = rg_sequence_at(job, b);
-        double scores = rg_sequence_scores(&sequence);
-        if (scores > largest) side = min_int(sequence.q.length, sequence.kv.length);
-        total += scores;
-        largest = fmax(largest, scores);
-        pass->longest_q = max_int(pass->longest_q, sequence.q.length);
-        pass->longest_kv = max_int(pass->longest_kv, sequence.kv.length);
-    }
-    if (job->workers == 1 || is_always_whole(job) || side <= rg_backward_rows(job)) return;
-    double units_each = total / largest * job->heads_kv / job->workers;
-    if (units_each / ceil(units_each) >= UNITS_FOR_A_WORKER / (UNITS_FOR_A_WORKER + 1.0)) return;
-    pass->cell =
-        max_int((int)(side * units_each / CELLS_FOR_A_WORKER) / rg_backward_rows(job), 1) * rg_backward_rows(job);
+/* Carries come at the ends of a block's tiles, so a sequence that has any keeps its blocks whole. */
+static int rows_of_an_item(const backward *pass, const rg_sequence *sequence) {
+    return rg_carries_dq(pass->job, sequence) ? rg_backward_rows(pass->job) : pass->schedule.rows_each;
 }
+
+static void run_keys(const backward *pass, int worker, const unit *part, Range keys) {
+    const rg_job *job = pass->job;
+    rg_key_sums sums = {working_rows(pass, part, worker), part->sequence.kv.length};
+    Range tokens = band_rows(part->sequence.band, keys.begin, keys.end);
+    if (tokens.end <= tokens.begin) tokens = (Range){0, 0};
+    clear_dk_dv(job, part, keys, sums);
+    for (int64_t row = last_block(job, (int64_t)tokens.end * job->group);
+         row + rg_backward_rows(job) > (int64_t)tokens.begin * job->group; row -= rg_backward_rows(job)) {
+        rg_block block;
+        make_block(job, part, row, &block);
+        Range seen = rg_overlap(keys, rg_visible_keys(&block, 0, block.rows));
+        if (seen.end <= seen.begin) continue;
+        rg_load_block(job, &block, &pass->scratch[worker]);
+        rg_add_gradients(job, &block, seen, &pass->scratch[worker], sums, RG_DK_DV);
+    }
+    store_dk_dv(job, part, keys, sums);
+}
+
+/* A sequence's keys come first, and then its rows, last to first: under a causal mask each starts with its longest. */
+static void run_part(void *context, int worker, int64_t item) {
+    const backward *pass = context;
+    const rg_job *job = pass->job;
+    int sequence = rg_find_item(job, pass->first_item, &item);
+    unit part = unit_at(job, sequence, item % job->heads_kv);
+    int keys = part.sequence.kv.length, keys_each = pass->schedule.keys_each;
+    int64_t index = item / job->heads_kv, key_items = divide_up(keys, keys_each);
+    if (index < key_items) {
+        run_keys(pass, worker, &part, (Range){(int)index * keys_each, min_int(((int)index + 1) * keys_each, keys)});
+        return;
+    }
+    int rows_each = rows_of_an_item(pass, &part.sequence);
+    int64_t row = rg_round_up(part.rows, rows_each) - (index - key_items + 1) * rows_each;
+    rg_block block;
+    rg_make_block(job, &part.sequence, part.kv_head * job->group, job->group, row, rows_each, &block);
+    run_block(job, &block, &pass->scratch[worker], (rg_key_sums){NULL, 0}, RG_DQ);
+}
+
+static void run_split(backward *pass) {
+    const rg_job *job = pass->job;
+    pass->first_item[0] = 0;
+    for (int b = 0; b < job->batch; b++) {
+        unit part = unit_at(job, b, 0);
+        int64_t items = divide_up(part.sequence.kv.length, pass->schedule.keys_each) +
+                        rg_divide_up(part.rows, rows_of_an_item(pass, &part.sequence));
+        pass->first_item[b + 1] = pass->first_item[b] + items * job->heads_kv;
+    }
+    rg_for_each(job, pass->first_item[job->batch], run_part, pass);
+}
+
+/* ---- The pass ---- */
 
 size_t rg_cpu_backward_bytes(const rg_job *job) {
     rg_cpu_arena arena = rg_cpu_arena_at(NULL);
@@ -339,13 +380,13 @@ void rg_cpu_backward(const rg_job *job) {
     const rg_call *call = job->call;
     rg_cpu_arena arena = rg_cpu_arena_at(call->run.workspace);
     backward pass = lay_out(job, &arena);
-    schedule(&pass);
+    pass.schedule = rg_schedule_backward(job);
     rg_touch_outputs(job);
     rg_find_normalisers(job, pass.scratch, pass.first_item);
-    if (pass.cell) {
-        run_diagonals(&pass);
-    } else {
-        rg_for_each(job, (int64_t)job->batch * job->heads_kv, run_unit, &pass);
+    switch (pass.schedule.kind) {
+    case RG_WHOLE: run_whole(&pass); break;
+    case RG_DIAGONAL: run_diagonals(&pass); break;
+    case RG_SPLIT: run_split(&pass); break;
     }
     rg_fill_padding(job, &call->dq, &job->queries, job->problem->heads_q, job->qk.dim, 0);
     rg_fill_padding(job, &call->dk, &job->keys, job->heads_kv, job->qk.dim, 0);

@@ -1,10 +1,7 @@
 #include "cpu/block.h"
 
-void rg_take_tile_scratch(const rg_job *job, rg_cpu_arena *arena, rg_tile_scratch *scratch) {
-    int64_t keys = rg_min(RG_KEY_TILE, job->keys.tokens);
-    scratch->k = rg_cpu_take_rows(arena, keys, job->qk.pitch);
-    scratch->v = rg_cpu_take_rows(arena, keys, job->v.pitch);
-    scratch->staging = rg_cpu_take_rows(arena, job->panel, rg_max(rg_max(job->qk.pitch, job->v.pitch), RG_KEY_TILE));
+void rg_take_score_scratch(const rg_job *job, rg_cpu_arena *arena, rg_score_scratch *scratch) {
+    scratch->bias_rows = rg_cpu_take_rows(arena, job->problem->bias.dtype ? job->panel : 0, RG_KEY_TILE);
     scratch->bias = rg_cpu_take_rows(arena, job->problem->bias.dtype ? RG_KEY_TILE : 0, job->panel);
     scratch->cap_slopes = rg_cpu_take_rows(arena, job->problem->softcap != 0 ? RG_KEY_TILE : 0, job->panel);
     scratch->dropout = rg_cpu_take_rows(arena, job->problem->dropout_p > 0 ? RG_KEY_TILE : 0, job->panel);
@@ -39,6 +36,7 @@ void rg_make_block(const rg_job *job, const rg_sequence *sequence, int first_hea
     block->kv_head = first_head / job->group;
     block->kv_heads = 1;
     block->rows = 0;
+    block->paired = job->bf16 && (job->call->pass == RG_BACKWARD || !rg_has_few_queries(job, sequence));
     block->scale = rg_score_scale(job, sequence, block->kv_head);
     int count = (int)rg_min((int64_t)sequence->q.length * heads - first_row, limit);
     append_rows(job, first_head, heads, first_row, count, block);
@@ -85,56 +83,21 @@ rg_rows rg_key_rows(const rg_job *job, const rg_sequence *sequence, int kv_head,
     return finish_rows(tensor, dim, tile.end - tile.begin, named, room);
 }
 
-void rg_load_tile(const rg_job *job, const rg_block *block, Range tile, const rg_tile_scratch *scratch) {
-    const rg_sequence *sequence = &block->sequence;
-    rg_addresses room;
-    rg_rows k =
-        rg_key_rows(job, sequence, block->kv_head, &job->problem->k, job->qk.dim, tile, sequence->kv.length, &room);
-    job->path->load_rows(&k, scratch->k, job->qk.pitch);
-    rg_rows v =
-        rg_key_rows(job, sequence, block->kv_head, &job->problem->v, job->v.dim, tile, sequence->kv.length, &room);
-    job->path->load_rows(&v, scratch->v, job->v.pitch);
-}
-
 /* ---- Columns ---- */
-
-typedef float quad __attribute__((vector_size(16), may_alias));
-
-#if defined(__clang__) || __GNUC__ >= 12
-#define SHUFFLE __builtin_shufflevector
-#else
-typedef int quad_indices __attribute__((vector_size(16)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_indices){__VA_ARGS__})
-#endif
-
-/* Of whole 4 x 4 squares, in aligned buffers. */
-static void transpose(const float *from, ptrdiff_t from_pitch, int rows, int columns, float *to, ptrdiff_t to_pitch) {
-    for (int j = 0; j < columns; j += 4)
-        for (int i = 0; i < rows; i += 4) {
-            const float *in = from + i * from_pitch + j;
-            float *out = to + j * to_pitch + i;
-            quad a = *(const quad *)in, b = *(const quad *)(in + from_pitch);
-            quad c = *(const quad *)(in + 2 * from_pitch), d = *(const quad *)(in + 3 * from_pitch);
-            quad ab_low = SHUFFLE(a, b, 0, 4, 1, 5), ab_high = SHUFFLE(a, b, 2, 6, 3, 7);
-            quad cd_low = SHUFFLE(c, d, 0, 4, 1, 5), cd_high = SHUFFLE(c, d, 2, 6, 3, 7);
-            *(quad *)out = SHUFFLE(ab_low, cd_low, 0, 1, 4, 5);
-            *(quad *)(out + to_pitch) = SHUFFLE(ab_low, cd_low, 2, 3, 6, 7);
-            *(quad *)(out + 2 * to_pitch) = SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
-            *(quad *)(out + 3 * to_pitch) = SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
-        }
-}
 
 void rg_rows_to_columns(const rg_job *job, float *rows, int count, rg_row_shape shape, float *columns) {
     int panel = job->panel;
     memset(rows + count * shape.pitch, 0, (size_t)((rg_round_up(count, panel) - count) * shape.pitch) * sizeof(float));
     for (ptrdiff_t row = 0; row < count; row += panel)
-        transpose(rows + row * shape.pitch, shape.pitch, panel, shape.width, columns + row * shape.width, panel);
+        job->path->transpose(rows + row * shape.pitch, shape.pitch, panel, shape.width, columns + row * shape.width,
+                             panel);
 }
 
 void rg_columns_to_rows(const rg_job *job, const float *columns, int count, rg_row_shape shape, float *rows) {
     int panel = job->panel;
     for (ptrdiff_t row = 0; row < count; row += panel)
-        transpose(columns + row * shape.width, panel, shape.width, panel, rows + row * shape.pitch, shape.pitch);
+        job->path->transpose(columns + row * shape.width, panel, shape.width, panel, rows + row * shape.pitch,
+                             shape.pitch);
 }
 
 /* ---- Scores ---- */
@@ -146,46 +109,15 @@ rg_scores rg_panel_scores(const rg_job *job, const rg_block *block, int row, Ran
                        block->head + row};
 }
 
-void rg_multiply_keys(const rg_job *job, const rg_scores *out, const float *rows, const float *columns,
-                      rg_row_shape shape, float factor) {
-    enum { PIECE = 128 }; /* one longer sum rounds too much for fp32 inputs */
-    for (int first = 0; first < shape.dim; first += PIECE)
-        job->path->multiply(&(rg_product){.c = out->values,
-                                          .c_pitch = out->pitch,
-                                          .a = rows + first,
-                                          .a_row_step = shape.pitch,
-                                          .a_depth_step = 1,
-                                          .b = columns + (ptrdiff_t)first * job->panel,
-                                          .b_pitch = job->panel,
-                                          .rows = out->keys,
-                                          .depth = (int)rg_min(shape.dim - first, PIECE),
-                                          .factor = factor,
-                                          .adds = first > 0});
-}
-
-void rg_add_weighted_keys(const rg_job *job, const rg_scores *weights, const float *rows, float *columns,
-                          rg_row_shape shape, const float *keep) {
-    job->path->multiply(&(rg_product){.c = columns,
-                                      .c_pitch = job->panel,
-                                      .a = rows,
-                                      .a_row_step = 1,
-                                      .a_depth_step = shape.pitch,
-                                      .b = weights->values,
-                                      .b_pitch = weights->pitch,
-                                      .rows = shape.dim,
-                                      .depth = weights->keys,
-                                      .keep = keep});
-}
-
 static void add_bias(const rg_job *job, const rg_block *block, int row, const rg_scores *scores,
-                     const rg_tile_scratch *scratch) {
+                     const rg_score_scratch *scratch) {
     regard_tensor bias = job->problem->bias;
     bias.data = (char *)bias.data + scores->first_key * bias.dim_stride * rg_dtype_bytes(bias.dtype);
     rg_addresses room;
     rg_rows rows = rg_query_rows(block, &bias, scores->keys, row, scores->queries, &room);
-    job->path->load_rows(&rows, scratch->staging, RG_KEY_TILE);
+    job->path->load_rows(&rows, scratch->bias_rows, RG_KEY_TILE);
     rg_row_shape shape = {scores->keys, (int)rg_round_up(scores->keys, 4), RG_KEY_TILE};
-    rg_rows_to_columns(job, scratch->staging, scores->queries, shape, scratch->bias);
+    rg_rows_to_columns(job, scratch->bias_rows, scores->queries, shape, scratch->bias);
     job->path->add_bias(scores, scratch->bias, bias.dtype == REGARD_BOOL);
 }
 
@@ -200,7 +132,7 @@ static void add_alibi(const rg_job *job, const rg_sequence *sequence, const rg_s
 static float usable_cap(double cap) { return (float)fmin(fmax(fabs(cap), 1e-30), 1e30); }
 
 const float *rg_adjust_scores(const rg_job *job, const rg_block *block, int row, const rg_scores *scores,
-                              const rg_tile_scratch *scratch) {
+                              const rg_score_scratch *scratch) {
     const regard_problem *problem = job->problem;
     const rg_sequence *sequence = &block->sequence;
     if (problem->softcap != 0) job->path->softcap(scores, usable_cap(problem->softcap), scratch->cap_slopes);

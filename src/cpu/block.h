@@ -17,23 +17,22 @@ enum {
 typedef struct {
     rg_sequence sequence;
     int kv_head, kv_heads, rows;
+    bool paired;                                 /* whether its products are on the bf16 path */
     float scale;                                 /* the first KV head's */
     int token[RG_MAX_BLOCK], head[RG_MAX_BLOCK]; /* the last row is repeated to the end of its panel */
 } rg_block;
 
-/* One worker's memory for a tile. */
+/* One worker's memory for rg_adjust_scores. */
 typedef struct {
-    float *k, *v;   /* the tile's rows */
-    float *staging; /* a panel of rows on their way to or from columns */
-    float *bias, *cap_slopes, *dropout;
-} rg_tile_scratch;
+    float *bias_rows, *bias, *cap_slopes, *dropout;
+} rg_score_scratch;
 
 /* Room for the addresses of an rg_rows. */
 typedef struct {
     char *address[RG_MAX_BLOCK + RG_PREFETCH_ROWS];
 } rg_addresses;
 
-void rg_take_tile_scratch(const rg_job *job, rg_cpu_arena *arena, rg_tile_scratch *scratch);
+void rg_take_score_scratch(const rg_job *job, rg_cpu_arena *arena, rg_score_scratch *scratch);
 
 /* The most rows that a block of at most `limit` can have in this job, in whole panels. */
 int rg_block_capacity(const rg_job *job, int limit);
@@ -51,7 +50,7 @@ float rg_score_scale(const rg_job *job, const rg_sequence *sequence, int kv_head
 /* Whether the forward's products run along the head dim. It goes by the sequence's rows, since how they are cut into
  * blocks depends on the thread count. */
 static inline bool rg_has_few_queries(const rg_job *job, const rg_sequence *sequence) {
-    return (int64_t)sequence->q.length * job->group <= 16;
+    return (int64_t)sequence->q.length * job->group <= job->few_rows;
 }
 
 /* The tokens of the rows. `count` may reach past the block's end. */
@@ -88,9 +87,6 @@ rg_rows rg_query_rows(const rg_block *block, const regard_tensor *tensor, int di
 rg_rows rg_key_rows(const rg_job *job, const rg_sequence *sequence, int kv_head, const regard_tensor *tensor, int dim,
                     Range tile, int end, rg_addresses *room);
 
-/* Fills scratch->k and scratch->v. */
-void rg_load_tile(const rg_job *job, const rg_block *block, Range tile, const rg_tile_scratch *scratch);
-
 /* Between rows and columns. Columns come a panel at a time: [panel][width][query]. Both round `count` up to a whole
  * panel, so the rows must have that room; rg_rows_to_columns zeroes it. */
 void rg_rows_to_columns(const rg_job *job, float *rows, int count, rg_row_shape shape, float *columns);
@@ -100,16 +96,8 @@ void rg_columns_to_rows(const rg_job *job, const float *columns, int count, rg_r
 rg_scores rg_panel_scores(const rg_job *job, const rg_block *block, int row, Range keys, float *values,
                           ptrdiff_t pitch);
 
-/* out[key] = factor * (rows[key] . columns), for the keys of `out`. */
-void rg_multiply_keys(const rg_job *job, const rg_scores *out, const float *rows, const float *columns,
-                      rg_row_shape shape, float factor);
-
-/* columns = columns * keep + the sum over keys of rows[key] * weights[key]. */
-void rg_add_weighted_keys(const rg_job *job, const rg_scores *weights, const float *rows, float *columns,
-                          rg_row_shape shape, const float *keep);
-
 /* Applies the softcap, the bias, ALiBi and the mask. Returns the dropout factors, or NULL. */
 const float *rg_adjust_scores(const rg_job *job, const rg_block *block, int row, const rg_scores *scores,
-                              const rg_tile_scratch *scratch);
+                              const rg_score_scratch *scratch);
 
 #endif

@@ -8,27 +8,31 @@
 /* A host may bring more threads than the planning thread has cores, so even a small machine gets a few slots. */
 enum { MIN_SLOTS = 8, MAX_SLOTS = 256 };
 
+static regard_status choose_paths(const rg_facts *facts, rg_cpu_paths *paths) {
+    return rg_choose_paths(facts->q_dtype == REGARD_BF16 && facts->kv_dtype == REGARD_BF16, paths);
+}
+
 static const char *declines(const rg_facts *facts, const rg_device *device) {
-    (void)facts, (void)device;
-    const rg_cpu_path *path;
-    return rg_choose_path(&path) == REGARD_OK ? NULL : regard_last_error();
+    (void)device;
+    rg_cpu_paths paths;
+    return choose_paths(facts, &paths) == REGARD_OK ? NULL : regard_last_error();
 }
 
 static regard_status choose(const rg_facts *facts, const rg_device *device, void *state) {
-    (void)facts, (void)device;
+    (void)device;
     rg_cpu_plan *plan = state;
-    return rg_choose_path(&plan->path);
+    return choose_paths(facts, &plan->paths);
 }
 
 static void name_variants(const void *state, char *names, size_t capacity) {
     const rg_cpu_plan *plan = state;
-    (void)snprintf(names, capacity, "%s", plan->path->name);
+    (void)snprintf(names, capacity, "%s", rg_name_of_paths(plan->paths));
 }
 
 static regard_status count_cores(const rg_facts *facts, const rg_device *device, void *state) {
     (void)facts, (void)device;
     rg_cpu_plan *plan = state;
-    *plan = (rg_cpu_plan){plan->path, rg_available_cores(), clamp_int(rg_online_cores(), MIN_SLOTS, MAX_SLOTS)};
+    *plan = (rg_cpu_plan){plan->paths, rg_available_cores(), clamp_int(rg_online_cores(), MIN_SLOTS, MAX_SLOTS)};
     return REGARD_OK;
 }
 

@@ -10,11 +10,12 @@
 #include "cpu/touch.h"
 
 enum {
-    SMALL_BLOCK = 64, /* the smallest block; a sequence with no more rows has its keys cut */
+    SMALL_BLOCK = 64, /* a sequence with no more rows has its keys cut */
     MIN_SEGMENT = 512,
     MAX_SEGMENTS = 64,
-    ITEMS_FOR_A_WORKER = 8, /* enough to even out the load */
-    WIDE_ITEMS_FOR_A_WORKER = 2
+    ITEMS_FOR_A_WORKER = 8, /* with more, spreading segments gains nothing */
+    WIDE_ITEMS_FOR_A_WORKER = 2,
+    ROWS_FOR_A_LOAD = 8 /* loading a key takes about as long as its scores with this many rows, in fp32 */
 };
 
 typedef struct {
@@ -126,6 +127,11 @@ static void attend_block(const forward *pass, worker_scratch *scratch, const rg_
     scratch->amax = rg_larger(scratch->amax, rg_finish(job, block, result));
 }
 
+/* Where a part starts, if the later ones take the remainder. */
+static int64_t even_cut(int64_t count, int64_t parts, int64_t part) {
+    return count / parts * part + rg_max(part - (parts - count % parts), 0);
+}
+
 static void run_item(void *context, int worker, int64_t item) {
     const forward *pass = context;
     const rg_job *job = pass->job;
@@ -137,13 +143,19 @@ static void run_item(void *context, int worker, int64_t item) {
                   spread_partial(pass, &at, item));
         return;
     }
-    int kv_head = (int)(item / at.parts) * at.heads;
+    /* The last block comes first: under a causal mask it is the longest. Heads go one after another, which keeps their
+     * keys in the cache, but for the last few. Those go side by side, so that the sequence ends with its shortest. */
+    int abreast = min_int(at.shares, job->workers), before = at.shares - abreast;
+    int64_t late = item - before * at.parts;
+    int kv_head = (int)(late < 0 ? item / at.parts : before + late % abreast) * at.heads;
+    int64_t part = at.parts - 1 - (late < 0 ? item % at.parts : late / abreast);
     if (at.heads > 1) {
         rg_make_wide_block(job, &at.sequence, kv_head, at.heads, &block);
     } else {
-        /* The last block comes first: under a causal mask it is the longest. */
-        int64_t first_row = (at.parts - 1 - item % at.parts) * pass->block_rows;
-        rg_make_block(job, &at.sequence, kv_head * job->group, job->group, first_row, pass->block_rows, &block);
+        int64_t panels = rg_divide_up(query_rows(job, &at.sequence), job->panel);
+        int64_t first = even_cut(panels, at.parts, part), end = even_cut(panels, at.parts, part + 1);
+        rg_make_block(job, &at.sequence, kv_head * job->group, job->group, first * job->panel,
+                      (int)(end - first) * job->panel, &block);
     }
     attend_block(pass, &pass->workers[worker], &block, at.cut);
 }
@@ -178,16 +190,50 @@ static int64_t list_items(forward *pass) {
     }
 }
 
-/* Large blocks read K and V least often, and wide ones fastest, so they shrink only while the workers lack items. */
+typedef struct {
+    double even, actual; /* if all workers ended together, and as they do */
+} estimate;
+
+/* In scores. When the items outnumber the workers, the last is on average half done once there are no more. */
+static estimate estimate_time(const rg_job *job, int block_rows) {
+    double items = 0, total = 0, longest = 0, last = 0;
+    for (int b = 0; b < job->batch; b++) {
+        rg_sequence sequence = rg_sequence_at(job, b);
+        int64_t rows = query_rows(job, &sequence), parts = rg_divide_up(rows, block_rows);
+        if (rows == 0) continue;
+        int64_t panels = rg_divide_up(rows, job->panel), load = ROWS_FOR_A_LOAD * rg_speed(job);
+        double keys = rg_typical_keys(&sequence), most_keys = rg_keys_of_a_query(&sequence);
+        double each = (double)(rg_divide_up(panels, parts) * job->panel + load);
+        items += (double)parts * job->heads_kv;
+        total += (double)(panels * job->panel + parts * load) * keys * job->heads_kv;
+        if (rows <= SMALL_BLOCK) continue; /* its keys are cut instead */
+        longest = fmax(longest, each * (keys + (most_keys - keys) * (1 - 1 / (double)parts)));
+        last = fmax(last, each * keys);
+    }
+    double even = total / job->workers;
+    return (estimate){even, fmax(longest, even + (items > job->workers ? last / 2 : 0))};
+}
+
+/* Large blocks read K and V least often, and small ones keep the workers even. */
+static int best_block_rows(const rg_job *job) {
+    int best = RG_MAX_BLOCK;
+    if (job->workers == 1 || rg_block_capacity(job, RG_MAX_BLOCK) <= SMALL_BLOCK) return best;
+    double least = INFINITY;
+    for (int rows = RG_MAX_BLOCK; rows > 0; rows = rows * 3 / 4 / RG_MAX_PANEL * RG_MAX_PANEL) {
+        estimate time = estimate_time(job, rows);
+        if (time.actual < least) best = rows;
+        least = fmin(least, time.actual);
+        if (least <= 1.01 * time.even) break; /* smaller blocks only add work */
+    }
+    return best;
+}
+
+/* Wide blocks read K and V fastest, so they shrink only while the workers lack items. */
 static int64_t schedule(forward *pass) {
     int64_t workers = pass->job->workers;
-    pass->block_rows = RG_MAX_BLOCK;
+    pass->block_rows = best_block_rows(pass->job);
     pass->block_heads = min_int(pass->job->heads_kv, RG_FEW_ROWS);
     int64_t items = list_items(pass);
-    while (workers > 1 && items < workers * ITEMS_FOR_A_WORKER && pass->block_rows > SMALL_BLOCK) {
-        pass->block_rows /= 2;
-        items = list_items(pass);
-    }
     while (workers > 1 && items < workers * WIDE_ITEMS_FOR_A_WORKER && pass->block_heads > 1) {
         pass->block_heads /= 2;
         items = list_items(pass);

@@ -3,43 +3,45 @@
 #include "cpu/carry.h"
 
 /* On the band's edge, dK and dV take keys in strips, each with only the queries that see it. Every path's block of
- * registers divides this. */
-enum { EDGE_STRIP = 24 };
-
-#define EIGHT_ONES 1, 1, 1, 1, 1, 1, 1, 1
-static const float keep_all[RG_MAX_PANEL] = {EIGHT_ONES, EIGHT_ONES, EIGHT_ONES, EIGHT_ONES};
+ * registers or tiles divides this. */
+static int edge_strip(const rg_block *block) { return block->paired ? RG_MAX_GRAIN : 24; }
 
 void rg_take_gradient_scratch(const rg_job *job, rg_cpu_arena *arena, rg_gradient_scratch *scratch) {
     int rows = rg_block_capacity(job, rg_backward_rows(job));
-    int64_t keys = rg_min(RG_KEY_TILE, job->keys.tokens);
+    int64_t keys = rg_round_up(rg_min(RG_KEY_TILE, job->keys.tokens), job->bf16 ? job->bf16->grain : 1);
     rg_take_tile_scratch(job, arena, &scratch->tile);
-    scratch->q_rows = rg_cpu_take_rows(arena, rows, job->qk.pitch);
-    scratch->d_o_rows = rg_cpu_take_rows(arena, rows, job->v.pitch);
-    scratch->q = rg_cpu_take_rows(arena, rows, job->qk.width);
-    scratch->d_o = rg_cpu_take_rows(arena, rows, job->v.width);
+    scratch->q = rg_take_queries(job, arena, job->qk, rows);
+    scratch->d_o = rg_take_queries(job, arena, job->v, rows);
     scratch->dq = rg_cpu_take_rows(arena, rows, job->qk.width);
     scratch->top = rg_cpu_take_rows(arena, rows, 1);
     scratch->share = rg_cpu_take_rows(arena, rows, 1);
     scratch->delta = rg_cpu_take_rows(arena, rows, 1);
     scratch->weights = rg_cpu_take_rows(arena, keys, RG_SCORE_PITCH);
     scratch->d_scores = rg_cpu_take_rows(arena, keys, RG_SCORE_PITCH);
+    scratch->panel_scores = rg_cpu_take_rows(arena, job->bf16 ? 2 * RG_KEY_TILE : 0, job->panel);
     scratch->d_bias =
         rg_cpu_take(arena, job->problem->bias.dtype ? RG_KEY_TILE : 0, RG_BACKWARD_BLOCK * sizeof(double));
 }
 
-void rg_load_statistics(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
+/* `loaded` is the rows of dO, if they are at hand in fp32. */
+static void load_statistics(const rg_job *job, const rg_block *block, const float *loaded,
+                            const rg_gradient_scratch *scratch) {
     const rg_call *call = job->call;
-    rg_addresses room;
-    rg_rows d_o = rg_query_rows(block, &call->d_o, job->v.dim, 0, block->rows, &room);
-    job->path->load_rows(&d_o, scratch->d_o_rows, job->v.pitch);
+    ptrdiff_t pitch = job->v.pitch;
+    float *o_rows = scratch->tile.staging, *staged = o_rows + job->panel * pitch;
     for (int first = 0; first < block->rows; first += job->panel) {
+        rg_addresses room;
+        const float *d_o_rows = loaded ? loaded + first * pitch : staged;
+        if (!loaded) {
+            rg_rows d_o = rg_query_rows(block, &call->d_o, job->v.dim, first, job->panel, &room);
+            job->path->load_rows(&d_o, staged, pitch);
+        }
         rg_rows o = rg_query_rows(block, &call->o, job->v.dim, first, job->panel, &room);
-        job->path->load_rows(&o, scratch->tile.staging, job->v.pitch);
+        job->path->load_rows(&o, o_rows, pitch);
         for (int i = 0, row = first; i < job->panel; i++, row++) {
             float lse = i < o.count ? *(const float *)rg_query_address(block, &call->lse, row) : INFINITY, delta = 0;
             if (!isinf(lse)) {
-                delta = job->path->dot(scratch->tile.staging + i * job->v.pitch, scratch->d_o_rows + row * job->v.pitch,
-                                       job->v.width);
+                delta = job->path->dot(o_rows + i * pitch, d_o_rows + i * pitch, job->v.width);
                 if (call->d_lse.dtype) delta -= *(const float *)rg_query_address(block, &call->d_lse, row);
             }
             rg_normaliser normaliser = {isinf(lse) ? INFINITY : lse, 1};
@@ -51,30 +53,34 @@ void rg_load_statistics(const rg_job *job, const rg_block *block, const rg_gradi
     }
 }
 
-void rg_load_queries(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
-    rg_addresses room;
-    rg_rows q = rg_query_rows(block, &job->problem->q, job->qk.dim, 0, block->rows, &room);
-    job->path->load_rows(&q, scratch->q_rows, job->qk.pitch);
-    rg_rows_to_columns(job, scratch->q_rows, block->rows, job->qk, scratch->q);
+void rg_load_statistics(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
+    load_statistics(job, block, NULL, scratch);
 }
 
 void rg_load_block(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
-    rg_load_statistics(job, block, scratch);
-    rg_rows_to_columns(job, scratch->d_o_rows, block->rows, job->v, scratch->d_o);
-    rg_load_queries(job, block, scratch);
+    rg_load_queries(job, block, &job->call->d_o, &scratch->d_o, &scratch->tile);
+    load_statistics(job, block, block->paired ? NULL : scratch->d_o.rows, scratch);
+    rg_load_queries(job, block, &job->problem->q, &scratch->q, &scratch->tile);
 }
 
 /* The forward sums the dot products of a few queries in another order, and a large score's last bits are not small. */
-static void rescore_few(const rg_job *job, const rg_block *block, int row, float *keys, const rg_scores *scores,
+static void rescore_few(const rg_job *job, const rg_block *block, int row, const rg_scores *scores,
                         const rg_gradient_scratch *scratch) {
     enum { STRIP = RG_PREFETCH_ROWS };
-    float strip[STRIP][RG_FEW_PITCH];
+    const regard_problem *problem = job->problem;
+    float strip[STRIP][RG_FEW_PITCH], *queries = scratch->tile.staging, *keys = queries + job->panel * job->qk.pitch;
+    rg_addresses room;
+    rg_rows q = rg_query_rows(block, &problem->q, job->qk.dim, row, job->panel, &room);
+    job->path->load_rows(&q, queries, job->qk.pitch);
     char *address[STRIP];
     for (int first = 0; first < scores->keys; first += STRIP) {
         int count = min_int(STRIP, scores->keys - first);
-        for (int i = 0; i < STRIP; i++) address[i] = (char *)(keys + (first + min_int(i, count - 1)) * job->qk.pitch);
+        Range part = {scores->first_key + first, scores->first_key + first + count};
+        rg_rows k = rg_key_rows(job, &block->sequence, block->kv_head, &problem->k, job->qk.dim, part, part.end, &room);
+        job->path->load_rows(&k, keys, job->qk.pitch);
+        for (int i = 0; i < STRIP; i++) address[i] = (char *)(keys + min_int(i, count - 1) * job->qk.pitch);
         job->path->score_few(&(rg_few_product){.scores = (float *)strip,
-                                               .rows = scratch->q_rows + row * job->qk.pitch,
+                                               .rows = queries,
                                                .pitch = job->qk.pitch,
                                                .keys = {address, count, job->qk.width, REGARD_F32, 1},
                                                .ahead = address,
@@ -86,33 +92,42 @@ static void rescore_few(const rg_job *job, const rg_block *block, int row, float
     }
 }
 
-const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, Range tile, const rg_scores *scores,
+const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, const rg_scores *scores,
                             const rg_gradient_scratch *scratch) {
-    float *keys = scratch->tile.k + (scores->first_key - tile.begin) * job->qk.pitch;
-    rg_multiply_keys(job, scores, keys, scratch->q + (ptrdiff_t)row * job->qk.width, job->qk, block->scale);
+    rg_multiply_keys(job, block, row, scores, &scratch->tile.k, &scratch->q, block->scale);
     if (rg_has_few_queries(job, &block->sequence) && rg_any_large(scratch->top + row, scores->queries))
-        rescore_few(job, block, row, keys, scores, scratch);
-    return rg_adjust_scores(job, block, row, scores, &scratch->tile);
+        rescore_few(job, block, row, scores, scratch);
+    return rg_adjust_scores(job, block, row, scores, &scratch->tile.scores);
 }
 
 Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, Range tile,
                              const rg_gradient_scratch *scratch, bool of_bias) {
     Range keys = rg_overlap(tile, rg_visible_keys(block, row, job->panel));
     if (keys.end <= keys.begin) return (Range){tile.begin, tile.begin};
-    ptrdiff_t skipped = keys.begin - tile.begin, at = skipped * RG_SCORE_PITCH + row;
+    ptrdiff_t at =
+        (ptrdiff_t)(keys.begin - tile.begin) * RG_SCORE_PITCH + (of_bias ? row : rg_weight_floats(block, row));
     rg_scores scores = rg_panel_scores(job, block, row, keys, scratch->weights + at, RG_SCORE_PITCH);
     rg_scores d_scores = rg_panel_scores(job, block, row, keys, scratch->d_scores + at, RG_SCORE_PITCH);
-    rg_multiply_keys(job, &d_scores, scratch->tile.v + skipped * job->v.pitch,
-                     scratch->d_o + (ptrdiff_t)row * job->v.width, job->v, 1);
+    if (block->paired && !of_bias) {
+        scores.values = scratch->panel_scores;
+        d_scores.values = scratch->panel_scores + (ptrdiff_t)RG_KEY_TILE * job->panel;
+        scores.pitch = d_scores.pitch = job->panel;
+    }
+    rg_multiply_keys(job, block, row, &d_scores, &scratch->tile.v, &scratch->d_o, 1);
     rg_score_gradients gradients = {
         .d_scores = d_scores.values,
         .top = scratch->top + row,
         .share = scratch->share + row,
         .delta = scratch->delta + row,
-        .dropout = rg_score_panel(job, block, row, tile, &scores, scratch),
-        .cap_slopes = job->problem->softcap != 0 && !of_bias ? scratch->tile.cap_slopes : NULL,
+        .dropout = rg_score_panel(job, block, row, &scores, scratch),
+        .cap_slopes = job->problem->softcap != 0 && !of_bias ? scratch->tile.scores.cap_slopes : NULL,
     };
-    job->path->differentiate(&scores, &gradients);
+    if (of_bias) {
+        job->path->differentiate(&scores, &gradients);
+    } else {
+        rg_differentiate(job, block, &scores, &gradients, scratch->weights + at, scratch->d_scores + at, RG_SCORE_PITCH,
+                         &scratch->tile);
+    }
     return keys;
 }
 
@@ -130,60 +145,50 @@ static Range rows_that_see(const rg_job *job, const rg_block *block, Range keys)
 }
 
 /* The keys of a strip that the panel does not see, but a neighbour does, must have weights and gradients of 0. */
-static void clear_unseen(const rg_job *job, int row, Range tile, Range seen, const rg_gradient_scratch *scratch) {
-    Range margins[2] = {{seen.begin - EDGE_STRIP, seen.begin}, {seen.end, seen.end + EDGE_STRIP}};
+static void clear_unseen(const rg_job *job, const rg_block *block, int row, Range tile, Range seen,
+                         const rg_gradient_scratch *scratch) {
+    Range margins[2] = {{seen.begin - edge_strip(block), seen.begin}, {seen.end, seen.end + edge_strip(block)}};
+    size_t bytes = (size_t)rg_weight_floats(block, job->panel) * sizeof(float);
     for (int side = 0; side < 2; side++) {
         Range keys = rg_overlap(margins[side], tile);
         for (ptrdiff_t key = keys.begin - tile.begin; key < keys.end - tile.begin; key++) {
-            memset(scratch->weights + key * RG_SCORE_PITCH + row, 0, (size_t)job->panel * sizeof(float));
-            memset(scratch->d_scores + key * RG_SCORE_PITCH + row, 0, (size_t)job->panel * sizeof(float));
+            memset(scratch->weights + key * RG_SCORE_PITCH + rg_weight_floats(block, row), 0, bytes);
+            memset(scratch->d_scores + key * RG_SCORE_PITCH + rg_weight_floats(block, row), 0, bytes);
         }
     }
 }
 
-/* sums[key] += the sum over the queries of weights[key][query] * rows[query]. */
-static void add_weighted_queries(const rg_job *job, const float *weights, int keys, Range queries, const float *rows,
-                                 rg_row_shape shape, float *sums) {
-    rg_product product = {.c_pitch = rg_key_sums_pitch(job),
-                          .a = weights + queries.begin,
-                          .a_row_step = RG_SCORE_PITCH,
-                          .a_depth_step = 1,
-                          .b_pitch = shape.pitch,
-                          .rows = keys,
-                          .depth = queries.end - queries.begin,
-                          .keep = keep_all};
-    for (int column = 0; column < shape.width; column += job->panel) {
-        product.c = sums + column;
-        product.b = rows + queries.begin * shape.pitch + column;
-        job->path->multiply(&product);
+static void add_dk_dv(const rg_job *job, const rg_block *block, Range tile, int strip_keys,
+                      const rg_gradient_scratch *scratch, rg_key_sums key_sums) {
+    for (int key = tile.begin; key < tile.end; key += strip_keys) {
+        ptrdiff_t at = (ptrdiff_t)(key - tile.begin) * RG_SCORE_PITCH;
+        rg_key_strip strip = {scratch->d_scores + at, rg_sums_of_key(job, key_sums, key), RG_SCORE_PITCH,
+                              rg_key_sums_pitch(job), min_int(strip_keys, tile.end - key)};
+        Range rows = rows_that_see(job, block, (Range){key, key + strip.keys});
+        rg_add_weighted_queries(job, block, strip, rows, &scratch->q);
+        strip.weights = scratch->weights + at;
+        strip.sums += job->qk.width;
+        rg_add_weighted_queries(job, block, strip, rows, &scratch->d_o);
     }
 }
 
 static void add_tile(const rg_job *job, const rg_block *block, Range tile, const rg_gradient_scratch *scratch,
-                     rg_key_sums key_sums) {
+                     rg_key_sums key_sums, rg_wanted wanted) {
     int tokens = block->token[block->rows - 1] + 1 - block->token[0];
     bool on_edge = !band_covers(block->sequence.band, block->token[0], tokens, tile.begin, tile.end - tile.begin);
     rg_load_tile(job, block, tile, &scratch->tile);
     for (int row = 0; row < block->rows; row += job->panel) {
         Range keys = rg_differentiate_panel(job, block, row, tile, scratch, false);
         if (keys.end == keys.begin) continue;
-        if (on_edge) clear_unseen(job, row, tile, keys, scratch);
-        ptrdiff_t skipped = keys.begin - tile.begin;
-        float *values = scratch->d_scores + skipped * RG_SCORE_PITCH + row;
+        if (on_edge && wanted & RG_DK_DV) clear_unseen(job, block, row, tile, keys, scratch);
+        if (!(wanted & RG_DQ)) continue;
+        float *values = scratch->d_scores + (ptrdiff_t)(keys.begin - tile.begin) * RG_SCORE_PITCH + row;
         rg_scores d_scores = rg_panel_scores(job, block, row, keys, values, RG_SCORE_PITCH);
-        rg_add_weighted_keys(job, &d_scores, scratch->tile.k + skipped * job->qk.pitch,
-                             scratch->dq + (ptrdiff_t)row * job->qk.width, job->qk, keep_all);
+        rg_add_weighted_keys(job, block, &d_scores, &scratch->tile.k, scratch->dq + (ptrdiff_t)row * job->qk.width,
+                             rg_keep_all, &scratch->tile);
     }
-    int strip = on_edge ? EDGE_STRIP : RG_KEY_TILE;
-    for (int key = tile.begin; key < tile.end; key += strip) {
-        int keys = min_int(strip, tile.end - key);
-        Range queries = rows_that_see(job, block, (Range){key, key + keys});
-        ptrdiff_t at = (ptrdiff_t)(key - tile.begin) * RG_SCORE_PITCH;
-        float *sums = rg_sums_of_key(job, key_sums, key);
-        add_weighted_queries(job, scratch->d_scores + at, keys, queries, scratch->q_rows, job->qk, sums);
-        add_weighted_queries(job, scratch->weights + at, keys, queries, scratch->d_o_rows, job->v,
-                             sums + job->qk.width);
-    }
+    rg_finish_tile(job, block, &scratch->tile);
+    if (wanted & RG_DK_DV) add_dk_dv(job, block, tile, on_edge ? edge_strip(block) : RG_KEY_TILE, scratch, key_sums);
 }
 
 static void carry_dq(const rg_job *job, const rg_block *block, float *columns) {
@@ -205,13 +210,13 @@ static void carry_dk_dv(const rg_job *job, const rg_block *block, Range tile, fl
 
 /* Sums are carried at fixed places in the sequence, so that every schedule gives the same bits. */
 void rg_add_gradients(const rg_job *job, const rg_block *block, Range keys, const rg_gradient_scratch *scratch,
-                      rg_key_sums key_sums) {
+                      rg_key_sums key_sums, rg_wanted wanted) {
     int64_t first_row = first_row_of(job, block);
-    bool of_dq = rg_carries_dq(job, &block->sequence);
-    bool of_dk_dv =
-        rg_carries_dk_dv(job, &block->sequence) && first_row && first_row % rg_rows_between_carries(job) == 0;
+    bool of_dq = wanted & RG_DQ && rg_carries_dq(job, &block->sequence);
+    bool of_dk_dv = wanted & RG_DK_DV && rg_carries_dk_dv(job, &block->sequence) && first_row &&
+                    first_row % rg_rows_between_carries(job) == 0;
     for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
-        add_tile(job, block, tile, scratch, key_sums);
+        add_tile(job, block, tile, scratch, key_sums, wanted);
         if (of_dq && tile.end % rg_keys_between_carries(job) == 0) carry_dq(job, block, scratch->dq);
         if (of_dk_dv) carry_dk_dv(job, block, tile, rg_sums_of_key(job, key_sums, tile.begin));
     }

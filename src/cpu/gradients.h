@@ -2,16 +2,17 @@
 #ifndef RG_CPU_GRADIENTS_H
 #define RG_CPU_GRADIENTS_H
 
-#include "cpu/block.h"
+#include "cpu/products.h"
 
 enum {
     RG_BACKWARD_BLOCK = 128,                    /* its five buffers and a tile's fit a 512 KB cache at D = 128 */
     RG_SCORE_PITCH = 2 * RG_BACKWARD_BLOCK + 16 /* an odd number of cache lines */
 };
 
-/* The rows of the main pass's blocks. Twice as many narrow rows fit, and then K and V are read half as often. */
+/* The rows of the main pass's blocks. Twice as many narrow or paired rows fit, and then K and V are read half as often.
+ */
 static inline int rg_backward_rows(const rg_job *job) {
-    return job->qk.width + job->v.width <= 128 ? 2 * RG_BACKWARD_BLOCK : RG_BACKWARD_BLOCK;
+    return job->qk.width + job->v.width <= (job->bf16 ? 256 : 128) ? 2 * RG_BACKWARD_BLOCK : RG_BACKWARD_BLOCK;
 }
 
 /* A probability is exp(score - top) * share. For most rows these are lse and 1. */
@@ -30,11 +31,12 @@ static inline bool rg_any_large(const float *values, int count) {
 
 typedef struct {
     rg_tile_scratch tile;
-    float *q_rows, *d_o_rows;
-    float *q, *d_o, *dq;        /* columns; dq lacks the scale */
+    rg_operand q, d_o;
+    float *dq;                  /* columns, without the scale */
     float *top, *share;         /* each row's normaliser */
     float *delta;               /* o . dO - dLSE */
     float *weights, *d_scores;  /* [key][RG_SCORE_PITCH] */
+    float *panel_scores;        /* two of [key][panel], for scores on their way to pairs */
     double *d_bias;             /* [key][RG_BACKWARD_BLOCK] */
     rg_normaliser *normalisers; /* the workers share it: [token][head], set only where lse is large */
 } rg_gradient_scratch;
@@ -59,28 +61,28 @@ static inline float *rg_sums_of_key(const rg_job *job, rg_key_sums sums, int key
 
 void rg_take_gradient_scratch(const rg_job *job, rg_cpu_arena *arena, rg_gradient_scratch *scratch);
 
-/* Fills d_o_rows, top, share and delta. A row that sees no key gets a top of +inf, which makes its probabilities 0. */
+/* Fills top, share and delta. A row that sees no key gets a top of +inf, which makes its probabilities 0. */
 void rg_load_statistics(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch);
 
-/* Fills q_rows and q. */
-void rg_load_queries(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch);
-
-/* Both of these, and d_o. */
+/* Those, q and d_o. */
 void rg_load_block(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch);
 
 /* Computes a panel's scores, of keys in a loaded tile. If its rows' tops are large, the scores have the forward's bits.
  * Returns the dropout factors, or NULL. */
-const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, Range tile, const rg_scores *scores,
+const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, const rg_scores *scores,
                             const rg_gradient_scratch *scratch);
 
 /* Fills the panel's part of weights and d_scores, for a loaded tile. Returns the keys that it sees, of which there may
- * be none. With `of_bias`, the gradients stop short of the softcap. */
+ * be none. With `of_bias`, the gradients stop short of the softcap, and are in fp32 even if the block is paired. */
 Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, Range tile,
                              const rg_gradient_scratch *scratch, bool of_bias);
 
+/* Which gradients to add to. Each has the same bits whether or not the other is wanted. */
+typedef enum { RG_DQ = 1, RG_DK_DV = 2, RG_DQ_DK_DV = RG_DQ | RG_DK_DV } rg_wanted;
+
 /* Adds what a loaded block and `keys` give to scratch->dq and to `sums`, and carries from them when it is due. */
 void rg_add_gradients(const rg_job *job, const rg_block *block, Range keys, const rg_gradient_scratch *scratch,
-                      rg_key_sums sums);
+                      rg_key_sums sums, rg_wanted wanted);
 
 /* The optional outputs, each a pass of its own. `scratch` has an entry for each worker. */
 void rg_bias_gradient(const rg_job *job, const rg_gradient_scratch *scratch);

@@ -24,18 +24,23 @@ static rg_row_shape row_shape(int64_t dim, int panel) {
 
 rg_job rg_job_make(const rg_cpu_plan *plan, const rg_call *call) {
     const regard_problem *problem = &call->problem;
+    const rg_cpu_path *path = plan->paths.floats;
+    const rg_bf16_path *bf16 = plan->paths.bf16;
+    int few_rows = bf16 ? bf16->few_rows : RG_FEW_QUERIES, group = (int)(problem->heads_q / problem->heads_kv);
     return (rg_job){
         .call = call,
         .problem = problem,
-        .path = plan->path,
-        .panel = plan->path->panel,
+        .path = path,
+        .bf16 = call->pass == RG_BACKWARD || problem->seq_q * group > few_rows ? bf16 : NULL,
+        .few_rows = few_rows,
+        .panel = path->panel,
         .slots = plan->slots,
         .workers = plan->slots,
         .batch = (int)problem->batch,
         .heads_kv = (int)problem->heads_kv,
-        .group = (int)(problem->heads_q / problem->heads_kv),
-        .qk = row_shape(problem->dim_qk, plan->path->panel),
-        .v = row_shape(problem->dim_v, plan->path->panel),
+        .group = group,
+        .qk = row_shape(problem->dim_qk, path->panel),
+        .v = row_shape(problem->dim_v, path->panel),
         .queries = {problem->cu_seqlens_q, problem->seqlens_q, (int)problem->seq_q},
         .keys = {problem->cu_seqlens_kv, problem->seqlens_kv, (int)problem->seq_kv},
         .window = {(int)problem->window_left, (int)problem->window_right, (problem->flags & REGARD_TOP_LEFT) != 0},
@@ -45,6 +50,17 @@ rg_job rg_job_make(const rg_cpu_plan *plan, const rg_call *call) {
 rg_sequence rg_sequence_at(const rg_job *job, int index) {
     Span q = sequence_span(&job->queries, index), kv = sequence_span(&job->keys, index);
     return (rg_sequence){index, q, kv, band_make(job->window, q.length, kv.length)};
+}
+
+double rg_typical_keys(const rg_sequence *sequence) {
+    enum { SAMPLES = 4 };
+    double sum = 0;
+    for (int64_t i = 0; sequence->band.rows && i < SAMPLES; i++) {
+        int row = (int)((2 * i + 1) * sequence->band.rows / (2 * SAMPLES));
+        Range keys = band_keys(sequence->band, row, row + 1);
+        sum += max_int(keys.end - keys.begin, 0);
+    }
+    return sum / SAMPLES;
 }
 
 double rg_sequence_scores(const rg_sequence *sequence) {
@@ -61,7 +77,8 @@ static int count_workers(const rg_job *job, const rg_cpu_plan *plan) {
     for (int b = 0; b < job->batch && work < most * WORK_FOR_A_WORKER; b++) {
         rg_sequence sequence = rg_sequence_at(job, b);
         double rows = (double)sequence.q.length * job->group + sequence.kv.length;
-        work += (rg_sequence_scores(&sequence) * job->group + rows * SCORES_FOR_A_ROW) * job->heads_kv * each;
+        double scores = rg_sequence_scores(&sequence) * job->group / rg_speed(job);
+        work += (scores + rows * SCORES_FOR_A_ROW) * job->heads_kv * each;
     }
     return work >= most * WORK_FOR_A_WORKER ? most : max_int((int)(work / WORK_FOR_A_WORKER), 1);
 }
@@ -104,6 +121,7 @@ size_t rg_cpu_arena_bytes(const rg_cpu_arena *arena) {
 /* ---- Dealing out work ---- */
 
 typedef struct {
+    const rg_bf16_path *bf16;
     rg_work work;
     void *context;
     int64_t items;
@@ -121,13 +139,15 @@ static void drain(void *context, int64_t begin, int64_t end) {
 #ifdef __SSE__
     _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
 #endif
+    if (shared->bf16 && shared->bf16->enter) shared->bf16->enter();
     for (int64_t item; (item = atomic_fetch_add_explicit(&shared->next, 1, memory_order_relaxed)) < shared->items;)
         shared->work(shared->context, (int)begin, item);
+    if (shared->bf16 && shared->bf16->leave) shared->bf16->leave();
     fesetenv(&host);
 }
 
 void rg_for_each(const rg_job *job, int64_t items, rg_work work, void *context) {
-    queue shared = {work, context, items, 0};
+    queue shared = {job->bf16, work, context, items, 0};
     rg_run_tasks(&job->call->run, rg_min(job->workers, items), drain, &shared);
 }
 

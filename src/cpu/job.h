@@ -2,13 +2,13 @@
 #ifndef RG_CPU_JOB_H
 #define RG_CPU_JOB_H
 
-#include "cpu/path.h"
+#include "cpu/choice.h"
 #include "math/sequence.h"
 #include "problem/call.h"
 #include "problem/integers.h"
 
 typedef struct {
-    const rg_cpu_path *path;
+    rg_cpu_paths paths;
     int cores;
     int slots; /* the most workers; each has scratch memory in the workspace */
 } rg_cpu_plan;
@@ -24,6 +24,8 @@ typedef struct {
     const rg_call *call;
     const regard_problem *problem;
     const rg_cpu_path *path;
+    const rg_bf16_path *bf16; /* if any sequence may use it */
+    int few_rows;             /* see rg_has_few_queries */
     int panel, slots;
     int batch, heads_kv, group; /* group: query heads for each KV head */
     rg_row_shape qk, v;
@@ -50,6 +52,9 @@ static inline int rg_keys_of_a_query(const rg_sequence *sequence) {
     return (int)rg_max(rg_min(sequence->band.keys, (int64_t)sequence->band.end - sequence->band.first), 0);
 }
 
+/* Roughly how many keys its queries see on average. */
+double rg_typical_keys(const rg_sequence *sequence);
+
 /* Roughly how many scores one query head of the sequence has. */
 double rg_sequence_scores(const rg_sequence *sequence);
 
@@ -58,6 +63,9 @@ static inline Range rg_overlap(Range a, Range b) { return (Range){max_int(a.begi
 static inline float rg_head_value(regard_head_values values, int sequence, int head) {
     return values.data ? values.data[sequence * values.batch_stride + head * values.head_stride] : 1;
 }
+
+/* Roughly how many times as fast as in fp32 its products are. */
+static inline int rg_speed(const rg_job *job) { return job->bf16 ? job->bf16->speed : 1; }
 
 /* Of a tensor, with its padding. */
 static inline int64_t rg_all_tokens(const rg_job *job, const Lengths *lengths) {

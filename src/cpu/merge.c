@@ -101,7 +101,9 @@ static void merge_rows(void *context, int64_t begin, int64_t end) {
 regard_status rg_cpu_merge(const regard_merge_args *args) {
     const regard_resources *run = &args->run;
     job j = {.args = args, .rows = args->batch * args->seq_q * args->heads_q};
-    RG_TRY(rg_choose_path(&j.path));
+    rg_cpu_paths paths;
+    RG_TRY(rg_choose_paths(false, &paths));
+    j.path = paths.floats;
     int64_t tasks = j.rows * args->dim_v / LEAST_TASK_ELEMENTS;
     int threads = run->threads ? run->threads : rg_available_cores();
     tasks = tasks < 1 ? 1 : tasks < threads ? tasks : threads;

@@ -33,7 +33,7 @@ static void add_panel(const rg_job *job, const rg_block *block, int row, Range t
     Range keys = rg_overlap(tile, rg_visible_keys(block, row, job->panel));
     if (keys.end <= keys.begin || !rg_any_large(scratch->top + row, job->panel)) return;
     rg_scores scores = rg_panel_scores(job, block, row, keys, scratch->weights, RG_SCORE_PITCH);
-    rg_score_panel(job, block, row, tile, &scores, scratch);
+    rg_score_panel(job, block, row, &scores, scratch);
     float added[RG_MAX_PANEL] = {0}, keep[RG_MAX_PANEL];
     job->path->softmax(&scores, NULL, sums->top + row, added, keep);
     for (int i = 0; i < scores.queries; i++) sums->sum[row + i] = sums->sum[row + i] * keep[i] + added[i];
@@ -46,7 +46,7 @@ static void sum_rows(const rg_job *job, const rg_block *block, const rg_gradient
         sums->top[row] = fmaxf(sink, LOWEST_FLOAT);
         sums->sum[row] = sink > -INFINITY;
     }
-    rg_load_queries(job, block, scratch);
+    rg_load_queries(job, block, &job->problem->q, &scratch->q, &scratch->tile);
     Range keys = rg_visible_keys(block, 0, block->rows);
     for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
         rg_load_tile(job, block, tile, &scratch->tile);

@@ -15,6 +15,7 @@ enum {
     RG_MAX_PANEL = 32,
     RG_KEY_TILE = 64,                /* tiles start at multiples of this, so the order of every sum is fixed */
     RG_PREFETCH_ROWS = 8,            /* how far ahead of their use rows are requested */
+    RG_FEW_QUERIES = 16,             /* the most rows of a KV head for which lanes run along the head dim */
     RG_FEW_ROWS = 64,                /* the most rows of an rg_few_product */
     RG_FEW_PITCH = RG_FEW_ROWS + 16, /* an odd number of cache lines */
     RG_CACHE_LINE = 64
@@ -77,6 +78,9 @@ typedef struct {
     void (*load_rows)(const rg_rows *rows, float *to, ptrdiff_t pitch);
     void (*store_rows)(const rg_rows *rows, const float *from, ptrdiff_t pitch, const float *factors);
 
+    /* Of whole 4 x 4 squares, in aligned buffers. */
+    void (*transpose)(const float *from, ptrdiff_t from_pitch, int rows, int columns, float *to, ptrdiff_t to_pitch);
+
     /* `width` is a multiple of the panel. `blend` sets to = to * to_factor + from * from_factor. */
     float (*dot)(const float *a, const float *b, int width);
     void (*blend)(float *to, float to_factor, const float *from, float from_factor, int width);
@@ -104,8 +108,5 @@ typedef struct {
 } rg_cpu_path;
 
 extern const rg_cpu_path rg_path_avx512, rg_path_avx2, rg_path_neon, rg_path_plain;
-
-/* The path that REGARD_CPU_PATH names, or else the best that this processor runs. */
-regard_status rg_choose_path(const rg_cpu_path **path);
 
 #endif

@@ -8,10 +8,10 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.harness.backends import Cpu, Unavailable
+from tests.harness.backends import CPU_PATHS, Cpu, Unavailable
 from tests.harness.binding import BUILD
 
-PATHS = ("avx512", "avx2", "neon", "plain")  # best first
+PATHS = tuple(CPU_PATHS)  # best first
 ON_X86 = platform.machine() == "x86_64"
 CROSS = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
@@ -66,16 +66,18 @@ def made(build):
 
 
 SANITIZERS = ("sanitizer/asan_interface.h",)
-# Where the processor has AVX2 alone, this build's avx512 path is emulated.
-EMULATES_AVX512 = has_path("avx2") and not has_path("avx512")
+# Given AVX2, this build has every path of x86. It emulates AMX's tiles, and those vectors that the processor lacks.
+EMULATED_PATHS = ("amx", "avx512bf16", "avx512") if has_path("avx2") else ()
+FROM_AVX2 = [path for path in EMULATED_PATHS if not has_path("avx512bf16" if path == "amx" else path)]
 ASAN = Build(
     "asan",
     "clang",
     MEMORY_CHECKS,
-    ("-DFUZZ=ON", f"-DEMULATE_AVX512={EMULATES_AVX512}"),
+    ("-DFUZZ=ON", f"-DEMULATE_AMX={bool(EMULATED_PATHS)}", f"-DEMULATE_AVX512={','.join(FROM_AVX2)}"),
     headers=SANITIZERS,
 )
+OPTIMISED = Build("optimised", "cc", "-O3")
 TSAN = Build("tsan", "clang", f"{CHECKED} -fsanitize=thread", headers=SANITIZERS)
-TSAN_PATH = next(filter(has_path, PATHS[1:]))
+TSAN_PATH = next(filter(has_path, ("avx2", "neon", "plain")))
 ARM = Build("arm", "aarch64-linux-gnu-gcc", "-O2 -static", CROSS, ("qemu-aarch64",))
 ARM_ASAN = Build("arm-asan", ARM.compiler, MEMORY_CHECKS, CROSS, ("qemu-aarch64", "-L", ARM_LIBRARIES))

@@ -8,7 +8,7 @@
 
 #include "regard.h"
 
-enum { CORES = 6, TOKENS = 512, DIM = 32 };
+enum { CORES = 6, TOKENS = 4096, KEYS = 64, DIM = 32 };
 
 int sched_getaffinity(pid_t pid, size_t cpusetsize, cpu_set_t *cpuset) {
     (void)pid;
@@ -35,7 +35,7 @@ int main(void) {
     regard_problem problem = {.size = sizeof problem,
                               .batch = 1,
                               .seq_q = TOKENS,
-                              .seq_kv = TOKENS,
+                              .seq_kv = KEYS,
                               .heads_q = 1,
                               .dim_qk = DIM,
                               .q = x,

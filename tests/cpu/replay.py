@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tests.cpu import builds
 from tests.harness import binding
-from tests.harness.backends import Cpu, Unavailable
+from tests.harness.backends import BF16_PATHS, Cpu, Unavailable
 from tests.harness.memory import GUARD_BYTES
 
 
@@ -48,16 +48,18 @@ class RemotePlan:
 class Replayed(Cpu):
     runner = "tests.cpu"
 
-    def __init__(self, build, path, size=Cpu.size, callers=1):
+    def __init__(self, build, path, size=Cpu.size, callers=1, forced=True):
+        """If the path is not `forced`, it must be the one that the library chooses."""
         super().__init__(path)
         self.name, self.build, self.size, self.callers = f"{build.name}-{path}", build, size, callers
+        self.forced = forced
         self.process = self.errors = None
         self.buffers = []
 
     def open(self):
         if self.build.launcher and not builds.ON_X86:
             raise Unavailable("Arm is emulated only on x86-64")
-        if not self.build.launcher and not (self.path == "avx512" and builds.EMULATES_AVX512):
+        if not self.build.launcher and not (self.build is builds.ASAN and self.path in builds.EMULATED_PATHS):
             super().open()
         self.build.require_tools()
 
@@ -73,7 +75,7 @@ class Replayed(Cpu):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.errors,
-            env=os.environ | options | {"REGARD_CPU_PATH": self.path},
+            env=os.environ | options | {"REGARD_CPU_PATH": self.path if self.forced else ""},
         )
 
     def stop(self):
@@ -105,7 +107,9 @@ class Replayed(Cpu):
         for part in (path, *contents):
             if self.process.stdout.readinto(part) != len(part):
                 raise BrokenPipeError
-        assert path.split(b"\0")[0].decode() == self.path, f"{path[:16]} ran in place of {self.path}"
+        all_bf16 = call.problem.q.dtype == call.problem.k.dtype == binding.DTYPES["bf16"]
+        expected = self.path if all_bf16 else BF16_PATHS.get(self.path, self.path)
+        assert path.split(b"\0")[0].decode() == expected, f"{path[:16]} ran in place of {expected}"
 
     def watch(self, launch, buffers, seed):
         if not self.process:

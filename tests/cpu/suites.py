@@ -6,16 +6,22 @@ from tests.cpu import builds
 from tests.cpu.replay import Replayed
 from tests.engines.cases import CASES
 from tests.engines.suites import SCALE, Suite
-from tests.harness.case import Case, Data, Packed, Padded, Paged, View
+from tests.harness.backends import BF16_PATHS
+from tests.harness.case import FP8, Case, Data, Packed, Padded, Paged, View
 from tests.harness.random_cases import Size, random_case
 
 F32 = Case(dtype="f32", dim=32, heads=1)
+NARROW = F32.but(heads=4, heads_kv=1, dim=8, dim_v=4)  # has the smallest cells, and is quick to emulate
 
 # Each is shared among threads in another way, and is just large enough to wake several.
 SCHEDULES = {
-    "blocks-and-diagonals": F32.but(q=560, causal=True),
-    "diagonals-in-a-band": F32.but(q=420, kv=300, heads=2, heads_kv=1, dim_v=100, left=90, right=30, dropout=0.2),
-    "diagonals-ragged": F32.but(q=Packed((380, 0, 33, 140), first=3, spare=9), causal=True, dtype="bf16"),
+    "blocks-and-parts": F32.but(q=560, causal=True),
+    "parts-in-a-band": F32.but(
+        q=420, kv=300, heads=2, heads_kv=1, dim_v=100, left=90, right=30, dropout=0.2, threads=3
+    ),
+    "parts-ragged": F32.but(q=Packed((380, 0, 33, 140), first=3, spare=9), causal=True, dtype="bf16", threads=3),
+    "diagonals-in-a-band": NARROW.but(q=600, kv=540, left=190, right=60, dropout=0.2),
+    "diagonals-ragged": NARROW.but(q=Packed((700, 0, 33, 70), first=3, spare=9), causal=True, left=120, dtype="bf16"),
     "whole-units": F32.but(q=Padded(70, (70, 9, 64)), heads=4, sinks=True, d_sinks=True, d_lse=True),
     "ring-of-keys": F32.but(q=600, kv=700, heads=4, left=70, right=5, top_left=True),
     "first-touch": F32.but(q=Padded(300, (290, 7)), kv=Packed((40, 20), spare=300), heads=12, dim=96, causal=True),
@@ -35,19 +41,29 @@ EMULATED = Size(short=100, long=(257, 330), work=2**21)
 CHECKED = Size(short=150, long=(385, 600), work=2**23)
 
 SUITES = {
+    Replayed(builds.ASAN, "amx", EMULATED): Suite(2**20, {"bf16": 30}, first_seed=12000),
+    Replayed(builds.ASAN, "avx512bf16", EMULATED): Suite(2**18, {"bf16": 15}, first_seed=13000),
     Replayed(builds.ASAN, "avx512", CHECKED): Suite(2**21, {"any": 20, "paged": 4}, first_seed=5000),
     Replayed(builds.ASAN, "avx2", CHECKED): Suite(2**21, {"any": 20, "paged": 4}, first_seed=6000),
     Replayed(builds.ASAN, "neon", CHECKED): Suite(2**21, {"any": 20, "paged": 4}, first_seed=7000),
     Replayed(builds.ASAN, "plain", CHECKED): Suite(0, {"any": 20, "paged": 4}, first_seed=8000),
     Replayed(builds.TSAN, builds.TSAN_PATH, EMULATED, callers=3): Suite(0, {"any": 10}, first_seed=9000),
     Replayed(builds.ARM, "neon", EMULATED): Suite(2**21, {"any": 20, "paged": 4}, first_seed=10000),
+    Replayed(builds.ARM, "neonbf16", EMULATED): Suite(2**19, {"bf16": 15}, first_seed=14000),
     Replayed(builds.ARM_ASAN, "neon", EMULATED): Suite(2**19, {"any": 5}, first_seed=11000),
 }
+
+
+def schedules_of(backend):
+    """A bf16 path gets them in bf16, since it leaves the other dtypes to another."""
+    if backend.path not in BF16_PATHS:
+        return list(SCHEDULES.values())
+    return [case.but(dtype="bf16") for case in SCHEDULES.values() if case.dtype not in FP8]
 
 
 def cases_of(backend):
     suite = SUITES[backend]
     yield from (case for case in CASES.values() if case.work <= suite.work * SCALE and case.dtype != "f64")
-    yield from SCHEDULES.values()
+    yield from schedules_of(backend)
     for kind, count in suite.counts.items():
         yield from (random_case(backend, suite.first_seed + i, kind) for i in range(math.ceil(count * SCALE)))

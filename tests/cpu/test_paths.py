@@ -6,15 +6,15 @@ import subprocess
 import pytest
 
 from tests.cpu.builds import ON_X86, PATHS, has_path
-from tests.harness.backends import BACKENDS
+from tests.harness.backends import BACKENDS, BF16_PATHS
 from tests.harness.binding import BUILD
 from tests.harness.case import Case
 
 PROBLEM = ("--device=cpu", "--seq=40", "--heads=1", "--dim=32", "--dtype=f16", "--causal")
 
 
-def route():
-    return BACKENDS["cpu-plain"].routes(Case())["forward"]
+def route(**options):
+    return BACKENDS["cpu-plain"].routes(Case(**options))["forward"]
 
 
 @pytest.mark.parametrize("setting", [None, ""])
@@ -22,7 +22,10 @@ def test_the_default_is_the_best_path(monkeypatch, setting):
     monkeypatch.delenv("REGARD_CPU_PATH", raising=False)
     if setting is not None:
         monkeypatch.setenv("REGARD_CPU_PATH", setting)
-    assert route().variants.decode() == next(filter(has_path, PATHS))
+    best = next(filter(has_path, PATHS))
+    assert route(dtype="bf16").variants.decode() == best
+    for options in ({"dtype": "f32"}, {"dtype": "f16"}, {"dtype": "bf16", "kv_dtype": "e4m3"}):
+        assert route(**options).variants.decode() == BF16_PATHS.get(best, best)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -38,7 +41,7 @@ def test_a_forced_path_is_taken_or_refused_by_name(monkeypatch, path):
 def test_an_unknown_path_is_refused(monkeypatch):
     monkeypatch.setenv("REGARD_CPU_PATH", "sse9")
     assert not route().engine
-    assert '"sse9"; it must be avx512, avx2, neon or plain' in route().text.decode()
+    assert '"sse9"; it must be amx, avx512bf16, avx512, avx2, neonbf16, neon or plain' in route().text.decode()
 
 
 @pytest.mark.skipif(not ON_X86 or not shutil.which("qemu-x86_64"), reason="needs x86-64 and qemu-x86_64")

@@ -10,9 +10,9 @@ import torch
 
 from tests.cpu.builds import ON_X86
 from tests.cpu.children import passes_after_fork
-from tests.cpu.suites import SCHEDULES
+from tests.cpu.suites import SCHEDULES, schedules_of
 from tests.engines.support import over_backends
-from tests.harness.backends import BACKENDS
+from tests.harness.backends import BACKENDS, BF16_PATHS
 from tests.harness.memory import bits
 from tests.harness.problem import Problem
 from tests.harness.random_cases import random_case
@@ -47,8 +47,9 @@ class Rerun:
 
 @over_backends(prefixes="cpu")
 def test_same_bits_for_any_thread_count(backend):
-    drawn = (random_case(backend, seed).but(merged=False) for seed in range(12))
-    for case in (*SCHEDULES.values(), *drawn):
+    kind = "bf16" if backend.path in BF16_PATHS else "any"
+    drawn = (random_case(backend, seed, kind).but(merged=False) for seed in range(12))
+    for case in (*schedules_of(backend), *drawn):
         rerun = Rerun(case, backend)
         for threads in (0, 2, 3, 5, 8, 1000):
             assert not rerun.differences(threads=threads), f"with {threads} threads: {case}"
@@ -90,6 +91,26 @@ def test_a_host_s_parallel_for(deal):
         assert set(calls) <= {(1234, 2), (1234, 3)}
 
 
+@over_backends(prefixes="cpu")
+def test_the_cases_named_for_a_schedule_of_the_backward_get_it(backend):
+    """Diagonals take a round each. The others take one, which only parts can share if there is one KV head."""
+    counts = []
+
+    @PARALLEL_FOR
+    def parallel_for(pool, count, task, context):
+        counts.append(count)
+        task(context, 0, count)
+
+    for name, case in SCHEDULES.items():
+        if name.startswith(("diagonals", "parts")):
+            problem = Problem(case.but(dtype="bf16") if backend.path in BF16_PATHS else case, backend)
+            problem.run("forward")
+            problem.args["backward"].run.parallel_for = ctypes.cast(parallel_for, ctypes.c_void_p)
+            counts.clear()
+            problem.run("backward")
+            assert len(counts) > 3 if name.startswith("diagonals") else counts[-1:] == [3], (name, counts)
+
+
 def test_the_host_s_rounding_mode_changes_no_bit_and_is_kept():
     rerun = Rerun(SCHEDULES["diagonals-in-a-band"], PLAIN)
     before = libm.fegetround()
@@ -116,7 +137,7 @@ def test_many_callers_share_plans_and_the_pool():
 
 
 def test_fork_while_other_threads_are_in_a_call():
-    mine, *others = (Rerun(SCHEDULES["blocks-and-diagonals"], PLAIN) for _ in range(3))
+    mine, *others = (Rerun(SCHEDULES["blocks-and-parts"], PLAIN) for _ in range(3))
     done = threading.Event()
 
     def keep_calling(rerun):

@@ -21,6 +21,9 @@ class Suite:
 
 SUITES = {
     "reference": Suite(2**24, {"any": 80}),
+    "cpu-amx": Suite(2**30, {"bf16": 100}, first_seed=1200),
+    "cpu-avx512bf16": Suite(2**30, {"bf16": 100}, first_seed=1400),
+    "cpu-neonbf16": Suite(2**30, {"bf16": 100}, first_seed=1600),
     "cpu-avx512": Suite(2**30, {"any": 100}, first_seed=1000),
     "cpu-avx2": Suite(2**30, {"any": 100}, first_seed=2000),
     "cpu-neon": Suite(2**30, {"any": 100}, first_seed=3000),

@@ -211,7 +211,7 @@ def test_a_merge_s_weights_sum_to_one(backend):
 @over_backends(
     "queries dim spread",
     lambda backend: [(1, 128, 3e4), (70, 64, 3e4), (70, 128, 3e3), (70, 256, 3e4)],
-    ("cpu-avx2", "sim-hopper", "sim-mma-80", "gpu"),
+    ("cpu-avx2", "cpu-avx512bf16", "cpu-amx", "cpu-neonbf16", "sim-hopper", "sim-mma-80", "gpu"),
 )
 def test_weights_of_huge_products_sum_to_one(backend, queries, dim, spread):
     """The last bit of such a logit changes its weight manyfold, so every kernel must round it alike."""

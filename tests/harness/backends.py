@@ -16,6 +16,18 @@ from tests.harness.support import PROMISES, promises
 
 SCHEDULES = ("random", "latest", "random", "earliest", "latest")  # when simulated asynchronous work completes
 
+# Best first, with the flags that each needs in /proc/cpuinfo.
+CPU_PATHS = {
+    "amx": {"amx_bf16", "amx_tile", "avx512_bf16"},
+    "avx512bf16": {"avx512_bf16"},
+    "avx512": {"avx512f"},
+    "avx2": {"avx2", "fma", "f16c"},
+    "neonbf16": {"asimd", "bf16"},
+    "neon": {"asimd"},
+    "plain": set(),
+}
+BF16_PATHS = {"amx": "avx512", "avx512bf16": "avx512", "neonbf16": "neon"}  # and what runs the other dtypes
+
 served = collections.Counter()  # problems that passed, by (backend, pass)
 
 
@@ -98,8 +110,7 @@ class Cpu(Backend):
     def open(self):
         with open("/proc/cpuinfo") as info:
             present = set(info.read().split())
-        needed = {"avx512": {"avx512f"}, "avx2": {"avx2", "fma", "f16c"}, "neon": {"asimd"}}
-        if not needed.get(self.path, set()) <= present:
+        if not CPU_PATHS[self.path] <= present:
             raise Unavailable(f"this CPU has no {self.path}")
 
     def plan(self, problem, args):
@@ -188,7 +199,7 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         Backend("reference", "reference"),
-        *(Cpu(path) for path in ("avx512", "avx2", "neon", "plain")),
+        *(Cpu(path) for path in CPU_PATHS),
         Gpu("gpu-hopper", "hopper"),
         Gpu("gpu-mma", "mma"),
         Simulated("sim-hopper", "hopper", 90),

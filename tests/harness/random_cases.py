@@ -5,7 +5,7 @@ draws a bounded number. Everything else is drawn afresh for each problem.
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tests.harness.case import FP8, Case, Data, Packed, Padded, Paged, View, tokens_of
 from tests.harness.layout import MAIN_TENSORS
@@ -22,11 +22,13 @@ class Kind:
     fp8: float = 0.0
     needs: tuple = ()  # one of these options
     trains: bool = False  # leaves out what the engine serves only in the forward
+    dtype: str = field(default="", repr=False)  # in place of the drawn one; the other fields seed the draws
 
 
 KINDS = {
     "any": Kind(FORMS, paged=0.15, fp8=0.12),
     **{form: Kind((form,), trains=True) for form in FORMS},
+    "bf16": Kind(FORMS, paged=0.15, dtype="bf16"),
     "paged": Kind(FORMS, paged=1.0, needs=("paged",)),
     "fp8": Kind(FORMS, paged=0.3, fp8=1.0, needs=("fp8", "fp8_cache")),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
@@ -52,6 +54,7 @@ def draw_profile(rng, support, kind):
         return chance(rng, probability) and option in support.options
 
     dtype, dim, dim_v = rng.choice(support.dtypes), rng.choice(support.dims), rng.choice(support.dims)
+    dtype = kind.dtype or dtype
     options = {"dtype": dtype, "dim": dim, "deterministic": chance(rng, 0.35)}
     if drawn("dim_v", 0.3):
         options["dim_v"] = dim_v

@@ -16,7 +16,10 @@ from tests.harness.binding import BUILD, ROOT
 FOLDERS = ("src", "kernels", "cli", "python", "examples", "tests")
 HOST_FLAGS = ("-std=gnu11", "-D_GNU_SOURCE", "-Iinclude", "-Isrc", "-Ikernels")
 KERNEL_FLAGS = ("-xc", "-std=gnu11", "-Itests/sim/device", "-Ikernels")
-OTHER_TARGETS = {"neon.c": ("--target=aarch64-linux-gnu",)}
+OTHER_TARGETS = {
+    "neon.c": ("--target=aarch64-linux-gnu",),
+    "neonbf16.c": ("--target=aarch64-linux-gnu", "-march=armv8.2-a+bf16"),
+}
 
 
 def kernel_variants():

@@ -25,6 +25,7 @@ VECTOR_INLINE quad vec_sums(vec first, vec second, vec third, vec fourth) {
     return (quad){ab[0], ab[1], cd[0], cd[1]} + (quad){ab[2], ab[3], cd[2], cd[3]};
 }
 
+#ifndef HAS_OWN_EXP
 /* For x <= 0, or NaN. It is exactly 1 at 0, and exactly 0 from -88 down. The polynomial is the minimax fit of 2^f on
  * [-1/2, 1/2], with a relative error of 9e-8. */
 VECTOR_INLINE vec vec_exp(vec x) {
@@ -39,6 +40,7 @@ VECTOR_INLINE vec vec_exp(vec x) {
     y = vec_fma(f, y, vec_splat(1));
     return y * (vec)((words)shifted << 23);
 }
+#endif
 
 /* Near 0 the quotient cancels, and a softcap multiplies that error, so a minimax polynomial serves there. */
 VECTOR_INLINE vec vec_tanh(vec x) {

@@ -4,6 +4,10 @@
 
 #include "cpu/kernels/math.h"
 
+#ifndef PRODUCT_STEP
+#define PRODUCT_STEP vec_fma
+#endif
+
 /* The sums start from zero and meet c at the end, which keeps the rounding error of a long sum small. */
 VECTOR_INLINE void multiply_block(const rg_product *product, int first, int rows, ptrdiff_t row_step,
                                   ptrdiff_t depth_step) {
@@ -24,7 +28,7 @@ VECTOR_INLINE void multiply_block(const rg_product *product, int first, int rows
         for (int i = 0; i < rows; i++) {
             vec x = vec_splat(a[i * row_step]);
             UNROLLED
-            for (int n = 0; n < PANEL_VECTORS; n++) sums[i][n] = vec_fma(x, operands[n], sums[i][n]);
+            for (int n = 0; n < PANEL_VECTORS; n++) sums[i][n] = PRODUCT_STEP(x, operands[n], sums[i][n]);
         }
     }
     float *c = product->c + first * c_pitch;
@@ -58,22 +62,6 @@ VECTOR_INLINE void multiply_blocks(const rg_product *product, ptrdiff_t row_step
         multiply_block(product, row, PRODUCT_ROWS, row_step, depth_step);
     for (; PRODUCT_ROWS > 4 && rows - row >= 4; row += 4) multiply_block(product, row, 4, row_step, depth_step);
     for (; row < rows; row++) multiply_block(product, row, 1, row_step, depth_step);
-}
-
-static __attribute__((noinline)) void multiply_by_rows(const rg_product *product) {
-    multiply_blocks(product, product->a_row_step, 1);
-}
-
-static __attribute__((noinline)) void multiply_by_columns(const rg_product *product) {
-    multiply_blocks(product, 1, product->a_depth_step);
-}
-
-static void multiply(const rg_product *product) {
-    if (product->a_depth_step == 1) {
-        multiply_by_rows(product);
-    } else {
-        multiply_by_columns(product);
-    }
 }
 
 #endif

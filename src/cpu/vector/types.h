@@ -9,7 +9,12 @@
  *   vec_fold(x)                  the sum of x's quads
  *   vec_from_f16, vec_to_f16     conversions
  *   words_from_halves            zero extension
- *   halves_from_bytes            a load, with zero extension */
+ *   halves_from_bytes            a load, with zero extension
+ *
+ * For a bf16 path, whose vectors also hold pairs, it defines:
+ *
+ *   vec_dot(a, b, c)             c plus both products of a's and b's pairs
+ *   vec_pair(first, second)      the pairs of their lanes, rounded to nearest even */
 #ifndef RG_CPU_VECTOR_TYPES_H
 #define RG_CPU_VECTOR_TYPES_H
 
@@ -34,6 +39,8 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES))); /* what a comparison gives */
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef uint16_t term __attribute__((may_alias)); /* half of a pair */
+typedef uint16_t terms __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 typedef float quad __attribute__((vector_size(16)));
 
 #endif
