@@ -1,5 +1,6 @@
 #include "cpu/choice.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,11 +60,13 @@ static int list_vector_paths(rg_cpu_paths *paths) {
 }
 #endif
 
-/* Best first. Returns how many. */
-static int list_paths(rg_cpu_paths paths[MAX_PATHS]) {
-    int count = list_vector_paths(paths);
-    paths[count] = (rg_cpu_paths){&rg_path_plain, NULL};
-    return count + 1;
+/* Best first. They are listed once, since a virtual machine takes microseconds to say what its processor has. */
+static rg_cpu_paths present[MAX_PATHS];
+static int present_count;
+
+static void list_paths(void) {
+    present_count = list_vector_paths(present);
+    present[present_count++] = (rg_cpu_paths){&rg_path_plain, NULL};
 }
 
 /* Why the bf16 path at this place in the list cannot be used, or "". The answer holds for the life of the process, so
@@ -91,11 +94,11 @@ static regard_status refuse(const char *wanted, const char *best) {
 }
 
 regard_status rg_choose_paths(bool all_bf16, rg_cpu_paths *paths) {
-    rg_cpu_paths present[MAX_PATHS];
-    int count = list_paths(present);
+    static pthread_once_t listed = PTHREAD_ONCE_INIT;
+    pthread_once(&listed, list_paths);
     const char *wanted = getenv("REGARD_CPU_PATH");
     bool forced = wanted && *wanted;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < present_count; i++) {
         if (forced && strcmp(wanted, rg_name_of_paths(present[i])) != 0) continue;
         *paths = (rg_cpu_paths){present[i].floats, all_bf16 ? present[i].bf16 : NULL};
         const char *why_not = paths->bf16 ? obstacle(paths->bf16, i) : "";

@@ -64,6 +64,7 @@ def schedules_of(backend):
 def cases_of(backend):
     suite = SUITES[backend]
     yield from (case for case in CASES.values() if case.work <= suite.work * SCALE and case.dtype != "f64")
-    yield from schedules_of(backend)
+    slow = backend.path == "neonbf16"  # under qemu; the schedules are the same on every path
+    yield from (case for case in schedules_of(backend) if not slow or case.work <= 2**23 * SCALE)
     for kind, count in suite.counts.items():
         yield from (random_case(backend, suite.first_seed + i, kind) for i in range(math.ceil(count * SCALE)))

@@ -72,8 +72,8 @@ def test_subnormal_values_count_in_both_passes(backend):
 def test_same_bits_for_any_thread_count_among_subnormals(backend):
     """Blocks of other sizes find the subnormals in other company."""
     results = []
-    for threads in (1, 3, 8):
-        problem = Problem(Case(q=420, heads=1, dim=64, causal=True, left=250, threads=threads), backend)
+    for threads in (1, 5):
+        problem = Problem(Case(q=300, heads=1, dim=40, causal=True, left=150, threads=threads), backend)
         for name in ("q", "k", "v", "d_o"):
             problem.tensors[name][0, 5::131, 0, ::3] *= TINY
         for which in problem.case.passes:

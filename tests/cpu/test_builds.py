@@ -10,6 +10,7 @@ from tests.cpu import builds
 from tests.cpu.suites import SUITES, cases_of
 from tests.engines.suites import SCALE
 from tests.harness.backends import Unavailable
+from tests.harness.binding import ROOT
 from tests.harness.problem import check
 
 FUZZ_RUNS = math.ceil(2000 * SCALE)
@@ -33,6 +34,14 @@ def test_build(backend):
     finally:
         complaints = backend.stop()
     assert not complaints
+
+
+def test_clang_compiles_arm_s_bf16_kernels(tmp_path):
+    """The builds for Arm use gcc, and clang 14's code generator lacks some operations on bf16."""
+    skip_unless(builds.ARM.require_tools)
+    skip_unless(builds.ASAN.require_tools)
+    flags = ["--target=aarch64-linux-gnu", "-march=armv8.2-a+bf16", "-O2", "-Iinclude", "-Isrc", "-Ikernels"]
+    subprocess.run(["clang", *flags, "-c", "src/cpu/paths/neonbf16.c", "-o", tmp_path / "o"], cwd=ROOT, check=True)
 
 
 def test_fuzzer_finds_no_crash():

@@ -4,8 +4,9 @@
 
 #include "cpu/kernels/math.h"
 
+/* c plus a float of a times a vector of b. */
 #ifndef PRODUCT_STEP
-#define PRODUCT_STEP vec_fma
+#define PRODUCT_STEP(a, b, c) vec_fma(vec_splat(a), b, c)
 #endif
 
 /* The sums start from zero and meet c at the end, which keeps the rounding error of a long sum small. */
@@ -26,7 +27,7 @@ VECTOR_INLINE void multiply_block(const rg_product *product, int first, int rows
         for (ptrdiff_t n = 0; n < PANEL_VECTORS; n++) operands[n] = vec_load(b + n * LANES);
         UNROLLED
         for (int i = 0; i < rows; i++) {
-            vec x = vec_splat(a[i * row_step]);
+            float x = a[i * row_step];
             UNROLLED
             for (int n = 0; n < PANEL_VECTORS; n++) sums[i][n] = PRODUCT_STEP(x, operands[n], sums[i][n]);
         }

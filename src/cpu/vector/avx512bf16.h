@@ -8,7 +8,7 @@
 #include "emulated_bf16.h" /* the tests supply it */
 #endif
 
-VECTOR_INLINE vec vec_dot(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+VECTOR_INLINE vec vec_dot(float a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)vec_splat(a), (__m512bh)b); }
 
 VECTOR_INLINE vec vec_pair(vec first, vec second) {
     const terms order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,

@@ -4,13 +4,21 @@
 
 #include "cpu/vector/neon.h"
 
-VECTOR_INLINE vec vec_dot(vec a, vec b, vec c) {
-    return vbfdotq_f32(c, vreinterpretq_bf16_f32(b), vreinterpretq_bf16_f32(a));
+/* By element, so that no vector unit is spent on a broadcast. With the intrinsic, gcc builds a vector first. */
+VECTOR_INLINE vec vec_dot(float a, vec b, vec c) {
+    __asm__("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(c) : "w"(b), "w"(a));
+    return c;
+}
+
+/* clang 14 fails on a zip of the intrinsic's results. */
+VECTOR_INLINE uint16x8_t to_low_half(vec x) {
+    uint16x8_t rounded;
+    __asm__("bfcvtn %0.4h, %1.4s" : "=w"(rounded) : "w"(x));
+    return rounded;
 }
 
 VECTOR_INLINE vec vec_pair(vec first, vec second) {
-    uint16x8_t low = vreinterpretq_u16_bf16(vcvtq_low_bf16_f32(first));
-    return vreinterpretq_f32_u16(vzip1q_u16(low, vreinterpretq_u16_bf16(vcvtq_low_bf16_f32(second))));
+    return vreinterpretq_f32_u16(vzip1q_u16(to_low_half(first), to_low_half(second)));
 }
 
 #endif

@@ -13,7 +13,7 @@
  *
  * For a bf16 path, whose vectors also hold pairs, it defines:
  *
- *   vec_dot(a, b, c)             c plus both products of a's and b's pairs
+ *   vec_dot(a, b, c)             c plus both products of the one pair a with each pair of b
  *   vec_pair(first, second)      the pairs of their lanes, rounded to nearest even */
 #ifndef RG_CPU_VECTOR_TYPES_H
 #define RG_CPU_VECTOR_TYPES_H
