@@ -53,4 +53,7 @@ bool rg_py_read_options(rg_py_request *request);
 /* Takes regard._binding.torch_objects, and adds the functions on torch's tensors to the module. */
 PyObject *rg_py_bind_torch(PyObject *module, PyObject *objects);
 
+/* Takes regard.jax._objects, adds the functions for JAX to the module, and returns XLA's handlers. */
+PyObject *rg_py_bind_jax(PyObject *module, PyObject *objects);
+
 #endif

@@ -41,6 +41,7 @@ static bool add_constants(PyObject *module) {
 
 static PyMethodDef functions[] = {
     {"add_nvrtc_folder", add_nvrtc_folder, METH_O, NULL},
+    {"bind_jax", rg_py_bind_jax, METH_O, NULL},
     {"bind_torch", rg_py_bind_torch, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -12,6 +12,15 @@ CALL_ARGUMENTS: tuple[tuple[str, str, str | None, int], ...]  # the fields of ea
 BACKWARD_ARGUMENTS: tuple[tuple[str, str, str | None, int], ...]
 
 def add_nvrtc_folder(folder: bytes, /) -> None: ...
+def bind_jax(objects: ModuleType, /) -> dict[str, dict[str, Any]]:
+    """Takes `jax._objects`, and adds the next two functions. Returns XLA's handlers, by platform and pass."""
+
+def jax_check(*call: object) -> tuple[Any, Any]:
+    """Judges a call of stand-ins, and returns the dtypes of o and lse."""
+
+def jax_plan(*call_and_more: object) -> int:
+    """Plans a call of stand-ins, or its backward if those arguments follow, and returns its workspace's bytes."""
+
 def bind_torch(objects: ModuleType, /) -> None:
     """Takes `torch_objects`, and adds the functions below to this module."""
 

@@ -1,9 +1,11 @@
 """Builds the sdist, builds the wheel from that, installs it, and uses it away from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,18 @@ functions = regard.scaled_dot_product_attention, torch.nn.functional.scaled_dot_
 outputs = [function(q, k, v, is_causal=True) for function in functions]
 torch.testing.assert_close(*((o, torch.autograd.grad(o.sum(), (q, k, v))) for o in outputs), rtol=0, atol=1e-4)
 print(regard.__version__)
+"""
+JAX_JOB = """
+import sys
+sys.modules["torch"] = None
+import jax, numpy, regard.jax
+assert regard.__file__.startswith(sys.argv[1]), regard.__file__
+inputs = numpy.random.default_rng(0).standard_normal((3, 2, 70, 4, 64), numpy.float32)
+ours, theirs = (
+    jax.jit(jax.grad(lambda x: (function(*x, is_causal=True) ** 2).sum()))(inputs)
+    for function in (regard.jax.dot_product_attention, jax.nn.dot_product_attention)
+)
+numpy.testing.assert_allclose(ours, theirs, atol=1e-4)
 """
 
 
@@ -45,6 +59,10 @@ def test_the_sdist_makes_a_wheel_that_works_elsewhere(tmp_path):
     site = tmp_path / "site"
     run(*pip, "install", "--no-index", "--no-deps", "--target", site, wheel, cwd=tmp_path)
     assert run(sys.executable, "-c", JOB, site, cwd=tmp_path, PYTHONPATH=site).strip() == wheel.name.split("-")[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "engine" in run(sys.executable, "-c", example, cwd=tmp_path, PYTHONPATH=site)
+    if find_spec("jax"):
+        run(sys.executable, "-c", JAX_JOB, site, cwd=tmp_path, PYTHONPATH=site, JAX_PLATFORMS="cpu")
     assert wheel.name.split("-")[1] in run(site / "bin" / "regard", "info", cwd=tmp_path, PYTHONPATH=site)
     # Neither torch nor a Python version is linked in, which is why one wheel serves them all.
     linked = run("readelf", "--dynamic", site / "regard" / "_C.abi3.so", cwd=tmp_path)

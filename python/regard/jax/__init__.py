@@ -1,0 +1,6 @@
+"""Regard for JAX, on CPUs and NVIDIA GPUs. It needs no torch."""
+
+from regard.jax._attention import attention
+from regard.jax._drop_ins import dot_product_attention, flax_attention
+
+__all__ = ["attention", "dot_product_attention", "flax_attention"]
