@@ -19,7 +19,10 @@ def jax_check(*call: object) -> tuple[Any, Any]:
     """Judges a call of stand-ins, and returns the dtypes of o and lse."""
 
 def jax_plan(*call_and_more: object) -> int:
-    """Plans a call of stand-ins, or its backward if those arguments follow, and returns its workspace's bytes."""
+    """Plans a call of stand-ins, or its backward if those arguments follow, and returns its workspace's bytes.
+
+    If only want_d_bias and want_d_sinks follow, it plans the forward and prepares for that backward.
+    """
 
 def bind_torch(objects: ModuleType, /) -> None:
     """Takes `torch_objects`, and adds the functions below to this module."""
@@ -30,8 +33,8 @@ def try_forward(*call: object) -> Tensor | tuple[Tensor, Tensor] | None:
 def try_tracked_forward(*call: object) -> tuple[Tensor, Tensor] | None:
     """Returns (o, lse) if the call needs only a kernel and a node in autograd's graph, which is left to the caller."""
 
-def forward(*call: object) -> Any:
-    """Returns o, or (o, lse) if the call asks for lse."""
+def forward(*call_and_more: object) -> Any:
+    """Returns o, or (o, lse) if the call asks for lse. A True after the call says that autograd records it."""
 
 def backward(*call_and_more: object) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """After the call come want_d_bias, want_d_sinks, o, lse and d_o, and the optional d_lse, dq, dk and dv."""

@@ -2,11 +2,13 @@
 
 import ctypes
 import math
+import os
 import sys
 from functools import partial
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.interpreters import mlir
@@ -36,10 +38,23 @@ def pose_as_gpu(shim):
     mock.patch.object(_primitives, "_first_gpu", lambda: 0).start()
 
 
+def check_start_up():
+    """Only a forward is lowered, each time. The cache starts empty."""
+
+    def entries_after(function):
+        jax.jit(function).lower(np.zeros((1, 70, 2, 64), jnp.bfloat16))
+        return " ".join(os.listdir(os.environ["REGARD_CACHE_DIR"]))
+
+    assert "backward" not in entries_after(lambda q: regard.jax.attention(q, q, q))
+    other_plan = partial(regard.jax.attention, seqlens_kv=np.array([9], np.int32))
+    assert "backward" in entries_after(lambda q: jax.vjp(other_plan, q, q, q)[0])
+
+
 if __name__ == "__main__":
     shim = ctypes.CDLL(sys.argv[1])
     pose_as_gpu(shim)
     simulator.pose(90)
+    check_start_up()
     odd_dims = DENSE.but(q=40, kv=50, dim=60, dim_v=61, bias="f32", d_bias=True, dropout=0.2)
     cases = [PACKED.but(sinks=True, d_sinks=True, d_lse=True), odd_dims, CASES["paged-packed-rows"]]
     if SCALE > 1:

@@ -79,4 +79,7 @@ regard_status rg_read_forward_args(const rg_shaped_call *call, regard_forward_ar
  * is not given. */
 regard_status rg_read_backward_args(const rg_shaped_call *call, regard_backward_args *args);
 
+/* For routing or planning a backward whose arrays do not exist yet. They have the layout's strides, and no d_lse. */
+regard_backward_args rg_foresee_backward(const rg_shaped_call *call, bool want_d_bias, bool want_d_sinks);
+
 #endif

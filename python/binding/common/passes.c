@@ -61,3 +61,23 @@ regard_status rg_read_backward_args(const rg_shaped_call *call, regard_backward_
     RG_TRY(read_tokens(call, ARG_DK, &call->k.shape, like_input, &args->dk));
     return read_tokens(call, ARG_DV, &call->v.shape, like_input, &args->dv);
 }
+
+regard_backward_args rg_foresee_backward(const rg_shaped_call *call, bool want_d_bias, bool want_d_sinks) {
+    static float d_sinks; /* only a run would follow the pointer */
+    const regard_layout *layout = &call->layout;
+    regard_backward_args args = {.size = sizeof args,
+                                 .o = layout->o,
+                                 .lse = layout->lse,
+                                 .d_o = layout->o,
+                                 .dq = layout->dq,
+                                 .dk = layout->dk,
+                                 .dv = layout->dv,
+                                 .d_sinks = want_d_sinks ? &d_sinks : NULL};
+    if (want_d_bias && call->bias.object) {
+        rg_shaped d_bias = call->bias;
+        d_bias.data = NULL;
+        rg_make_contiguous(&d_bias);
+        (void)rg_score_tensor(&d_bias, &args.d_bias); /* the bias has passed the same check */
+    }
+    return args;
+}

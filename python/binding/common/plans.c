@@ -1,7 +1,9 @@
 /* A hash table of lists that grow only at their heads. It takes no lock, so a fork cannot leave one held. */
 #include "common/plans.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -76,4 +78,31 @@ regard_status rg_obtain_plan(const regard_problem *problem, rg_pass_args args, c
     *fresh = (entry){.key = key, .plan = made};
     *plan = insert(fresh);
     return REGARD_OK;
+}
+
+typedef struct {
+    const regard_problem *problem;
+    const regard_backward_args *args;
+} coming_backward;
+
+/* Kernels outlive their plan. This one is not kept, so that the real one loads them into the backward's own context. */
+static void *compile_backward(void *context) {
+    const coming_backward *backward = context;
+    regard_plan *plan = NULL;
+    if (regard_backward_plan(backward->problem, backward->args, &plan) == REGARD_OK) regard_plan_destroy(plan);
+    return NULL;
+}
+
+regard_status rg_obtain_training_plan(const regard_problem *problem, regard_forward_args *forward,
+                                      const regard_backward_args *backward, const regard_plan **plan) {
+    rg_pass_args args = {.forward = forward};
+    RG_TRY(rg_look_up_plan(problem, args, plan));
+    if (*plan) return REGARD_OK;
+
+    pthread_t thread;
+    coming_backward coming = {problem, backward};
+    bool started = problem->device_type == REGARD_CUDA && pthread_create(&thread, NULL, compile_backward, &coming) == 0;
+    regard_status status = rg_obtain_plan(problem, args, plan);
+    if (started) pthread_join(thread, NULL);
+    return status;
 }

@@ -17,6 +17,11 @@ regard_status rg_look_up_plan(const regard_problem *problem, rg_pass_args args, 
 /* The same, but makes a missing plan, which may take seconds. */
 regard_status rg_obtain_plan(const regard_problem *problem, rg_pass_args args, const regard_plan **plan);
 
+/* The same for a forward that `backward` will follow. While a GPU's missing plan is made, a second thread compiles the
+ * backward's kernels. That thread has ended on return, and what it could not do fails when the backward is planned. */
+regard_status rg_obtain_training_plan(const regard_problem *problem, regard_forward_args *forward,
+                                      const regard_backward_args *backward, const regard_plan **plan);
+
 static inline regard_resources *rg_resources_of(rg_pass_args args) {
     return args.forward ? &args.forward->run : &args.backward->run;
 }

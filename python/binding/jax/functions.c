@@ -4,6 +4,8 @@
 #include "common/plans.h"
 #include "jax/adapter.h"
 
+enum { TRAINING_ARGS = ARG_WANT_D_SINKS + 1 };
+
 static rg_py_framework jax;
 
 static PyObject *jax_check(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -19,38 +21,36 @@ static PyObject *jax_check(PyObject *module, PyObject *const *args, Py_ssize_t c
     return PyTuple_Pack(2, jax.dtypes[layout->o.dtype], jax.dtypes[layout->lse.dtype]);
 }
 
-static regard_status read_backward(const rg_py_request *request, regard_backward_args *args) {
-    static float d_sinks; /* only a run would follow the pointer */
-    RG_TRY(rg_read_backward_args(&request->call, args));
-    if (request->args[ARG_WANT_D_SINKS] == Py_True) args->d_sinks = &d_sinks;
-    if (request->args[ARG_WANT_D_BIAS] == Py_True) {
-        args->d_bias = request->call.problem.bias;
-        args->d_bias.data = NULL;
+/* Needs no GIL. `count` tells the pass, as _C.pyi says. */
+static regard_status size_workspace(const rg_py_request *request, Py_ssize_t count, regard_forward_args *forward,
+                                    size_t *bytes) {
+    const rg_shaped_call *call = &request->call;
+    const regard_plan *plan = NULL;
+    if (count == CALL_ARGS) {
+        RG_TRY(rg_obtain_plan(&call->problem, (rg_pass_args){.forward = forward}, &plan));
+        return regard_workspace_size(plan, &call->problem, bytes);
     }
-    return REGARD_OK;
+    regard_backward_args backward = rg_foresee_backward(call, request->args[ARG_WANT_D_BIAS] == Py_True,
+                                                        request->args[ARG_WANT_D_SINKS] == Py_True);
+    if (call->given[ARG_D_LSE]) backward.d_lse = call->layout.lse;
+    RG_TRY(count == TRAINING_ARGS ? rg_obtain_training_plan(&call->problem, forward, &backward, &plan)
+                                  : rg_obtain_plan(&call->problem, (rg_pass_args){.backward = &backward}, &plan));
+    return regard_workspace_size(plan, &call->problem, bytes);
 }
 
 static PyObject *jax_plan(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    bool is_forward = count == CALL_ARGS;
     rg_py_request request;
     regard_forward_args forward;
-    regard_backward_args backward;
-    if (!(is_forward || rg_py_has_count(count, ALL_ARGS)) ||
+    if (!(count == CALL_ARGS || count == TRAINING_ARGS || rg_py_has_count(count, ALL_ARGS)) ||
         !rg_py_read_request(&jax, NULL, args, (int)count, &request) ||
-        !rg_py_succeeded(is_forward ? rg_read_forward_args(&request.call, &forward)
-                                    : read_backward(&request, &backward)))
+        !rg_py_succeeded(rg_read_forward_args(&request.call, &forward)))
         return NULL;
-
-    rg_pass_args pass = {is_forward ? &forward : NULL, is_forward ? NULL : &backward};
-    const regard_plan *plan = NULL;
     size_t bytes = 0;
     PyThreadState *thread = PyEval_SaveThread();
-    regard_status status = rg_obtain_plan(&request.call.problem, pass, &plan);
+    regard_status status = size_workspace(&request, count, &forward, &bytes);
     PyEval_RestoreThread(thread);
-    if (!rg_py_succeeded(status) || !rg_py_succeeded(regard_workspace_size(plan, &request.call.problem, &bytes)))
-        return NULL;
-    return PyLong_FromSize_t(bytes);
+    return rg_py_succeeded(status) ? PyLong_FromSize_t(bytes) : NULL;
 }
 
 static PyMethodDef functions[] = {RG_PY_FAST_CALL(jax_check), RG_PY_FAST_CALL(jax_plan), {NULL, NULL, 0, NULL}};

@@ -42,7 +42,8 @@ regard_status rg_py_view_argument(const rg_shaped_call *call, int arg, rg_shaped
 
 /* ---- run.c, describe.c and merge.c: the entry points ---- */
 
-PyObject *rg_py_forward(const rg_py_request *request, regard_forward_args *args, bool needs_lse);
+/* A forward is tracked if autograd records it. It then returns lse too, and prepares for its backward. */
+PyObject *rg_py_forward(const rg_py_request *request, regard_forward_args *args, bool tracked);
 PyObject *rg_py_backward(const rg_py_request *request);
 PyObject *rg_py_describe_layout(const rg_shaped_call *call);
 PyObject *rg_py_describe_routes(rg_py_request *request, PyObject *target);

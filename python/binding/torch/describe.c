@@ -29,21 +29,9 @@ static PyObject *describe_route(regard_status status, const regard_route *route)
 }
 
 static regard_status explain_backward(const rg_py_request *request, regard_route *route) {
-    const regard_layout *layout = &request->call.layout;
-    regard_backward_args args = {.size = sizeof args,
-                                 .o = layout->o,
-                                 .lse = layout->lse,
-                                 .d_o = layout->o,
-                                 .dq = layout->dq,
-                                 .dk = layout->dk,
-                                 .dv = layout->dv};
-    static float d_sinks; /* only a run would follow the pointer */
-    if (PyObject_IsTrue(request->args[ARG_RETURN_LSE]) > 0) args.d_lse = layout->lse;
-    if (request->args[ARG_WANT_D_SINKS] == Py_True) args.d_sinks = &d_sinks;
-    if (request->args[ARG_WANT_D_BIAS] == Py_True) {
-        args.d_bias = request->call.problem.bias;
-        args.d_bias.data = NULL;
-    }
+    regard_backward_args args = rg_foresee_backward(&request->call, request->args[ARG_WANT_D_BIAS] == Py_True,
+                                                    request->args[ARG_WANT_D_SINKS] == Py_True);
+    if (PyObject_IsTrue(request->args[ARG_RETURN_LSE]) > 0) args.d_lse = request->call.layout.lse;
     return regard_backward_explain(&request->call.problem, &args, route);
 }
 

@@ -78,12 +78,14 @@ static PyObject *try_tracked_forward(PyObject *module, PyObject *const *args, Py
     return try_direct(args, count, true);
 }
 
+/* After the call may come whether it is tracked. */
 static PyObject *forward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     rg_py_request request;
     regard_forward_args outputs;
-    if (!rg_py_has_count(count, CALL_ARGS) || !read_forward(args, &request, &outputs)) return NULL;
-    return rg_py_forward(&request, &outputs, false);
+    bool says_more = count == CALL_ARGS + 1;
+    if (!(says_more || rg_py_has_count(count, CALL_ARGS)) || !read_forward(args, &request, &outputs)) return NULL;
+    return rg_py_forward(&request, &outputs, says_more && args[CALL_ARGS] == Py_True);
 }
 
 static PyObject *backward(PyObject *module, PyObject *const *args, Py_ssize_t count) {

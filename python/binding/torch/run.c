@@ -5,14 +5,31 @@
 
 /* ---- Runs ---- */
 
-static const regard_plan *find_plan(const regard_problem *problem, rg_pass_args args) {
+/* 1 if the argument is a tensor that requires grad, 0 if not, and -1 after an exception. */
+static int wants_gradient(const rg_py_request *request, int arg) {
+    if (!request->call.given[arg]) return 0;
+    return rg_py_truth(PyObject_GetAttr(request->args[arg], rg_py_torch.requires_grad));
+}
+
+static const regard_plan *make_plan(const rg_py_request *request, rg_pass_args args, bool tracked) {
+    const regard_problem *problem = &request->call.problem;
+    int want_d_bias = tracked ? wants_gradient(request, ARG_BIAS) : 0;
+    int want_d_sinks = tracked && want_d_bias >= 0 ? wants_gradient(request, ARG_SINKS) : 0;
+    if (want_d_bias < 0 || want_d_sinks < 0) return NULL;
+    regard_backward_args backward = rg_foresee_backward(&request->call, want_d_bias, want_d_sinks);
+
     const regard_plan *plan = NULL;
-    if (!rg_py_succeeded(rg_look_up_plan(problem, args, &plan))) return NULL;
-    if (plan) return plan;
     PyThreadState *thread = PyEval_SaveThread();
-    regard_status status = rg_obtain_plan(problem, args, &plan);
+    regard_status status = tracked ? rg_obtain_training_plan(problem, args.forward, &backward, &plan)
+                                   : rg_obtain_plan(problem, args, &plan);
     PyEval_RestoreThread(thread);
     return rg_py_succeeded(status) ? plan : NULL;
+}
+
+static const regard_plan *find_plan(const rg_py_request *request, rg_pass_args args, bool tracked) {
+    const regard_plan *plan = NULL;
+    if (!rg_py_succeeded(rg_look_up_plan(&request->call.problem, args, &plan))) return NULL;
+    return plan ? plan : make_plan(request, args, tracked);
 }
 
 /* Stores the new tensor in *owner, for the caller to release, and its address in *data. */
@@ -34,10 +51,10 @@ static bool allocate_vector(const rg_py_request *request, int64_t size, int dtyp
     return allocate(request, &(rg_axes){1, {size}}, (rg_axes){1, {1}}, dtype, owner, data);
 }
 
-static bool run(const rg_py_request *request, rg_pass_args args) {
+static bool run(const rg_py_request *request, rg_pass_args args, bool tracked) {
     const regard_problem *problem = &request->call.problem;
     regard_resources *resources = rg_resources_of(args);
-    const regard_plan *plan = find_plan(problem, args);
+    const regard_plan *plan = find_plan(request, args, tracked);
     if (!plan || !rg_py_succeeded(regard_workspace_size(plan, problem, &resources->workspace_bytes)) ||
         !rg_py_borrow_resources(request->call.q.device, resources))
         return false;
@@ -74,13 +91,13 @@ static bool allocate_lse(const rg_py_request *request, PyObject **owner, regard_
     return allocate(request, shape, rg_row_strides(lse, shape->rank), lse->dtype, owner, &lse->data);
 }
 
-PyObject *rg_py_forward(const rg_py_request *request, regard_forward_args *args, bool needs_lse) {
-    int wants_lse = needs_lse ? 1 : PyObject_IsTrue(request->args[ARG_RETURN_LSE]);
+PyObject *rg_py_forward(const rg_py_request *request, regard_forward_args *args, bool tracked) {
+    int wants_lse = tracked ? 1 : PyObject_IsTrue(request->args[ARG_RETURN_LSE]);
     PyObject *o = request->args[ARG_OUT] == Py_None ? NULL : Py_NewRef(request->args[ARG_OUT]);
     PyObject *lse = NULL, *result = NULL;
     if (wants_lse >= 0 && (o || allocate_tokens(request, &request->call.o_shape, &o, &args->o)) &&
-        (!wants_lse || allocate_lse(request, &lse, &args->lse)) && run(request, (rg_pass_args){.forward = args}) &&
-        mark_written(request, ARG_OUT, ARG_OUT_AMAX))
+        (!wants_lse || allocate_lse(request, &lse, &args->lse)) &&
+        run(request, (rg_pass_args){.forward = args}, tracked) && mark_written(request, ARG_OUT, ARG_OUT_AMAX))
         result = lse ? PyTuple_Pack(2, o, lse) : Py_NewRef(o);
     Py_XDECREF(o);
     Py_XDECREF(lse);
@@ -150,8 +167,8 @@ PyObject *rg_py_backward(const rg_py_request *request) {
                 place_gradient(request, ARG_DV, &request->call.v, &owned[DV], &args.dv) &&
                 allocate_d_bias(request, &owned[D_BIAS], &args.d_bias) &&
                 allocate_d_sinks(request, &owned[D_SINKS], &args.d_sinks) &&
-                copy_slow_d_o(request, &owned[D_O_COPY], &args) && run(request, (rg_pass_args){.backward = &args}) &&
-                mark_written(request, ARG_DQ, ARG_DV);
+                copy_slow_d_o(request, &owned[D_O_COPY], &args) &&
+                run(request, (rg_pass_args){.backward = &args}, false) && mark_written(request, ARG_DQ, ARG_DV);
     PyObject *result =
         done ? PyTuple_Pack(GRADIENTS, owned[DQ], owned[DK], owned[DV], owned[D_BIAS] ? owned[D_BIAS] : Py_None,
                             owned[D_SINKS] ? owned[D_SINKS] : Py_None)

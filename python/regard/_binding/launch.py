@@ -52,9 +52,9 @@ def _padded(call: Call) -> Call:
     return call._replace(q=_pad(call.q), k=_pad(call.k), v=_pad(call.v), scale=scale)
 
 
-def _padded_forward(call: Call) -> Any:
+def _padded_forward(call: Call, tracked: bool) -> Any:
     o, _ = empty_outputs(call)
-    wide, lse = _C.forward(*_padded(call)._replace(out=None, out_dtype=o.dtype, return_lse=True))
+    wide, lse = _C.forward(*_padded(call)._replace(out=None, out_dtype=o.dtype, return_lse=True), tracked)
     o.copy_(wide[..., : o.shape[-1]])
     return (o, lse) if call.return_lse else o
 
@@ -68,9 +68,9 @@ def _padded_backward(call: Call, args: BackwardArgs) -> Gradients:
     return dq, dk, dv, wide[3], wide[4]
 
 
-def forward(call: Call) -> Any:
-    """Returns o, or (o, lse) if the call asks for lse."""
-    return _padded_forward(call) if needs_padding(call) else _C.forward(*call)
+def forward(call: Call, tracked: bool = False) -> Any:
+    """Returns o, or (o, lse) if the call asks for lse, as one must that autograd records."""
+    return _padded_forward(call, tracked) if needs_padding(call) else _C.forward(*call, tracked)
 
 
 def _holds_its_values(gradient: Tensor | None) -> bool:

@@ -59,7 +59,7 @@ class RegardAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
         call, output = args[DIFFERENTIABLE:]
-        output = output or launch.forward(call)
+        output = output or launch.forward(call, tracked=True)
         _save(ctx, call, output)
         return output
 

@@ -1,5 +1,6 @@
 """regard.jax.attention, and its derivative."""
 
+from collections.abc import Container
 from functools import partial
 from typing import Any, Literal
 
@@ -23,6 +24,10 @@ def _differentiable(arrays: Arrays, options: Settings) -> Outputs:
     return o, lse
 
 
+def _wanting(tracked: Container[str], options: Settings) -> Settings:
+    return (*options, ("want_d_bias", "bias" in tracked), ("want_d_sinks", "sinks" in tracked))
+
+
 def _forward(primals: Arrays, options: Settings) -> tuple[Outputs, Any]:
     arrays = {name: primal.value for name, primal in primals.items()}
     tracked = [name for name, x in primals.items() if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)]
@@ -31,7 +36,7 @@ def _forward(primals: Arrays, options: Settings) -> tuple[Outputs, Any]:
         raise NotImplementedError(f"alibi_slopes needs a gradient, but only q, k, v, bias and sinks get one: {advice}")
     if "page_table" in arrays:
         raise NotImplementedError("page_table is given, but paged k and v have no backward")
-    o, lse = bind("forward", arrays, ("out", "lse"), options)
+    o, lse = bind("forward", arrays, ("out", "lse"), _wanting(tracked, options))
     # The names are static, so they are kept as a structure with no leaves.
     return (o, lse), (arrays, o, lse, dict.fromkeys(tracked))
 
@@ -43,7 +48,7 @@ def _backward(options: Settings, saved: Any, d_outputs: Any) -> tuple[Arrays]:
     if not isinstance(d_lse, SymbolicZero):  # zeros for an unused lse would ask the engine for a feature
         more["d_lse"] = d_lse
     results = tuple(result for result, name in GRADIENT_OF.items() if name in ("q", "k", "v", *tracked))
-    gradients = bind("backward", arrays | more, results, options)
+    gradients = bind("backward", arrays | more, results, _wanting(tracked, options))
     return (dict.fromkeys(arrays) | {GRADIENT_OF[name]: x for name, x in zip(results, gradients, strict=True)},)
 
 

@@ -24,6 +24,7 @@ HANDLERS = _C.bind_jax(_objects)
 
 _KINDS = {argument.name: argument.kind for argument in (*CALL, *BACKWARD)}
 _DEFAULTS = {argument.name: argument.default for argument in (*CALL, *BACKWARD)}
+_WANTS = BACKWARD[:2]  # want_d_bias and want_d_sinks; a forward has them if its backward will follow
 _WITH_HEAD_DIM = ("q", "k", "v", "o", "d_o", "out", "dq", "dk", "dv")
 
 for _pass, _target in TARGETS.items():
@@ -75,9 +76,8 @@ def _attribute(value: Any) -> Any:
 
 
 def _call(which: str, device: int, arrays: Arrays, results: Arrays, options: Options) -> list[Any]:
-    wants = {"want_d_bias": "d_bias" in results, "want_d_sinks": "d_sinks" in results}
-    table = CALL if which == "forward" else CALL + BACKWARD
-    workspace_bytes = _C.jax_plan(*_positional(table, arrays, {**options, **wants}, device))
+    table = CALL + BACKWARD if which == "backward" else CALL + _WANTS if _WANTS[0].name in options else CALL
+    workspace_bytes = _C.jax_plan(*_positional(table, arrays, options, device))
     results = results | {"workspace": jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)}
     named = {**options, **{name: position for position, name in enumerate([*arrays, *results])}}
     attributes = {name: _attribute(value) for name, value in named.items()}
