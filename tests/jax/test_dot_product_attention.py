@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import regard.jax
-from tests.jax.support import SCALE, assert_matches, normal
+from tests.jax.support import SCALE, assert_matches, normal, with_gradients
 
 FUNCTIONS = regard.jax.dot_product_attention, jax.nn.dot_product_attention
 
@@ -92,3 +92,13 @@ def test_a_traced_scale_and_a_bool_bias(device):
 
     inputs = *normal(device, *[(2, 9, 2, 16)] * 3), np.float32(0.25)
     assert_matches(*(partial(call, function) for function in FUNCTIONS), *inputs)
+
+
+def test_no_rank_or_dtype_is_promoted_implicitly():
+    """Programs may tell JAX to refuse that."""
+    q, bias = jnp.zeros((2, 9, 2, 16), jnp.bfloat16), jnp.zeros((2, 9, 9))
+    lengths = dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), np.array([3, 9], np.int32))
+    attend = partial(regard.jax.dot_product_attention, mask=np.tri(9, dtype=bool), return_residual=True, **lengths)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        (o, _), gradients = jax.eval_shape(with_gradients(attend), q, q, q, bias)
+    assert o.dtype == q.dtype and gradients[3].shape == bias.shape

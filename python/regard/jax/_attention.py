@@ -87,7 +87,7 @@ def _masked_bias(arrays: Arrays, mask: jax.Array) -> jax.Array:
         raise ValueError(str(error).replace("bias", "mask")) from None
     if "bias" not in arrays:
         return mask
-    bias = arrays["bias"]
+    bias, mask = (jnp.expand_dims(x, range(4 - x.ndim)) for x in (arrays["bias"], mask))
     return bias & mask if bias.dtype == jnp.bool_ else jnp.where(mask, bias, -jnp.inf)
 
 

@@ -14,16 +14,21 @@ from regard.jax._attention import attention
 _HIDDEN_LOGIT = -0.7 * float(np.finfo(np.float32).max)  # what JAX puts in place of a score that a mask hides
 
 
+def _wide(dtype: Any) -> Any:
+    return jnp.float64 if dtype == jnp.float64 else jnp.float32
+
+
 def _even_out_keyless_rows(o: jax.Array, lse: jax.Array, v: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
     """JAX and Flax hide a key with a finite logit. So a row that sees none weighs all alike, where Regard gives 0."""
     keyless = jnp.isneginf(lse).swapaxes(1, 2)
     if lengths is not None:
-        keyless &= (jnp.arange(o.shape[1]) < lengths[:, None])[..., None]
+        keyless &= (jnp.arange(o.shape[1], dtype=lengths.dtype)[None] < lengths[:, None])[..., None]
     batch, keys, heads_kv, dim = v.shape
-    wide = jnp.promote_types(o.dtype, jnp.float32)  # also for the gradient, which is a sum over the rows
+    wide = _wide(o.dtype)  # also for the gradient, which is a sum over the rows
     mean = v.astype(wide).sum(1) / max(keys, 1)
     by_group = jnp.broadcast_to(mean[:, :, None], (batch, heads_kv, o.shape[2] // heads_kv, dim))
-    return jnp.where(keyless[..., None], by_group.reshape(batch, *o.shape[2:])[:, None], o).astype(o.dtype)
+    by_head = by_group.reshape(batch, 1, *o.shape[2:])
+    return jnp.where(keyless[..., None], by_head, o.astype(wide)).astype(o.dtype)
 
 
 def _additive(bias: ArrayLike | None, dtype: Any) -> jax.Array | None:
@@ -31,7 +36,7 @@ def _additive(bias: ArrayLike | None, dtype: Any) -> jax.Array | None:
     if bias is None:
         return None
     bias = jnp.asarray(bias)
-    return bias if bias.dtype == dtype else bias.astype(jnp.promote_types(dtype, jnp.float32))
+    return bias if bias.dtype == dtype else bias.astype(_wide(dtype))
 
 
 def _clipped(lengths: ArrayLike | None, x: jax.Array) -> jax.Array | None:
@@ -60,7 +65,7 @@ def dot_product_attention(
     shape = jnp.shape(query)
     q, k, v = (jnp.expand_dims(jnp.asarray(x), range(4 - jnp.ndim(x))) for x in (query, key, value))
     if isinstance(scale, jax.core.Tracer):  # a kernel takes only a number
-        q, scale = (q.astype(jnp.promote_types(q.dtype, jnp.float32)) * scale).astype(q.dtype), 1.0
+        q, scale = (q.astype(_wide(q.dtype)) * scale).astype(q.dtype), 1.0
     window = window_bounds((local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size)
     lengths = _clipped(query_seq_lengths, q)
     o, lse = attention(
