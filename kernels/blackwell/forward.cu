@@ -1,16 +1,17 @@
 /* The FP8 forward for sm_100, sm_103 and sm_107.
  *
- * The grid is persistent, and its blocks work in pairs. A tile is 512 query rows of one head, in two groups, and a step
- * is 128 keys. Each block loads half of a step's K and V, and one product serves the rows of both (products.h).
+ * The grid is persistent, and its CTAs work in pairs. A tile is 512 query rows of one head, in two groups, and a step
+ * is 128 keys. Each CTA loads half of a step's K and V, and one product serves the rows of both (products.h).
  *
- * S, P and o lie in tensor memory. A block has a warpgroup for each group, with a row for each thread, which repeats:
+ * S, P and o lie in tensor memory. A CTA has a warpgroup for each group, with a row for each thread, which repeats:
  *
- *     take S into registers and free its cells; make P; wait for the previous P V; rescale o if need be; hand P over.
+ *     take S into registers and free its TMEM; make P; wait for the previous P V; rescale o if need be; hand P over.
  *
  * So the next S is made while this one becomes P, and exponentials, which take longer than the products, never pause.
  * No two products rely on running in order unless they have the same result. */
 #include "blackwell/products.h"
-#include "io/fp8.h"
+#include "io/fp8_output.h"
+#include "score/softmax_fp8.h"
 
 enum {
     PIECE = 32, /* columns of one load or store of tensor memory */
@@ -29,26 +30,19 @@ typedef struct {
     float top, sum;        /* as in Rows, but of a whole row */
     u32 steps;             /* so far, over all tiles */
     u32 magnitude;         /* for out_amax */
-    u32 cells;             /* column 0 of the warp's lanes */
+    u32 tmem;              /* column 0 of the warp's lanes */
     int group, warp, lane; /* `warp` counts within the group */
+    ScoreHead head;
     Shared *shared;
 } Row;
 
 /* ---- Softmax ---- */
 
 INLINE void take_scores(const Row *r, float *s) {
-    take_cells(shared_address(&r->shared->s_full[r->group]), r->steps);
-    UNROLL for (int i = 0; i < KEYS; i += PIECE) tensor_load(&s[i], r->cells + S_CELLS + i);
+    take_tmem(shared_address(&r->shared->s_full[r->group]), r->steps);
+    UNROLL for (int i = 0; i < KEYS; i += PIECE) tensor_load(&s[i], r->tmem + S_TMEM + i);
     tensor_wait_loads();
-    give_cells(shared_address(&r->shared->s_empty));
-}
-
-INLINE void mask_row(float *s, Band band, int row, int key) {
-    int begin = row + band.first - key, end = min_int(row + band.end, band.keys) - key;
-    UNROLL for (int i = 0; i < KEYS; i += 32) {
-        u32 kept = low_bits((u32)max_int(end - i, 0)) & ~low_bits((u32)max_int(begin - i, 0));
-        UNROLL for (int j = 0; j < 32; j++) s[i + j] = kept & 1u << j ? s[i + j] : MINUS_INFINITY;
-    }
+    give_tmem(shared_address(&r->shared->s_empty));
 }
 
 /* Returns the factor for the row's sums: mostly 1. `keys` counts those of the run, with this step's. */
@@ -82,65 +76,72 @@ INLINE float exponentiate_row(u32 *p, float *s, float top, float scale) {
 }
 
 /* Until then P and o belong to the tensor cores. */
-INLINE void await_previous_product(const Row *r) { take_cells(empty_of(&r->shared->p_slots[r->group]), r->steps - 1); }
+INLINE void await_previous_product(const Row *r) { take_tmem(empty_of(&r->shared->p_slots[r->group]), r->steps - 1); }
 
-INLINE u32 output_cells(const Row *r) { return r->cells + O_CELLS + (u32)r->group * DIM; }
+INLINE u32 output_tmem(const Row *r) { return r->tmem + O_TMEM + (u32)r->group * DIM; }
 
 INLINE void rescale_output(const Row *r, float factor) {
     NO_UNROLL for (u32 column = 0; column < DIM; column += PIECE) {
         float o[PIECE];
         u32 words[PIECE];
-        tensor_load(o, output_cells(r) + column);
+        tensor_load(o, output_tmem(r) + column);
         tensor_wait_loads();
         UNROLL for (int i = 0; i < PIECE; i++) words[i] = bits_of_float(o[i] * factor);
-        tensor_store(output_cells(r) + column, words);
+        tensor_store(output_tmem(r) + column, words);
     }
 }
 
 /* The warp's rows start at `row`. `index` counts the steps of a run, whose first P V overwrites o. */
-INLINE void take_step(Row *r, Band band, Fp8Scales scales, int row, int key, int index) {
+INLINE void take_step(Row *r, const Call *call, Band band, Fp8Scales scales, int row, int key, int index) {
     float s[KEYS];
     u32 p[KEYS / 4];
+
+    /* Take S into registers, which frees its TMEM for the other group, and make masked logits. */
+    ScorePlace at = place_of(THREAD_ROW, row, key, KEYS, r->lane);
     take_scores(r, s);
-    if (scales.sign != 1) {
-        UNROLL for (int i = 0; i < KEYS; i++) s[i] *= scales.sign;
+    make_logits(s, s, call, &r->head, at);
+    if (!MAKES_LOGITS && scales.factor != 1) {
+        UNROLL for (int i = 0; i < KEYS; i++) s[i] *= scales.factor;
     }
-    if (!band_covers(band, row, 32, key, KEYS)) mask_row(s, band, row + r->lane, key);
+    if (!band_covers(band, row, 32, key, KEYS)) mask_scores(s, band, at, MINUS_INFINITY);
+
+    /* Move the reference if need be, and make P. */
     float factor = move_reference(r, s, scales.scale, (index + 1) * KEYS);
     r->sum = multiply_add(r->sum, factor, exponentiate_row(p, s, r->top, scales.scale));
 
+    /* Wait for the P V before, rescale o if the reference moved, and hand P to the products. */
     await_previous_product(r);
-    tensor_store(r->cells + P_CELLS + (u32)r->group * KEYS / 4, p);
+    tensor_store(r->tmem + P_TMEM + (u32)r->group * KEYS / 4, p);
     if (warp_any(index > 0 && factor != 1)) rescale_output(r, factor);
     tensor_wait_stores();
-    give_cells(full_of(&r->shared->p_slots[r->group]));
+    give_tmem(full_of(&r->shared->p_slots[r->group]));
     r->steps++;
 }
 
-/* The last run leaves the whole sum in o's cells. */
+/* The last run leaves the whole sum in o's TMEM. */
 INLINE void end_run(Row *r, Carried *carry, int is_first, int is_last) {
     float o[DIM];
     await_previous_product(r);
-    UNROLL for (int i = 0; i < DIM; i += PIECE) tensor_load(&o[i], output_cells(r) + i);
+    UNROLL for (int i = 0; i < DIM; i += PIECE) tensor_load(&o[i], output_tmem(r) + i);
     tensor_wait_loads();
     rows_carry_add(carry, CARRY_STAGED, &r->top, &r->sum, 1, o, DIM, is_first, is_last);
     if (!is_last) return;
     UNROLL for (int column = 0; column < DIM; column += PIECE) {
         u32 words[PIECE];
         UNROLL for (int i = 0; i < PIECE; i++) words[i] = bits_of_float(o[column + i]);
-        tensor_store(output_cells(r) + column, words);
+        tensor_store(output_tmem(r) + column, words);
     }
     tensor_wait_stores();
 }
 
-INLINE void take_steps(Row *r, const Tile *tile, Fp8Scales scales, int row, int begin, int end) {
+INLINE void take_steps(Row *r, const Call *call, const Tile *tile, Fp8Scales scales, int row, int begin, int end) {
     Carried carry[ROWS_CARRY_PIECES(DIM, CARRY_STAGED)];
     NO_UNROLL for (int first = begin;; first += RUN_STEPS) {
         int left = end - first;
         r->top = LOWEST_FLOAT;
         r->sum = 0;
         NO_UNROLL for (int i = 0; i < min_int(left, RUN_STEPS); i++) {
-            take_step(r, tile->band, scales, row, tile->key + (first + i) * KEYS, i);
+            take_step(r, call, tile->band, scales, row, tile->key + (first + i) * KEYS, i);
         }
         if (end - begin > RUN_STEPS) end_run(r, carry, first == begin, left <= RUN_STEPS);
         if (left <= RUN_STEPS) return;
@@ -164,7 +165,7 @@ INLINE void stage_piece(u32 boxes, int lane, int column, const float *o) {
     }
 }
 
-/* Each warp sends its own 32 rows, and TMA drops those past the end. Without steps, o's cells hold nothing. */
+/* Each warp sends its own 32 rows, and TMA drops those past the end. Without steps, o's TMEM holds nothing. */
 INLINE void store_output(Row *r, const BlackwellParams *p, const Tile *tile, Fp8Scales scales, int row, int has_steps) {
     const Work *work = &tile->work;
     const Call *call = &p->call;
@@ -179,7 +180,7 @@ INLINE void store_output(Row *r, const BlackwellParams *p, const Tile *tile, Fp8
     await_previous_product(r);
     UNROLL for (int column = 0; column < DIM; column += PIECE) {
         float o[PIECE] = {0};
-        if (has_steps) tensor_load(o, output_cells(r) + column);
+        if (has_steps) tensor_load(o, output_tmem(r) + column);
         tensor_wait_loads();
         UNROLL for (int i = 0; i < PIECE; i++) {
             magnitude = larger_magnitude(magnitude, o[i]);
@@ -203,15 +204,21 @@ INLINE void store_output(Row *r, const BlackwellParams *p, const Tile *tile, Fp8
 }
 
 INLINE void attend(const BlackwellParams *p, Shared *shared, int warp) {
-    Row r = {0,     0, 0, 0, shared->cells + ((u32)warp % 4 * 32 << 16), warp / 4, warp % 4, (int)thread_index() % 32,
-             shared};
+    Row r = {0};
+    r.tmem = shared->tmem + ((u32)warp % 4 * 32 << 16);
+    r.group = warp / 4;
+    r.warp = warp % 4;
+    r.lane = (int)thread_index() % 32;
+    r.shared = shared;
     EACH_TICKET(ticket, p) {
         Tile tile = tile_of_ticket(p, ticket);
         Fp8Scales scales = fp8_scales(&p->call, &p->fp8, tile.work.sequence, tile.kv_head);
         int row = first_row(&tile, r.group) + 32 * r.warp;
         int begin = r.group ? tile.seen[1].begin : tile.seen[0].begin,
             end = r.group ? tile.seen[1].end : tile.seen[0].end;
-        take_steps(&r, &tile, scales, row, begin, end);
+        r.head = score_head(&p->call, tile.work.sequence, tile.work.head, tile.band.rows, tile.band.keys);
+        r.head.descale = scales.factor;
+        take_steps(&r, &p->call, &tile, scales, row, begin, end);
         store_output(&r, p, &tile, scales, row, begin < end);
     }
     if (p->fp8.out_amax) report_magnitude(&p->fp8, r.magnitude);
@@ -248,8 +255,8 @@ KERNEL(regard_blackwell_forward, BLACKWELL_THREADS, 1, BlackwellParams) {
         tma_prefetch_map(&params.v);
         tma_prefetch_map(&params.o);
     }
-    meet_pair(); /* an allocation needs both blocks to have started */
-    if (warp == 0) tensor_allocate(shared_address(&shared->cells), ALL_CELLS);
+    meet_pair(); /* an allocation needs both CTAs to have started */
+    if (warp == 0) tensor_allocate(shared_address(&shared->tmem), TMEM_COLUMNS);
     meet_pair();
 
     if (warp < 4) {
@@ -260,5 +267,5 @@ KERNEL(regard_blackwell_forward, BLACKWELL_THREADS, 1, BlackwellParams) {
         attend(&params, shared, warp - 4);
     }
     meet_pair();
-    if (warp == 0) tensor_free(shared->cells, ALL_CELLS);
+    if (warp == 0) tensor_free(shared->tmem, TMEM_COLUMNS);
 }

@@ -1,10 +1,11 @@
-/* What the warps of a pair of blocks share: the tiles, shared and tensor memory, and the barriers between them. */
+/* What the warps of a pair of CTAs share: the tiles, shared and tensor memory, and the barriers between them. */
 #ifndef BLACKWELL_PIPELINE_H
 #define BLACKWELL_PIPELINE_H
 
 #include "blackwell/spec.h"
 #include "io/ring.h"
 #include "sum/rows_carry.h"
+#include "work/walk.h"
 
 STATIC_ASSERT(!K_DIM || TARGET == 107, "only sm_107 has k_dim; other chips give wrong results with it");
 STATIC_ASSERT(PRODUCT_K == (K_DIM ? 64 : 32), "a product has a k of 64 with k_dim, and of 32 without");
@@ -18,22 +19,22 @@ enum {
     GROUPS = BLACKWELL_GROUPS,
     GROUP_ROWS = BLACKWELL_GROUP_ROWS,
     Q_STAGES = BLACKWELL_Q_STAGES(OUT_DTYPE, KV_STAGES),
-    HALF_BYTES = BLACKWELL_STAGE_BYTES / 2, /* a block's half of a step's K (64 keys) or V (64 columns) */
+    HALF_BYTES = BLACKWELL_STAGE_BYTES / 2, /* a CTA's half of a step's K (64 keys) or V (64 columns) */
     PAIR_WARPS = 2 * GROUP_ROWS / 32        /* of a group */
 };
 
 /* ---- Tensor memory, in columns. The groups take turns with S, which is free again once it is in registers. ---- */
 
 enum {
-    S_CELLS = 0,
-    P_CELLS = S_CELLS + KEYS,          /* KEYS / 4 for each group */
-    O_CELLS = P_CELLS + KEYS,          /* DIM for each group */
-    ALL_CELLS = O_CELLS + GROUPS * DIM /* all that there are */
+    S_TMEM = 0,
+    P_TMEM = S_TMEM + KEYS,              /* KEYS / 4 for each group */
+    O_TMEM = P_TMEM + KEYS,              /* DIM for each group */
+    TMEM_COLUMNS = O_TMEM + GROUPS * DIM /* all that there are */
 };
 
 /* ---- Shared memory ---- */
 
-/* A barrier that the products wait for counts only in the leader. One that they signal counts in both blocks. */
+/* A barrier that the products wait for counts only in the leader. One that they signal counts in both CTAs. */
 typedef struct {
     char q[Q_STAGES][GROUPS][GROUP_ROWS * DIM];
     char k[KV_STAGES][HALF_BYTES];
@@ -42,7 +43,7 @@ typedef struct {
     Slot q_slots[Q_STAGES], k_slots[KV_STAGES], v_slots[KV_STAGES];
     Slot p_slots[GROUPS]; /* empty when P V is done, so that o may be touched as well */
     u64 s_full[GROUPS], s_empty;
-    u32 cells; /* the address of the tensor memory */
+    u32 tmem; /* the address of the tensor memory */
 } Shared;
 
 STATIC_ASSERT(sizeof(Shared) <= BLACKWELL_SHARED(OUT_DTYPE, KV_STAGES), "the spec's size is too small");
@@ -57,19 +58,19 @@ INLINE void barriers_init(Shared *shared) {
     mbarrier_init_fence();
 }
 
-/* Takes cells over from whoever arrives at the barrier, once its phase of this number is over. Phase -1 always is. */
-INLINE void take_cells(u32 barrier, u32 phase) {
+/* Takes TMEM over from whoever arrives at the barrier, once its phase of this number is over. Phase -1 always is. */
+INLINE void take_tmem(u32 barrier, u32 phase) {
     mbarrier_wait_for_pair(barrier, phase & 1);
     tensor_fence_after_sync();
 }
 
-/* A warp hands cells to the products. It has waited for its loads and stores of them. */
-INLINE void give_cells(u32 barrier) {
+/* A warp hands TMEM to the products. It has waited for its loads and stores of them. */
+INLINE void give_tmem(u32 barrier) {
     tensor_fence_before_sync();
     mbarrier_arrive_at_leader(barrier);
 }
 
-/* ---- Tiles. Pairs take fixed turns, so each warp works out the same tiles by itself. ---- */
+/* ---- Tiles. Pairs have a static schedule, so each warp works out the same tiles by itself. ---- */
 
 /* Group g has the 256 rows from row + 256 g on, of which the leader has the first 128. */
 typedef struct {
@@ -93,7 +94,7 @@ INLINE Tile tile_of_ticket(const BlackwellParams *p, u32 ticket) {
     tile.band = band_make(p->call.window, tile.work.q.length, tile.work.kv.length);
     tile.kv_head = (int)((u32)tile.work.head / (u32)p->call.group);
     tile.row = (p->first_rows_first ? tile.work.rank : tile.work.tiles - 1 - tile.work.rank) * BLACKWELL_TILE_ROWS;
-    tile.key = max_int(tile.row + tile.band.first, 0);
+    tile.key = first_key_of_walk(tile.band, tile.row, 1);
     tile.steps = 0;
     UNROLL for (int group = 0; group < GROUPS; group++) {
         int row = tile.row + 2 * GROUP_ROWS * group;
@@ -110,7 +111,7 @@ INLINE int sees_step(const Tile *tile, int group, int step) {
     return step >= tile->seen[group].begin && step < tile->seen[group].end;
 }
 
-/* This block's first row of the group. */
+/* This CTA's first row of the group. */
 INLINE int first_row(const Tile *tile, int group) { return tile->row + (2 * group + (int)pair_rank()) * GROUP_ROWS; }
 
 #endif

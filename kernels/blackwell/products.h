@@ -1,4 +1,4 @@
-/* The threads that feed the tensor cores: two in each block load, and two in the leader issue the products. */
+/* The threads that feed the tensor cores: two in each CTA load, and two in the leader issue the products. */
 #ifndef BLACKWELL_PRODUCTS_H
 #define BLACKWELL_PRODUCTS_H
 
@@ -7,7 +7,7 @@
 
 /* ---- Loading ---- */
 
-/* Waits until the ring's stage is free. The leader then expects `bytes` from each block. */
+/* Waits until the ring's stage is free. The leader then expects `bytes` from each CTA. */
 INLINE void claim_stage(const Ring *ring, u32 bytes) {
     ring_wait_empty(ring);
     if (pair_rank() == 0) mbarrier_arrive_expect(ring_full(ring), 2 * bytes);
@@ -18,7 +18,7 @@ INLINE void load_box(const Ring *ring, const char *to, const TensorMap *map, Ori
     tma_load_for_pair(shared_address(to), map, at, ring_full(ring));
 }
 
-/* A block must outlive the commits that are on their way to it. */
+/* A CTA must outlive the commits that are on their way to it. */
 INLINE void drain(Ring *ring) {
     NO_UNROLL for (u32 i = 0; i < ring->stages; i++, ring_advance(ring)) ring_wait_empty(ring);
 }
@@ -72,7 +72,7 @@ STATIC_ASSERT(KEYS == 128 && DIM == 128 && GROUP_ROWS == 128, "the products have
 
 /* For a matrix whose swizzled rows have 128 or 64 bytes. It is one such row wide, so the leading offset is unused.
  * The fields, from the top: the swizzle, a fixed 1, the bytes between groups of 8 rows, and the address. In a cluster,
- * the higher bits of a shared address name the block. */
+ * the higher bits of a shared address name the CTA. */
 INLINE u64 matrix_descriptor(const char *matrix, u32 row_bytes) {
     u32 high = (row_bytes == 128 ? 2u : 4u) << 29 | 1 << 14 | 8 * row_bytes >> 4;
     return (u64)high << 32 | (shared_address(matrix) & 0x3ffff) >> 4;
@@ -88,7 +88,7 @@ INLINE void release_stage(Ring *ring) {
 /* S = Q K^T */
 INLINE void multiply_keys(const BlackwellParams *p, const Shared *shared) {
     Ring q = ring_make(shared->q_slots, Q_STAGES), k = ring_make(shared->k_slots, KV_STAGES);
-    u32 s = shared->cells + S_CELLS, issued = 0;
+    u32 s = shared->tmem + S_TMEM, issued = 0;
     EACH_TICKET(ticket, p) {
         Tile tile = tile_of_ticket(p, ticket);
         if (tile.steps == 0) continue;
@@ -97,7 +97,7 @@ INLINE void multiply_keys(const BlackwellParams *p, const Shared *shared) {
             ring_wait_full(&k);
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 if (!sees_step(&tile, group, step)) continue;
-                take_cells(shared_address(&shared->s_empty), issued++ - 1);
+                take_tmem(shared_address(&shared->s_empty), issued++ - 1);
                 UNROLL for (int i = 0; i < DIM; i += PRODUCT_K) {
                     tensor_product(s, i > 0, matrix_descriptor(&shared->q[q.stage][group][i], DIM),
                                    matrix_descriptor(&shared->k[k.stage][i], DIM), FORM);
@@ -112,18 +112,18 @@ INLINE void multiply_keys(const BlackwellParams *p, const Shared *shared) {
 /* o += P V, from nothing in each run */
 INLINE void multiply_values(const BlackwellParams *p, const Shared *shared) {
     Ring v = ring_make(shared->v_slots, KV_STAGES);
-    u32 cells = shared->cells, issued[GROUPS] = {0};
+    u32 tmem = shared->tmem, issued[GROUPS] = {0};
     EACH_TICKET(ticket, p) {
         Tile tile = tile_of_ticket(p, ticket);
         NO_UNROLL for (int step = 0; step < tile.steps; step++, release_stage(&v)) {
             ring_wait_full(&v);
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 if (!sees_step(&tile, group, step)) continue;
-                take_cells(full_of(&shared->p_slots[group]), issued[group]++);
+                take_tmem(full_of(&shared->p_slots[group]), issued[group]++);
                 UNROLL for (int i = 0; i < KEYS; i += PRODUCT_K) {
-                    tensor_product_from_cells(
-                        cells + O_CELLS + group * DIM, i > 0 || (u32)(step - tile.seen[group].begin) % RUN_STEPS > 0,
-                        cells + P_CELLS + (group * KEYS + i) / 4,
+                    tensor_product_from_tmem(
+                        tmem + O_TMEM + group * DIM, i > 0 || (u32)(step - tile.seen[group].begin) % RUN_STEPS > 0,
+                        tmem + P_TMEM + (group * KEYS + i) / 4,
                         matrix_descriptor(&shared->v[v.stage][i * DIM / 2], DIM / 2), FORM | FORM_B_TRANSPOSED);
                 }
                 tensor_commit(empty_of(&shared->p_slots[group]));

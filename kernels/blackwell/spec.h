@@ -1,7 +1,7 @@
 /* Constants and parameters of the Blackwell forward. The host includes this too.
  *
- * A variant is FP8_DTYPE, OUT_DTYPE, and its chip's geometry: PRODUCT_K (the k of one product), K_DIM (the bit of the
- * instruction descriptor that selects it) and KV_STAGES. */
+ * A variant is IN_DTYPE, OUT_DTYPE, SCORES, and its chip's geometry: PRODUCT_K (the k of one product), K_DIM (the bit
+ * of the instruction descriptor that selects it) and KV_STAGES. */
 #ifndef BLACKWELL_SPEC_H
 #define BLACKWELL_SPEC_H
 
@@ -10,8 +10,8 @@
 
 #define BLACKWELL_DIM 128
 #define BLACKWELL_THREADS 384
-#define BLACKWELL_GROUPS 2       /* of rows in a tile; a block has a warpgroup for its half of each */
-#define BLACKWELL_GROUP_ROWS 128 /* in one block */
+#define BLACKWELL_GROUPS 2       /* of rows in a tile; a CTA has a warpgroup for its half of each */
+#define BLACKWELL_GROUP_ROWS 128 /* in one CTA */
 #define BLACKWELL_TILE_ROWS (2 * BLACKWELL_GROUPS * BLACKWELL_GROUP_ROWS)
 #define BLACKWELL_KEYS 128 /* of a step */
 
@@ -20,10 +20,10 @@
 /* X(first target, last target, PRODUCT_K, K_DIM, the most KV stages) */
 #define BLACKWELL_CHIPS(X) X(100, 103, 32, 0, 4) X(107, 107, 64, 1, 9)
 
-/* What a block may ask for on each. sm_107 has an oversized mode too, which takes most of L1 and is not used. */
+/* What a CTA may ask for on each. sm_107 has an oversized mode too, which takes most of L1 and is not used. */
 #define BLACKWELL_SHARED_LIMIT (227 * 1024)
 
-/* ---- A block's shared memory ---- */
+/* ---- A CTA's shared memory ---- */
 
 #define BLACKWELL_Q_BYTES (BLACKWELL_GROUPS * BLACKWELL_GROUP_ROWS * BLACKWELL_DIM)
 #define BLACKWELL_O_BYTES(out_dtype)                                                                                   \

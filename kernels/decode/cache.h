@@ -1,4 +1,4 @@
-/* Copies tiles of a paged or dense cache to shared memory, and multiplies by them.
+/* Copies blocks of a paged or dense cache to shared memory, and multiplies by them.
  *
  * There a key's K and V make one row of 16-byte chunks. The rows are cut into swizzled panels of eight chunks. */
 #ifndef DECODE_CACHE_H
@@ -51,9 +51,9 @@ INLINE int look_up_page(const Pages *pages, const Source *source, int warp_key, 
     return source->table && key < source->end ? source->table[quotient(key, pages->size)] : source->sequence;
 }
 
-/* Starts to copy this warp's part of a tile, from `warp_key` on, to the rows from `warp_row` on. Keys past the split's
+/* Starts to copy this warp's part of a block, from `warp_key` on, to the rows from `warp_row` on. Keys past the split's
  * end and columns past a head dim become zeros, and are not read. */
-INLINE void copy_block(const DecodeParams *p, const Source *source, u32 tile, int warp_row, int warp_key, int page,
+INLINE void copy_block(const DecodeParams *p, const Source *source, u32 block, int warp_row, int warp_key, int page,
                        u64 policy, int lane) {
     int own_key = warp_key + lane % WARP_KEYS, chunk = lane % ROW_LANES, column = chunk * CHUNK_COLUMNS;
     u32 last_page = (u32)p->pages.count - 1, own_page = (u32)page < last_page ? (u32)page : last_page;
@@ -64,7 +64,7 @@ INLINE void copy_block(const DecodeParams *p, const Source *source, u32 tile, in
         u64 row_page = warp_read(own_page, row), slot = warp_read(own_slot, row);
         const char *k = source->k + row_page * (u64)p->call.k.batch + slot * (u64)p->call.k.token;
         const char *v = source->v + row_page * (u64)p->call.v.batch + slot * (u64)p->call.v.token;
-        u32 to = tile + chunk_offset(warp_row + row, chunk);
+        u32 to = block + chunk_offset(warp_row + row, chunk);
         UNROLL for (int i = 0; i < CHUNKS; i += ROW_LANES) {
             copy_async_with_policy(moved(to, 0, i), k + 16L * i, valid && column < p->call.dim_qk - i * CHUNK_COLUMNS,
                                    policy);
@@ -103,8 +103,8 @@ INLINE void widen(u32 *pairs, u32 four) {
 }
 
 /* s[16 x KEYS] = q K^T. q is an A operand for each 16 columns. */
-INLINE void multiply_by_keys(float *s, const u32 *q, u32 tile, int lane) {
-    u32 own = tile + chunk_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+INLINE void multiply_by_keys(float *s, const u32 *q, u32 block, int lane) {
+    u32 own = block + chunk_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
     UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = 0;
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
         UNROLL for (int key = 0; key < KEYS; key += 16) {
@@ -119,8 +119,8 @@ INLINE void multiply_by_keys(float *s, const u32 *q, u32 tile, int lane) {
 }
 
 /* o[16 x DIM] += p V. A chunk of FP8 makes two products: its even columns, and its odd ones. */
-INLINE void multiply_by_values(float *o, const u32 *p, u32 tile, int lane) {
-    u32 own = tile + chunk_offset(lane % 16, lane / 16);
+INLINE void multiply_by_values(float *o, const u32 *p, u32 block, int lane) {
+    u32 own = block + chunk_offset(lane % 16, lane / 16);
     UNROLL for (int key = 0; key < KEYS; key += 16) {
         UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
             u32 v[4];

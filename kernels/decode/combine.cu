@@ -2,7 +2,7 @@
  * of several when there are many: most of those need nothing, and the rest lie in runs, so a warp's are far apart. */
 #include "decode/blend.h"
 #include "decode/warp.h"
-#include "score/mask.h"
+#include "score/layout.h"
 
 enum { AT_ONCE = 6 }; /* partials that a lane loads before it uses any */
 

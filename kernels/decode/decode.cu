@@ -1,11 +1,12 @@
 /* The forward over a KV cache. spec.h explains items, workers and splits. */
 #include "decode/cache.h"
 #include "decode/faults.h"
+#include "score/mask.h"
 #include "sum/rows_carry.h"
 
 #define HEADROOM 6.0f
 
-/* A split is summed in runs of so many keys: see sum/rows_carry.h. Each tile may round a row's sum by 2^-24. */
+/* A split is summed in runs of so many keys: see sum/rows_carry.h. Each block may round a row's sum by 2^-24. */
 enum { RUN = 256 * KEYS < RUN_KEYS(KEYS) ? 256 * KEYS : RUN_KEYS(KEYS) };
 STATIC_ASSERT(RUN <= RUN_KEYS(KEYS) && (RUN & (RUN - 1)) == 0, "a run is short enough, and a mask finds its end");
 
@@ -35,7 +36,7 @@ typedef struct {
     float scale[2]; /* from a score to its logit, or with a softcap to the argument of tanh */
 } Queries;
 
-/* Only ALiBi and masked tiles need a thread's two slopes and two tokens, so those wait here and not in registers. */
+/* Only ALiBi and masked blocks need a thread's two slopes and two tokens, so those wait here and not in registers. */
 INLINE u32 row_notes(void) { return shared_address(shared_memory()) + NOTES_OFFSET + thread_index() / 4 * 16; }
 
 /* Turns row r of q from bf16 into f16, with its largest element near 2^14. That is exact down to 2^-31 of the largest.
@@ -80,7 +81,7 @@ INLINE void load_queries(Queries *queries, const DecodeParams *p, const Split *s
     }
 }
 
-/* ---- One tile ---- */
+/* ---- One block of keys ---- */
 
 /* As in score/hook.h, but here the rows differ in head, and several may share a token. */
 INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split, const Queries *queries, int key,
@@ -108,22 +109,28 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
     }
 }
 
-/* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most tiles need no shuffle and no rescaling. The
- * reference is subtracted before the change of base, which is exact however large the logits are. */
+/* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling.
+ * The reference is subtracted before the change of base, which is exact however large the logits are. */
 INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split *split, const Queries *queries,
-                       u32 tile, int key, int lane) {
+                       u32 block, int key, int lane) {
     float s[KEYS / 2];
     u32 weights[KEYS / 4];
-    multiply_by_keys(s, queries->q, tile, lane);
+
+    /* S = Q K^T, and from it masked logits */
+    multiply_by_keys(s, queries->q, block, lane);
     make_row_logits(s, p, split, queries, key, lane);
+
+    /* Rarely, raise the reference and rescale o */
     float rise = max_float(largest_own_score(s, KEYS, 0) - rows->top[0], largest_own_score(s, KEYS, 1) - rows->top[1]);
     if (warp_any(rise > HEADROOM)) rows_raise(rows, o, DIM, s, KEYS, 1);
+
+    /* P, and o += P V */
     const Rows at_zero = {{0, 0}, {0, 0}};
     UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] -= rows->top[i / 2 % 2];
     float sums[2] = {-0.0f, -0.0f}; /* to which adding costs nothing */
     exponentiate(weights, sums, &at_zero, s, 0, KEYS, 1, 1);
     UNROLL for (int r = 0; r < 2; r++) rows->sum[r] += sums[r];
-    multiply_by_values(o, weights, tile, lane);
+    multiply_by_values(o, weights, block, lane);
 }
 
 INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {
@@ -179,22 +186,22 @@ INLINE void sync_worker(void) {
 /* A warp's part in filling its worker's ring. */
 typedef struct {
     Source source;
-    u32 ring, tile; /* the tile is the next to be filled, and the oldest */
-    int row, key;   /* the warp's first in that tile */
+    u32 ring, block; /* the block is the next to be filled, and the oldest */
+    int row, key;    /* the warp's first in that block */
     int page;
 } Feed;
 
-/* Loads return in order, so the next tile's page is asked for before this tile's keys. */
+/* Loads return in order, so the next block's page is asked for before this block's keys. */
 INLINE void request_block(const DecodeParams *p, Feed *feed, int *kept_blocks, int lane) {
     int next_page = look_up_page(&p->pages, &feed->source, feed->key + KEYS, lane);
     if (feed->key - feed->row < feed->source.end) {
         u64 policy = copy_policy((*kept_blocks)-- <= 0);
-        copy_block(p, &feed->source, feed->tile, feed->row, feed->key, feed->page, policy, lane);
+        copy_block(p, &feed->source, feed->block, feed->row, feed->key, feed->page, policy, lane);
     }
     copy_commit();
     feed->page = next_page;
     feed->key += KEYS;
-    feed->tile = feed->tile + BLOCK_BYTES == feed->ring + RING_BYTES ? feed->ring : feed->tile + BLOCK_BYTES;
+    feed->block = feed->block + BLOCK_BYTES == feed->ring + RING_BYTES ? feed->ring : feed->block + BLOCK_BYTES;
 }
 
 /* The ring starts empty for each split. Meanwhile the other workers keep the memory busy. */
@@ -215,19 +222,23 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
     Queries queries;
     load_queries(&queries, p, split, head_kv, 16 * own, own_rows, lane);
 
+    /* The first steps only fill the ring. Runs are counted from the end. */
     Rows rows = {{LOWEST_FLOAT, LOWEST_FLOAT}, {0, 0}};
     float o[DIM / 2];
     UNROLL for (int i = 0; i < DIM / 2; i++) o[i] = 0;
     int key = split->keys.begin - (DECODE_STAGES - 1) * KEYS;
     Carried carry[ROWS_CARRY_PIECES(DIM / 2, CARRY_STAGED)];
-    NO_UNROLL for (;;) { /* runs are counted from the end */
+    NO_UNROLL for (;;) {
         NO_UNROLL
         do {
+            /* Wait for the oldest block, and refill the stage that all warps have just left. */
             COPY_WAIT(DECODE_STAGES - 2);
             sync_worker();
             request_block(p, &feed, kept_blocks, lane);
+
+            /* Attend to that block. */
             if (key >= split->keys.begin && own_rows > 0)
-                take_block(o, &rows, p, split, &queries, feed.tile, key, lane);
+                take_block(o, &rows, p, split, &queries, feed.block, key, lane);
             key += KEYS;
         } while ((key - split->keys.end) & (RUN - KEYS));
         int is_first = key - split->keys.begin <= RUN, is_last = key >= split->keys.end;

@@ -1,6 +1,6 @@
 /* Merges the results for two sets of keys. A row lies within one warp, so it can be overwritten in place. */
 #include "decode/blend.h"
-#include "score/mask.h"
+#include "score/layout.h"
 
 INLINE float widened(u32 element, int dtype) {
     return dtype == DTYPE_F16 ? f16_pair_low(element) : float_of_bits(element << 16);

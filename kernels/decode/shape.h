@@ -21,7 +21,7 @@ enum {
 };
 
 STATIC_ASSERT(DIM == 64 || DIM == 128 || DIM == 256, "unsupported head dim");
-STATIC_ASSERT(KEYS / WORKER_WARPS <= 32, "a lane looks up the page of at most one key of a tile");
+STATIC_ASSERT(KEYS / WORKER_WARPS <= 32, "a lane looks up the page of at most one key of a block");
 STATIC_ASSERT(DECODE_SHARED(ROW_BYTES, DIM, WORKER_WARPS) <= DECODE_SHARED_LIMIT, "too much shared memory");
 
 #endif

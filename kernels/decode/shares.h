@@ -1,7 +1,7 @@
 /* Gives each team of workers an equal share of all key blocks, by the real lengths.
  *
  * Items are laid end to end, by sequence, then tile of tokens, then bundle of heads. Each takes a place for each of its
- * key blocks, and item_cost more. Every block adds these up for itself, so no kernel has to run first. */
+ * key blocks, and item_cost more. Every CTA adds these up for itself, so no kernel has to run first. */
 #ifndef DECODE_SHARES_H
 #define DECODE_SHARES_H
 
@@ -54,7 +54,7 @@ typedef struct {
     Sequence sequence;
     int token, bundle; /* of the next item, unless the sequence has no such token */
     i64 at;            /* where that item starts */
-    int tile;          /* its blocks before this one have been taken */
+    int block;         /* its blocks before this one have been taken */
 } Share;
 
 /* At least total / shares, and hardly more. */
@@ -69,14 +69,14 @@ enum { SPOILS_SHIFT = 62, LANE_SUMS = THREADS / 32 };
 INLINE u64 *thread_sums(void) { return (u64 *)shared_memory() + SUMS_OFFSET / 8; }
 INLINE u64 places_of_thread(int thread) { return thread_sums()[thread] & ((1ull << SPOILS_SHIFT) - 1); }
 
-/* For a whole warp, once its block has begun find_share. */
+/* For a whole warp, once its CTA has begun find_share. */
 INLINE int spoils_of_call(void) {
     u64 all = 0;
     UNROLL for (int i = 0; i < LANE_SUMS; i++) all |= thread_sums()[LANE_SUMS * (thread_index() % 32) + i];
     return spoils_of_warp((int)(all >> SPOILS_SHIFT));
 }
 
-/* The whole block calls this. */
+/* The whole CTA calls this. */
 INLINE Share find_share(const DecodeParams *p, int worker) {
     const Division *d = &p->division;
     int thread = (int)thread_index(), lane = (int)(thread_index() % 32), run = divide_up(p->call.batch, THREADS);
@@ -136,7 +136,7 @@ INLINE void place_fixed_split(const DecodeParams *p, int index, int count, Split
 
 INLINE void pass_items(const Division *d, Share *share, int count, int places) {
     share->at += (i64)count * places;
-    share->tile = 0;
+    share->block = 0;
     share->bundle += count;
     if (share->bundle < d->bundles) return;
     share->bundle = 0;
@@ -153,7 +153,7 @@ INLINE int take_split(const DecodeParams *p, Share *share, Split *split) {
         return 0;
     }
 
-    int first = max_int(share->at < 0 ? (int)-share->at : 0, share->tile);
+    int first = max_int(share->at < 0 ? (int)-share->at : 0, share->block);
     int end = share->size - share->at < blocks ? (int)(share->size - share->at) : blocks, step = end - first;
     split->sequence = share->sequence;
     split->token = share->token;
@@ -169,15 +169,15 @@ INLINE int take_split(const DecodeParams *p, Share *share, Split *split) {
     split->is_first = first == 0;
     split->keys.begin = keys.begin + min_int(first, blocks) * KEYS;
     split->keys.end = max_int(min_int(keys.begin + min_int(first + step, blocks) * KEYS, keys.end), split->keys.begin);
-    share->tile = first + step;
-    if (share->tile >= end) pass_items(d, share, 1, places);
+    share->block = first + step;
+    if (share->block >= end) pass_items(d, share, 1, places);
     return first < end;
 }
 
 /* What of a share waits in shared memory during a split, so as to leave its registers to the hot loop. */
 typedef struct {
     i64 size, at;
-    int index, member, next_sequence, token, bundle, tile;
+    int index, member, next_sequence, token, bundle, block;
 } Way;
 
 STATIC_ASSERT(sizeof(Way) == DECODE_WAY_BYTES, "a way has its room");
@@ -186,7 +186,7 @@ INLINE Way *way_of(int warp) { return (Way *)((char *)shared_memory() + WAYS_OFF
 
 INLINE void set_share_aside(const Share *share, int warp) {
     Way way = {share->size,          share->at,    share->index,  share->member,
-               share->next_sequence, share->token, share->bundle, share->tile};
+               share->next_sequence, share->token, share->bundle, share->block};
     sync_warp();
     *way_of(warp) = way;
 }
@@ -194,7 +194,7 @@ INLINE void set_share_aside(const Share *share, int warp) {
 INLINE Share resume_share(Sequence sequence, int warp) {
     Way way = *way_of(warp);
     Share share = {way.index, way.member, way.size, way.next_sequence, sequence,
-                   way.token, way.bundle, way.at,   way.tile};
+                   way.token, way.bundle, way.at,   way.block};
     return share;
 }
 

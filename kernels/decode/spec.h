@@ -1,8 +1,8 @@
 /* Constants and parameters of the decode kernels. The host includes this too.
  *
- * An item is a tile of rows, and a row is one query head of one token, so the heads of a group share a read of K and V.
- * A worker is one or more warps with 16 rows each, and a ring of key tiles in shared memory. It takes splits: runs of
- * an item's key tiles. The splits of an item that has several leave partial results, which `combine` blends. */
+ * An item is a query tile, and a row is one query head of one token, so the heads of a group share a read of K and V.
+ * A worker is one or more warps with 16 rows each, and a ring of key blocks in shared memory. It takes splits: runs of
+ * an item's key blocks. The splits of an item that has several leave partial results, which `combine` blends. */
 #ifndef DECODE_SPEC_H
 #define DECODE_SPEC_H
 
@@ -16,7 +16,7 @@
 #define DECODE_STAGES 3
 #define DECODE_ROW_BYTES(dim, kv_dtype) ((kv_dtype) ? (dim) : 2 * (dim))
 
-/* A lone warp's tile is small, so that many warps have tiles on their way. So is one beside the widest o. */
+/* A lone warp's key block is small, so that many warps have blocks on their way. So is one beside the widest o. */
 #define DECODE_KEYS(row_bytes, dim, worker_warps)                                                                      \
     ((worker_warps) > 1 && (dim) <= 128 ? 64 : (row_bytes) > 128 ? 16 : 32)
 #define DECODE_WORKERS(row_bytes, worker_warps) ((worker_warps) > 1 ? 1 : (row_bytes) > 256 ? 2 : 4)
@@ -32,7 +32,7 @@
          (DECODE_RING_BYTES(row_bytes, dim, worker_warps) + (worker_warps)*DECODE_WAY_BYTES + 4) +                     \
      (4 + 8) * DECODE_THREADS(row_bytes, worker_warps))
 
-/* The blocks that an SM's registers must hold. */
+/* The CTAs that an SM's registers must hold. */
 #define DECODE_CTAS(dim) ((dim) > 64 ? 2 : 3)
 
 /* Divides a number below 2^29 by a multiplication. With a magic of 0 every quotient is 0. */
@@ -60,7 +60,7 @@ typedef struct {
     Divisor size;
 } Pages;
 
-/* How one launch cuts its part of a call into splits. */
+/* How one launch cuts its sequences into splits. */
 typedef struct {
     int least_queries, most_queries; /* it leaves other sequences alone */
     int tile_tokens;                 /* of an item */
@@ -74,15 +74,15 @@ typedef struct {
     int shares;       /* one for each team */
     u32 per_share;    /* 2^31 / shares, rounded up */
     int least_blocks; /* of a share, and of a fixed split */
-    int item_cost;    /* of starting and ending an item, in tiles */
+    int item_cost;    /* of starting and ending an item, in key blocks */
 
     /* If 0, items are cut where shares end. Otherwise an item is cut by its own length into at most this many splits,
      * and a split goes to the share in which it starts. */
     int fixed_splits;
 
-    /* Partials are numbered from first_partial, with these steps to that of a row's next head, next token and second
-     * split. Free splits have room for slot_tokens tokens in each worker. Fixed ones have it in each sequence, or if
-     * it is 0, for each token of q. */
+    /* Partials are numbered from first_partial. A row's number rises by head_step for the next head, by token_step for
+     * the next token, and by split_step for its second split. Free splits have room for slot_tokens tokens in each
+     * worker, and fixed splits for as many in each sequence. If slot_tokens is 0, each token of q has room. */
     u32 first_partial, head_step, token_step, split_step;
     int slot_tokens;
 
@@ -123,7 +123,7 @@ typedef struct {
     int answers_for_lengths; /* of a call's two launches, the first fills spoilt rows and reports bad lengths */
 } DecodeParams;
 
-/* ---- combine: MMA_DTYPE. Blends partial results, and fills the rows of o and lse that belong to no sequence. ---- */
+/* ---- combine: IN_DTYPE. Blends partial results, and fills the rows of o and lse that belong to no sequence. ---- */
 
 #define COMBINE_THREADS 128
 #define COMBINE_COLUMNS 128 /* of a warp whose spread is 1 */

@@ -1,16 +1,16 @@
 /* The backward for sm_90 up to head dim 128, in one pass. It runs after ograd_dot_o, and items.h feeds it.
  *
- * Each of two math warpgroups holds dK and dV for 64 of an item's keys. The two never meet at a barrier, and each skips
- * the steps that cannot see its keys. A third computes dQ from both halves of dS in shared memory, and dq_chain.h sums
- * that over the key blocks. */
+ * Each of two consumer warpgroups holds dK and dV for 64 of an item's keys. The two never meet at a barrier, and each
+ * skips the steps that cannot see its keys. A third computes dQ from both halves of dS in shared memory, and dq_chain.h
+ * sums that over the key blocks. */
 #include "hopper/dq_chain.h"
 #include "hopper/key_math.h"
 
 /* There are registers for K and V, and to compute dP beside S. */
-#define ROOMY (DIM_QK <= 64 && !(SCORES & (SCORE_SOFTCAP | SCORE_BIAS)))
+#define KV_IN_REGISTERS (DIM_QK <= 64 && !(SCORES & (SCORE_HAS_SLOPE | SCORE_READS_MEMORY)))
 
-/* There are none to load the deltas ahead of their use. */
-#define CRAMPED (DIM_QK > 96 && SCORES)
+/* There are no registers to load the deltas ahead of their use. */
+#define LOADS_DELTAS_LATE (DIM_QK > 96 && SCORES)
 
 enum { DS_STAGES = 2, DS_BYTES = MATRIX_BYTES(64, 64), DV = DIM_QK / 2, GRADIENTS = DV + DIM_V / 2 };
 
@@ -38,139 +38,139 @@ typedef struct {
     u32 k[DIM_QK / 4], v[DIM_V / 4];
     u32 items, sent; /* so far; the second counts dS */
     Ring stages;
-    Weighing weighing;
+    ScoreState scores;
     Range unmasked;
     int half, warp;
     Shared *shared;
-} Math;
+} Consumer;
 
 INLINE const Slot *ds_slot(const Shared *shared, int half, u32 n) { return &shared->ds_slots[half][n % DS_STAGES]; }
 
 /* The held K or V, times `right` transposed. */
-INLINE void start_product(const Math *m, float *out, int is_keys, u32 right) {
-    const u32 *registers = is_keys ? m->k : m->v;
+INLINE void start_product(const Consumer *c, float *out, int is_keys, u32 right) {
+    const u32 *registers = is_keys ? c->k : c->v;
     wgmma_fence();
-    start_scores(out, DIM_QK, held_of(m->shared, m->items, m->half, is_keys), ROOMY ? registers : 0, right);
+    start_scores(out, DIM_QK, held_of(c->shared, c->items, c->half, is_keys), KV_IN_REGISTERS ? registers : 0, right);
 }
 
-/* Any access to shared memory queues behind the products for a hundred clocks or more, so each comes well before its
- * use, or where the warp waits for a product anyway. */
-INLINE void run_step(Math *m, const BackwardParams *p) {
-    Shared *shared = m->shared;
-    u32 q = shared_address(shared->matrices.q[m->stages.stage]),
-        d_o = shared_address(shared->matrices.d_o[m->stages.stage]);
-    u32 stats = shared_address(shared->control.stats[m->stages.stage]), probabilities[16], weights[16], ds[16];
-    const Slot *slot = ds_slot(shared, m->half, m->sent);
+/* The hot loop. Any access to shared memory queues behind the products for a hundred clocks or more, so each comes well
+ * before its use, or where the warp waits for a product anyway. */
+INLINE void run_step(Consumer *c, const BackwardParams *p) {
+    Shared *shared = c->shared;
+    u32 q = shared_address(shared->matrices.q[c->stages.stage]),
+        d_o = shared_address(shared->matrices.d_o[c->stages.stage]);
+    u32 stats = shared_address(shared->control.stats[c->stages.stage]), probabilities[16], weights[16], ds[16];
+    const Slot *slot = ds_slot(shared, c->half, c->sent);
     float s[32], dp[32], lse[16], deltas[16];
 
     /* S = K Q^T, and from it P */
-    ring_wait_full(&m->stages);
+    ring_wait_full(&c->stages);
     u32 large = stats_are_large(stats);
-    load_columns(lse, stats);
-    start_product(m, s, 1, q);
-    if (ROOMY) start_product(m, dp, 0, d_o);
-    WGMMA_WAIT(ROOMY);
+    load_columns(lse, stats, 0, 64);
+    start_product(c, s, 1, q);
+    if (KV_IN_REGISTERS) start_product(c, dp, 0, d_o);
+    WGMMA_WAIT(KV_IN_REGISTERS);
     pin_floats(s, 32);
-    weigh(probabilities, s, lse, &m->weighing, m->unmasked, stats, (int)large);
+    weigh(probabilities, s, lse, &c->scores, c->unmasked, stats, (int)large);
 
     /* dP = V dO^T, dV += P dO, and dS = P (dP - delta) */
-    if (!CRAMPED) load_columns(deltas, stats + 256);
-    if (!ROOMY) {
+    if (!LOADS_DELTAS_LATE) load_columns(deltas, stats + STATS_DELTA_AT(64), 0, 64);
+    if (!KV_IN_REGISTERS) {
         pack_weights(weights, probabilities, s);
-        start_product(m, dp, 0, d_o);
+        start_product(c, dp, 0, d_o);
     }
-    start_key_gradient(&m->gradients[DV], 0, probabilities, d_o);
+    start_key_gradient(&c->gradients[DV], 0, probabilities, d_o);
     WGMMA_WAIT(1);
     pin_floats(dp, 32);
     UNROLL for (int i = 0; i < 4; i++) {
-        if (CRAMPED) load_chunk_columns(&deltas[4 * i], stats + 256, i);
-        if (!ROOMY) unpack_chunk(s, &weights[4 * i], i);
-        differentiate_chunk(ds, s, dp, deltas, &p->call, i);
+        if (LOADS_DELTAS_LATE) load_columns(&deltas[4 * i], stats + STATS_DELTA_AT(64), 16 * i, 16);
+        if (!KV_IN_REGISTERS) unpack_slice(s, &weights[4 * i], i);
+        differentiate_slice(ds, s, dp, deltas, &p->call, i);
     }
 
     /* dK += dS Q, and dS goes to the third warpgroup */
-    start_key_gradient(m->gradients, 1, ds, q);
-    await(empty_of(slot), m->sent / DS_STAGES - 1);
-    u32 matrix = shared_address(shared->ds[m->half][m->sent++ % DS_STAGES]);
-    UNROLL for (int i = 0; i < 4; i++) store_matrices(fragment_address(matrix, m->warp, i), &ds[4 * i]);
+    start_key_gradient(c->gradients, 1, ds, q);
+    await(empty_of(slot), c->sent / DS_STAGES - 1);
+    u32 matrix = shared_address(shared->ds[c->half][c->sent++ % DS_STAGES]);
+    UNROLL for (int i = 0; i < 4; i++) store_matrices(fragment_address(matrix, c->warp, i), &ds[4 * i]);
     hand_over(full_of(slot));
     WGMMA_WAIT(0);
     pin_words(probabilities, 16);
     pin_words(ds, 16);
-    ring_release(&m->stages);
+    ring_release(&c->stages);
 }
 
-INLINE void skip_steps(Math *m, const BackwardParams *p, int count) {
-    NO_UNROLL for (; count > 0; count--, advance(&m->weighing, p)) skip_block(&m->stages);
+INLINE void skip_steps(Consumer *c, const BackwardParams *p, int count) {
+    NO_UNROLL for (; count > 0; count--, advance(&c->scores, p)) skip_block(&c->stages);
 }
 
-INLINE void take_keys(Math *m) {
+INLINE void take_keys(Consumer *c) {
     UNROLL for (int is_keys = 0; is_keys < 2; is_keys++) {
-        await(full_of(&m->shared->control.held_slots[m->items % HELD_SETS][held_index(m->half, is_keys)]),
-              m->items / HELD_SETS);
+        await(full_of(&c->shared->control.held_slots[c->items % HELD_SETS][held_index(c->half, is_keys)]),
+              c->items / HELD_SETS);
     }
-    if (ROOMY) {
-        fragments_load(m->k, DIM_QK, held_of(m->shared, m->items, m->half, 1), m->warp);
-        fragments_load(m->v, DIM_V, held_of(m->shared, m->items, m->half, 0), m->warp);
+    if (KV_IN_REGISTERS) {
+        fragments_load(c->k, DIM_QK, held_of(c->shared, c->items, c->half, 1), c->warp);
+        fragments_load(c->v, DIM_V, held_of(c->shared, c->items, c->half, 0), c->warp);
     }
 }
 
 /* dK takes K's place once the last dS has been multiplied by it. */
-INLINE void send_gradients(Math *m, const BackwardParams *p) {
-    Shared *shared = m->shared;
-    send_gradient(p, &shared->matrices, &shared->control, m->items, held_index(m->half, 0), 0, m->warp,
-                  &m->gradients[DV], keep_scale(&p->call));
-    await(empty_of(ds_slot(shared, m->half, m->sent - 1)), (m->sent - 1) / DS_STAGES);
-    send_gradient(p, &shared->matrices, &shared->control, m->items, held_index(m->half, 1), 1, m->warp, m->gradients,
+INLINE void send_gradients(Consumer *c, const BackwardParams *p) {
+    Shared *shared = c->shared;
+    send_gradient(p, &shared->matrices, &shared->control, c->items, held_index(c->half, 0), 0, c->warp,
+                  &c->gradients[DV], keep_scale(&p->call));
+    await(empty_of(ds_slot(shared, c->half, c->sent - 1)), (c->sent - 1) / DS_STAGES);
+    send_gradient(p, &shared->matrices, &shared->control, c->items, held_index(c->half, 1), 1, c->warp, c->gradients,
                   p->call.scale);
 }
 
-INLINE int steps_after(const Math *m, const Item *item) {
-    return warp_uniform(item->steps - item->active[m->half].end);
+INLINE int steps_after(const Consumer *c, const Item *item) {
+    return warp_uniform(item->steps - item->active[c->half].end);
 }
 
 /* Returns the number of steps that see these keys. */
-INLINE int start_pass(Math *m, const BackwardParams *p, const Item *item, int pass) {
-    Range active = uniform_range(item->active[m->half]);
-    begin_pass(&m->weighing, item, pass);
-    skip_steps(m, p, active.begin);
-    take_keys(m);
+INLINE int start_pass(Consumer *c, const BackwardParams *p, const Item *item, int pass) {
+    Range active = uniform_range(item->active[c->half]);
+    begin_pass(&c->scores, item, pass);
+    skip_steps(c, p, active.begin);
+    take_keys(c);
     return active.end - active.begin;
 }
 
 /* The steps that follow the last one to see these keys are passed only once the gradients are on their way. */
-INLINE void run_item(Math *m, const BackwardParams *p, const Item *item) {
+INLINE void run_item(Consumer *c, const BackwardParams *p, const Item *item) {
     Carried carry[CARRY_PIECES(GRADIENTS, CARRY_STAGED)];
-    m->unmasked = unmasked_rows(item->band, item->key + 64 * m->half);
-    accumulator_clear(m->gradients, DIM_QK + DIM_V);
-    u32 first = m->sent;
+    c->unmasked = uniform_unmasked_rows(item->band, item->key + 64 * c->half);
+    floats_clear(c->gradients, GRADIENTS);
+    u32 first = c->sent;
     NO_UNROLL for (int pass = 0, left = 0;;) {
-        if (left == 0) left = start_pass(m, p, item, pass++);
-        int steps = steps_in_run(m->sent - first, left, 64);
-        NO_UNROLL for (left -= steps; steps > 0; steps--, advance(&m->weighing, p)) run_step(m, p);
+        if (left == 0) left = start_pass(c, p, item, pass++);
+        int steps = steps_in_run(c->sent - first, left, 64);
+        NO_UNROLL for (left -= steps; steps > 0; steps--, advance(&c->scores, p)) run_step(c, p);
         int is_last = left == 0 && pass == warp_uniform(item->passes);
-        end_steps(carry, m->gradients, GRADIENTS, m->sent - first, 64, is_last);
+        end_steps(carry, c->gradients, GRADIENTS, c->sent - first, 64, is_last);
         if (is_last) break;
-        if (left == 0) skip_steps(m, p, steps_after(m, item));
+        if (left == 0) skip_steps(c, p, steps_after(c, item));
     }
-    pin_floats(m->gradients, GRADIENTS);
-    send_gradients(m, p);
-    skip_steps(m, p, steps_after(m, item));
+    pin_floats(c->gradients, GRADIENTS);
+    send_gradients(c, p);
+    skip_steps(c, p, steps_after(c, item));
 }
 
-INLINE void run_math(const BackwardParams *p, Shared *shared, int warp) {
-    Math math, *m = &math;
-    m->shared = shared;
-    m->half = warp / 4;
-    m->warp = warp % 4;
-    m->sent = 0;
-    m->stages = ring_make(shared->control.q_slots, STAGES);
-    m->weighing = weighing_make(&p->call, 16 * warp);
-    for (m->items = 0;; m->items++) {
-        const Item *item = await_item(&shared->control, m->items);
+INLINE void consume(const BackwardParams *p, Shared *shared, int warp) {
+    Consumer consumer, *c = &consumer;
+    c->shared = shared;
+    c->half = warp / 4;
+    c->warp = warp % 4;
+    c->sent = 0;
+    c->stages = ring_make(shared->control.q_slots, STAGES);
+    c->scores = score_state_make(&p->call, 16 * warp);
+    for (c->items = 0;; c->items++) {
+        const Item *item = await_item(&shared->control, c->items);
         if (warp_uniform(item->steps) < 0) return;
-        run_item(m, p, item);
-        hand_over(item_release_barrier(&shared->control, m->items));
+        run_item(c, p, item);
+        hand_over(item_release_barrier(&shared->control, c->items));
     }
 }
 
@@ -220,12 +220,15 @@ INLINE void multiply_panel(float *dq, Shared *shared, const Chain *chain, const 
 INLINE void run_query_pass(const BackwardParams *p, Shared *shared, Chain *chain, u32 *taken, const Item *item) {
     Range ranges[2] = {uniform_range(item->active[0]), uniform_range(item->active[1])};
     NO_UNROLL for (int i = 0; i < max_int(ranges[0].end, ranges[1].end); i++, chain_advance(chain, p)) {
+        /* Wait for dS from the halves that see this step. */
         int active[2];
         UNROLL for (int half = 0; half < 2; half++) {
             active[half] = i >= ranges[half].begin && i < ranges[half].end;
             if (active[half]) await(full_of(ds_slot(shared, half, taken[half])), taken[half] / DS_STAGES);
         }
         fence_async_shared();
+
+        /* dQ = dS^T K, a panel at a time. Each goes to the writers, and dS is free before the last has gone. */
         float first[32], dq[LAST_PANEL / 2];
         if (DQ_PANELS == 2) {
             multiply_panel(first, shared, chain, taken, active, 0);
@@ -269,7 +272,7 @@ KERNEL(regard_hopper_backward, BACKWARD_THREADS(DIM_QK), 1, BackwardParams) {
     /* ptxas lays the last branch out first, where the launch has begun to fetch. */
     if (warp >= 8) {
         REGISTERS_GROW_TO(208);
-        run_math(&params, shared, warp - 8);
+        consume(&params, shared, warp - 8);
         return;
     }
     if (warp >= 4) {
@@ -280,9 +283,9 @@ KERNEL(regard_hopper_backward, BACKWARD_THREADS(DIM_QK), 1, BackwardParams) {
     REGISTERS_SHRINK_TO(32);
     if (!elect_one()) return;
     if (warp >= 2)
-        run_courier(&params, shared->boxes, &shared->chain, &shared->control, (u32)warp - 2);
+        run_dq_writer(&params, shared->boxes, &shared->chain, &shared->control, (u32)warp - 2);
     else if (warp == 1)
-        run_keeper(&params, &shared->matrices, &shared->control);
+        run_kv_mover(&params, &shared->matrices, &shared->control);
     else
         run_loader(&params, &shared->matrices, &shared->control);
 }

@@ -2,10 +2,10 @@
  *
  * The first key block that a query tile sees stores its part in fp32, the middle ones add theirs, and the last loads
  * the sum, adds its own and writes dQ. So nothing is zeroed and no pass converts. One counter for each tile keeps the
- * order, strictly so when deterministic. A block waits only for tickets drawn before its own.
+ * order, strictly so when deterministic. A CTA waits only for tickets drawn before its own.
  *
- * A step's dQ travels one panel at a time, through boxes in shared memory. Two couriers, one thread each, take turns
- * at the steps, since making a sum visible to other blocks takes longer than a step. */
+ * A step's dQ travels one panel at a time, through boxes in shared memory. Two writers, one thread each, take
+ * alternate steps, since making a sum visible to other CTAs takes longer than a step. */
 #ifndef HOPPER_DQ_CHAIN_H
 #define HOPPER_DQ_CHAIN_H
 
@@ -21,7 +21,7 @@ typedef struct ALIGNED(16) {
     u32 bytes;
 } Source;
 
-/* By courier and panel. */
+/* By writer and panel. */
 typedef struct {
     Slot slots[2][DQ_PANELS];
     u64 sum_arrived[2][DQ_PANELS];
@@ -37,7 +37,7 @@ INLINE void chain_init(ChainControl *chain) {
 
 INLINE int panel_width(int panel) { return min_int(DIM_QK - 64 * panel, 64); }
 
-/* `n` counts a block's steps over all of its items. */
+/* `n` counts a CTA's steps over all of its items. */
 INLINE u32 box_of(const Boxes boxes, u32 n, int panel) {
     return shared_address(boxes[n % BOX_SETS]) + panel * BOX_BYTES;
 }
@@ -75,45 +75,45 @@ INLINE void add_sum(float *dq, u32 box, const Source *source, int panel) {
 /* Where the warpgroup is. What it needs of an item is kept here, since shared loads are slow beside the products. */
 typedef struct {
     u32 items, steps; /* so far */
-    u32 sums_got;     /* for each courier a bit: the parity of the sums that it has brought */
+    u32 sums_got;     /* for each writer a bit: the parity of the sums that it has brought */
     Step step, stride;
-    int opens_from, closes_below;
+    int first_from, last_below;
 } Chain;
 
 /* Only a step's row matters here, so all passes are alike. */
 INLINE void chain_begin_pass(Chain *c, const Item *item) {
     c->step = uniform_step(item->first);
     c->stride = uniform_step(item->stride);
-    c->opens_from = warp_uniform(item->opens_from);
-    c->closes_below = warp_uniform(item->closes_below);
+    c->first_from = warp_uniform(item->first_from);
+    c->last_below = warp_uniform(item->last_below);
 }
 
 INLINE void chain_advance(Chain *c, const BackwardParams *p) {
-    if (c->step.row < c->closes_below && c->step.row < c->opens_from) c->sums_got ^= 1 << c->steps % 2;
+    if (c->step.row < c->last_below && c->step.row < c->first_from) c->sums_got ^= 1 << c->steps % 2;
     c->steps++;
     c->step = next_step(p, c->step, c->stride);
 }
 
 INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Chain *c, int panel,
                        float *dq) {
-    u32 box = box_of(boxes, c->steps, panel), courier = c->steps % 2;
+    u32 box = box_of(boxes, c->steps, panel), writer = c->steps % 2;
     await_box(chain, c->steps, panel);
-    if (c->step.row >= c->closes_below) {
+    if (c->step.row >= c->last_below) {
         u32 first = first_piece(box, panel);
         UNROLL for (int i = 0; i < panel_width(panel) / 8; i++) {
             shared_store_floats(piece_address(first, i), &dq[4 * i]);
         }
     } else {
-        if (c->step.row < c->opens_from) {
-            await(shared_address(&chain->sum_arrived[courier][panel]), c->sums_got >> courier);
-            add_sum(dq, box, &chain->sources[courier][panel], panel);
+        if (c->step.row < c->first_from) {
+            await(shared_address(&chain->sum_arrived[writer][panel]), c->sums_got >> writer);
+            add_sum(dq, box, &chain->sources[writer][panel], panel);
         }
         accumulator_store(box, (int)own_thread() / 32, dq, panel_width(panel), p->call.scale, p->call.scale);
     }
-    hand_over(full_of(&chain->slots[courier][panel]));
+    hand_over(full_of(&chain->slots[writer][panel]));
 }
 
-/* ---- The couriers ---- */
+/* ---- The writers ---- */
 
 /* A tile's sum, one panel after the other. The last tile of a sequence has only the pairs of rows that it needs. */
 typedef struct {
@@ -146,19 +146,22 @@ INLINE void fetch_sum(Boxes boxes, ChainControl *chain, Sum sum, u32 n) {
 INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, Step step, u32 n,
                     u32 counted) {
     u32 tile = step_tile(p, item, step);
-    u32 turn = (u32)item->key / ITEM_KEYS - (u32)max_int(step.row + item->band.first, 0) / ITEM_KEYS;
-    int closes = step.row < item->closes_below;
+    u32 turn = dq_turn((u32)item->key / ITEM_KEYS, ITEM_KEYS, item->band, step.row);
+    int is_last = step.row < item->last_below;
     Sum sum = sum_of(p, item, step);
-    for (u32 needed = closes || p->deterministic || turn == 0 ? turn : 1; counted < needed;)
+
+    /* Wait for the turn. Middle blocks need only the first one's store, unless the order is strict. */
+    for (u32 needed = is_last || p->deterministic || turn == 0 ? turn : 1; counted < needed;)
         counted = load_acquire(&p->turns[tile]);
     fence_async_global();
-    if (closes && turn > 0) fetch_sum(boxes, chain, sum, n);
+    if (is_last && turn > 0) fetch_sum(boxes, chain, sum, n);
 
+    /* The last block writes dQ, the first stores its part, and the others add theirs. */
     UNROLL for (int panel = 0; panel < DQ_PANELS; panel++) {
         u32 box = box_of(boxes, n, panel), bytes = panel_bytes(sum, panel);
         await(full_of(&chain->slots[n % 2][panel]), n / 2);
         fence_async_shared();
-        if (closes)
+        if (is_last)
             panel_store(box, panel, &p->dq, origin_at(item->dq, step), step.row, evict_first());
         else if (turn > 0)
             bulk_add_floats(panel_of(sum, panel), box, bytes);
@@ -170,7 +173,7 @@ INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, c
     }
 }
 
-/* Counts this block's part of a tile. The fence for that also acquires a look at another tile's counter. */
+/* Counts this key block's part of a tile. The fence for that also acquires a look at another tile's counter. */
 INLINE u32 count_and_look(const BackwardParams *p, u32 tile, u32 other) {
     u32 counted = *(const volatile u32 *)&p->turns[other];
     bulk_wait_written();
@@ -180,29 +183,29 @@ INLINE u32 count_and_look(const BackwardParams *p, u32 tile, u32 other) {
     return counted;
 }
 
-/* `before` counts the block's steps before this pass. */
+/* `before` counts the CTA's steps before this pass. */
 INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, int pass,
-                         u32 before, u32 courier) {
-    u32 own = before + (before + courier) % 2, end = before + (u32)item->steps, counted = 0;
+                         u32 before, u32 writer) {
+    u32 own = before + (before + writer) % 2, end = before + (u32)item->steps, counted = 0;
     Step step = pass_start(item->first, pass);
     if (own != before) step = next_step(p, step, item->stride);
     NO_UNROLL for (; (int)(end - own) > 0; own += 2) {
         deliver(p, boxes, chain, item, step, own, counted);
         u32 tile = step_tile(p, item, step);
-        int closes = step.row < item->closes_below;
+        int is_last = step.row < item->last_below;
         step = next_step(p, next_step(p, step, item->stride), item->stride);
-        counted = closes ? 0 : count_and_look(p, tile, end - own > 2 ? step_tile(p, item, step) : tile);
+        counted = is_last ? 0 : count_and_look(p, tile, end - own > 2 ? step_tile(p, item, step) : tile);
     }
 }
 
-INLINE void run_courier(const BackwardParams *p, Boxes boxes, ChainControl *chain, const ItemControl *control,
-                        u32 courier) {
+INLINE void run_dq_writer(const BackwardParams *p, Boxes boxes, ChainControl *chain, const ItemControl *control,
+                          u32 writer) {
     u32 steps = 0;
     for (u32 n = 0;; n++) {
         const Item *item = await_item(control, n);
         if (item->steps < 0) return;
         NO_UNROLL for (int pass = 0; pass < item->passes; pass++, steps += (u32)item->steps) {
-            deliver_pass(p, boxes, chain, item, pass, steps, courier);
+            deliver_pass(p, boxes, chain, item, pass, steps, writer);
         }
         mbarrier_arrive(item_release_barrier(control, n));
     }

@@ -1,6 +1,6 @@
-/* The producers of a kernel that walks the queries for a block of keys: a loader and a keeper, one thread each.
+/* The producers of a kernel that walks the queries for a block of keys: a loader and a K/V mover, one thread each.
  *
- * An item is ITEM_KEYS keys of one KV head. Persistent blocks draw items by ticket, key blocks ascending. An item's
+ * An item is ITEM_KEYS keys of one KV head. Persistent CTAs draw items by ticket, key blocks ascending. An item's
  * steps walk down the tiles of 64 queries that see it, for all query heads of the group, so dK and dV are complete when
  * they leave the registers. It makes either a pass down the tiles for each head, or one pass that takes each tile
  * through the heads: see key_order.h. With splits, a ticket takes every splits-th step of a pass. */
@@ -10,6 +10,7 @@
 #include "hopper/matrix.h"
 #include "hopper/splits.h"
 #include "io/ring.h"
+#include "work/walk.h"
 
 STATIC_ASSERT(DIM_QK % 16 == 0 && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
 STATIC_ASSERT(BACKWARD_IS_WIDE(DIM_QK) || DIM_V == DIM_QK, "narrow head dims share one width");
@@ -39,8 +40,8 @@ typedef struct ALIGNED(16) {
     int passes;
     Step first, stride; /* the first pass's first step, and what each step takes off the one before */
     Range active[2];    /* the steps of a pass that see the first 64 keys, and the others */
-    int opens_from;     /* this item is the first to add to the dQ of the tiles from this row up, */
-    int closes_below;   /* and the last to add to those below this row */
+    int first_from;     /* this item is the first to add to the dQ of the tiles from this row up, */
+    int last_below;     /* and the last to add to those below this row */
     u32 tile;           /* index of the stats of row 0 of the group's first head */
     u32 ticket;
     int sequence, key_start;
@@ -64,7 +65,7 @@ typedef struct {
     Slot held_slots[HELD_SETS][HELD]; /* "empty" means that a gradient is in it */
 } ItemControl;
 
-/* Besides the loader and the keeper, `readers` warps release an item. Eight release a stage. */
+/* Besides the loader and the K/V mover, `readers` warps release an item. Eight release a stage. */
 INLINE void items_init(ItemControl *control, u32 readers) {
     slots_init(control->item_slots, ITEMS, 1, readers + 2);
     slots_init(control->q_slots, STAGES, 1, 8);
@@ -77,7 +78,7 @@ INLINE void items_prefetch_maps(const BackwardParams *p) {
     UNROLL for (int i = 0; i < 7; i++) tma_prefetch_map(maps[i]);
 }
 
-/* A block's n-th item. */
+/* A CTA's n-th item. */
 INLINE const Item *await_item(const ItemControl *control, u32 n) {
     await(full_of(&control->item_slots[n % ITEMS]), n / ITEMS);
     return &control->items[n % ITEMS];
@@ -110,13 +111,6 @@ INLINE Origin origin_at(Origin origin, Step step) {
 
 /* ---- The loader draws items, and streams Q, dO and their stats ---- */
 
-/* The query tiles that see any of the keys [key, key + keys); none is {0, 0}. */
-INLINE Range tiles_seeing(Band band, int key, int keys) {
-    Range rows = band_rows(band, key, key + keys), none = {0, 0};
-    Range tiles = {rows.begin / 64, divide_up(max_int(rows.end, 0), 64)};
-    return key < band.keys && rows.begin < rows.end ? tiles : none;
-}
-
 /* In a pass over so many heads, step tile * heads + head belongs to the split that is its remainder. This counts a
  * split's steps below a tile. */
 INLINE int steps_below(const BackwardParams *p, int heads, int tile, u32 split) {
@@ -125,7 +119,7 @@ INLINE int steps_below(const BackwardParams *p, int heads, int tile, u32 split) 
 }
 
 INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int key, int heads, u32 split) {
-    Range tiles = tiles_seeing(band, key, ITEM_KEYS);
+    Range tiles = tiles_seeing(band, key, ITEM_KEYS, 64);
     int end = steps_below(p, heads, tiles.end, split), top = max_int(end - 1, 0) * (int)p->splits + (int)split;
     int top_tile = heads > 1 ? (int)((u32)top / (u32)heads) : top;
     int whole_tiles = (int)(heads > 1 ? p->splits / (u32)heads : p->splits);
@@ -136,15 +130,14 @@ INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int k
     item->stride.head = (int)p->splits - whole_tiles * heads;
     if (WIDE) return;
     UNROLL for (int half = 0; half < 2; half++) {
-        Range own = tiles_seeing(band, key + 64 * half, 64);
+        Range own = tiles_seeing(band, key + 64 * half, 64, 64);
         item->active[half].begin = own.end ? end - steps_below(p, heads, own.end, split) : 0;
         item->active[half].end = own.end ? end - steps_below(p, heads, own.begin, split) : 0;
     }
 
-    /* The first row that sees a later block, if one does, is in the first tile that this item leaves open. */
-    Range later = tiles_seeing(band, key + ITEM_KEYS, ITEM_KEYS);
-    item->opens_from = key == 0 ? 0 : key - band.first;
-    item->closes_below = later.end > 0 ? later.begin * 64 : band.rows;
+    Range later = tiles_seeing(band, key + ITEM_KEYS, ITEM_KEYS, 64);
+    item->first_from = dq_first_from(band, key);
+    item->last_below = dq_last_below(band, later, 64);
 }
 
 INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
@@ -170,12 +163,12 @@ INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
     item->v = origin_of(&call->v, work.sequence, work.kv, work.head);
     item->dk = origin_of(&call->dk, work.sequence, work.kv, work.head);
     item->dv = origin_of(&call->dv, work.sequence, work.kv, work.head);
-    Band band = band_make(call->window, work.q.length, work.kv.length);
+    Band band = band_of_work(call, &work);
     item->band = band;
     describe_steps(item, p, band, work.rank * ITEM_KEYS, found.by_head ? 1 : call->group, ticket - whole * p->splits);
 }
 
-/* Even the first item is drawn, so that an item's predecessors are always in blocks that have started. */
+/* Even the first item is drawn, so that an item's predecessors are always in CTAs that have started. */
 INLINE void draw_item(const BackwardParams *p, ItemControl *control, u32 n) {
     Item *item = &control->items[n % ITEMS];
     await(item_release_barrier(control, n), n / ITEMS - 1);
@@ -194,16 +187,17 @@ INLINE void load_stats(u32 to, const char *stats, int row, u32 barrier) {
         return;
     }
     UNROLL for (u32 i = 0; i < 2; i++) {
-        bulk_load(to + 256 * i, stats + (u64)(4 * (STATS_ROWS * i + (u32)row % STATS_ROWS)), 256, barrier,
-                  evict_normal());
+        bulk_load(to + STATS_DELTA_AT(64) * i, stats + (u64)(4 * (STATS_ROWS * i + (u32)row % STATS_ROWS)), 4 * 64,
+                  barrier, evict_normal());
     }
-    bulk_load(to + 512, stats + (u64)8 * STATS_ROWS, 16, barrier, evict_normal());
+    bulk_load(to + STATS_LARGE_AT(64), stats + STATS_LARGE_AT((u64)STATS_ROWS), sizeof(LargeRows), barrier,
+              evict_normal());
 }
 
 INLINE void load_step(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control, const Item *item,
                       Step step, Ring *ring) {
     u32 stage = ring->stage, full = ring_full(ring), d_o_full = WIDE ? full_of(&control->d_o_slots[stage]) : full;
-    u64 policy = !WIDE && step.row < item->closes_below ? evict_first() : evict_normal();
+    u64 policy = !WIDE && step.row < item->last_below ? evict_first() : evict_normal();
     if (WIDE) {
         await(empty_of(&control->d_o_slots[stage]), ring->parity ^ 1);
         mbarrier_arrive_expect(d_o_full, DO_BYTES);
@@ -244,7 +238,7 @@ INLINE void run_loader(const BackwardParams *p, ItemMatrices *matrices, ItemCont
     }
 }
 
-/* ---- The keeper brings K and V in, and takes dK and dV out, in the order in which they are usually done ---- */
+/* ---- The K/V mover brings K and V in, and takes dK and dV out, in the order in which they are usually done ---- */
 
 /* A narrow kernel holds V and K of the second 64 keys, then those of the first. A wide one swaps its gradients. */
 INLINE int held_index(int half, int is_keys) { return WIDE ? !is_keys : 2 * (1 - half) + is_keys; }
@@ -272,7 +266,7 @@ INLINE void store_held(const BackwardParams *p, ItemMatrices *matrices, ItemCont
     bulk_wait_read();
 }
 
-INLINE void run_keeper(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control) {
+INLINE void run_kv_mover(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control) {
     for (u32 n = 0;; n++) {
         int has_work = await_item(control, n)->steps >= 0;
         UNROLL for (int i = 0; i < HELD; i++) {
@@ -287,7 +281,7 @@ INLINE void run_keeper(const BackwardParams *p, ItemMatrices *matrices, ItemCont
     }
 }
 
-/* ---- For the math warpgroups ---- */
+/* ---- For the consumers ---- */
 
 INLINE Step uniform_step(Step step) {
     Step uniform = {warp_uniform(step.row), warp_uniform(step.head)};
@@ -299,7 +293,8 @@ INLINE Range uniform_range(Range range) {
     return uniform;
 }
 
-/* Hands a warp's rows of dK or dV to the keeper, in the i-th held matrix of the n-th item, or leaves their record. */
+/* Hands a warp's rows of dK or dV to the K/V mover, in the i-th held matrix of the n-th item, or leaves their record.
+ */
 INLINE void send_gradient(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control, u32 n, int i,
                           int is_keys, int warp, const float *values, float factor) {
     int dim = is_keys ? DIM_QK : DIM_V;

@@ -4,7 +4,7 @@
  * through shared memory to the second, which computes dP, dS and dK. query_gradients.cu does dQ. */
 #include "hopper/key_math.h"
 
-#define ROOMY (DIM_QK <= 192) /* there are registers for K and V */
+#define KV_IN_REGISTERS (DIM_QK <= 192) /* there are registers for K and V */
 
 enum { WEIGHT_STAGES = 2 };
 
@@ -23,17 +23,17 @@ typedef struct {
     u32 held[DIM_QK / 4];  /* K or V */
     u32 held_matrix;
     Ring q, d_o, weights;
-    Weighing weighing;
+    ScoreState scores;
     Range unmasked;
     Shared *shared;
-} Math;
+} Consumer;
 
-INLINE u32 queries_of(const Math *m) { return shared_address(m->shared->matrices.q[m->q.stage]); }
-INLINE u32 d_o_of(const Math *m) { return shared_address(m->shared->matrices.d_o[m->d_o.stage]); }
-INLINE u32 stats_of(const Math *m) { return shared_address(m->shared->control.stats[m->q.stage]); }
+INLINE u32 queries_of(const Consumer *c) { return shared_address(c->shared->matrices.q[c->q.stage]); }
+INLINE u32 d_o_of(const Consumer *c) { return shared_address(c->shared->matrices.d_o[c->d_o.stage]); }
+INLINE u32 stats_of(const Consumer *c) { return shared_address(c->shared->control.stats[c->q.stage]); }
 
-INLINE u32 weights_address(const Math *m, int chunk) {
-    return shared_address(m->shared->weights[m->weights.stage]) + 2048 * chunk + thread_index() % 128 * 16;
+INLINE u32 weights_address(const Consumer *c, int slice) {
+    return shared_address(c->shared->weights[c->weights.stage]) + 2048 * slice + thread_index() % 128 * 16;
 }
 
 INLINE void release_after_reading(Ring *ring) {
@@ -41,103 +41,114 @@ INLINE void release_after_reading(Ring *ring) {
     ring_advance(ring);
 }
 
-INLINE void value_step(Math *m) {
+/* The first warpgroup's hot loop. */
+INLINE void value_step(Consumer *c) {
     float s[32], lse[16];
     u32 p[16], weights[16];
-    ring_wait_full(&m->q);
-    u32 large = stats_are_large(stats_of(m));
-    load_columns(lse, stats_of(m));
+
+    /* S = K Q^T, and from it P */
+    ring_wait_full(&c->q);
+    u32 large = stats_are_large(stats_of(c));
+    load_columns(lse, stats_of(c), 0, 64);
     wgmma_fence();
-    start_scores(s, DIM_QK, m->held_matrix, ROOMY ? m->held : 0, queries_of(m));
+    start_scores(s, DIM_QK, c->held_matrix, KV_IN_REGISTERS ? c->held : 0, queries_of(c));
     WGMMA_WAIT(0);
     pin_floats(s, 32);
-    weigh(p, s, lse, &m->weighing, m->unmasked, stats_of(m), warp_any((int)large));
-    release_after_reading(&m->q);
+    weigh(p, s, lse, &c->scores, c->unmasked, stats_of(c), warp_any((int)large));
+    release_after_reading(&c->q);
 
+    /* The weights go to the second warpgroup */
     pack_weights(weights, p, s);
-    ring_wait_empty(&m->weights);
+    ring_wait_empty(&c->weights);
     UNROLL for (int i = 0; i < 4; i++) {
         float four[4];
         UNROLL for (int j = 0; j < 4; j++) four[j] = float_of_bits(weights[4 * i + j]);
-        shared_store_floats(weights_address(m, i), four);
+        shared_store_floats(weights_address(c, i), four);
     }
-    hand_over(ring_full(&m->weights));
-    ring_advance(&m->weights);
+    hand_over(ring_full(&c->weights));
+    ring_advance(&c->weights);
 
-    ring_wait_full(&m->d_o);
-    start_key_gradient(m->sum, 0, p, d_o_of(m));
+    /* dV += P dO */
+    ring_wait_full(&c->d_o);
+    start_key_gradient(c->sum, 0, p, d_o_of(c));
     WGMMA_WAIT(0);
     pin_words(p, 16);
-    ring_release(&m->d_o);
+    ring_release(&c->d_o);
 }
 
-INLINE void key_step(Math *m) {
+/* The second warpgroup's. */
+INLINE void key_step(Consumer *c) {
     float dp[32], deltas[16], weights[32];
     u32 ds[16];
-    ring_wait_full(&m->d_o);
+
+    /* dP = V dO^T */
+    ring_wait_full(&c->d_o);
     wgmma_fence();
-    start_scores(dp, DIM_V, m->held_matrix, ROOMY ? m->held : 0, d_o_of(m));
-    ring_wait_full(&m->q);
-    load_columns(deltas, stats_of(m) + 256);
+    start_scores(dp, DIM_V, c->held_matrix, KV_IN_REGISTERS ? c->held : 0, d_o_of(c));
+    ring_wait_full(&c->q);
+    load_columns(deltas, stats_of(c) + STATS_DELTA_AT(64), 0, 64);
     WGMMA_WAIT(0);
     pin_floats(dp, 32);
-    ring_release(&m->d_o);
+    ring_release(&c->d_o);
 
-    ring_wait_full(&m->weights);
+    /* dS = P (dP - delta) */
+    ring_wait_full(&c->weights);
     UNROLL for (int i = 0; i < 4; i++) {
         float four[4];
-        shared_load_floats(four, weights_address(m, i));
+        shared_load_floats(four, weights_address(c, i));
         u32 packed[4] = {bits_of_float(four[0]), bits_of_float(four[1]), bits_of_float(four[2]),
                          bits_of_float(four[3])};
-        unpack_chunk(weights, packed, i);
-        differentiate_chunk(ds, weights, dp, deltas, m->weighing.call, i);
+        unpack_slice(weights, packed, i);
+        differentiate_slice(ds, weights, dp, deltas, c->scores.call, i);
     }
-    start_key_gradient(m->sum, 1, ds, queries_of(m));
-    release_after_reading(&m->weights);
+
+    /* dK += dS Q */
+    start_key_gradient(c->sum, 1, ds, queries_of(c));
+    release_after_reading(&c->weights);
     WGMMA_WAIT(0);
     pin_words(ds, 16);
-    ring_release(&m->q);
+    ring_release(&c->q);
 }
 
 /* `is_keys` is a constant: this warpgroup holds V and makes dK, or else holds K and makes dV. */
-INLINE void run_math(const BackwardParams *p, Shared *shared, Carried *carry, int is_keys, int warp) {
-    Math math, *m = &math;
+INLINE void consume(const BackwardParams *p, Shared *shared, Carried *carry, int is_keys, int warp) {
+    Consumer consumer, *c = &consumer;
     ItemControl *control = &shared->control;
     int index = held_index(0, !is_keys), dim = is_keys ? DIM_QK : DIM_V;
-    m->shared = shared;
-    m->held_matrix = shared_address(shared->matrices.held[0][index]);
-    m->q = ring_make(control->q_slots, STAGES);
-    m->d_o = ring_make(control->d_o_slots, STAGES);
-    m->weights = ring_make(shared->weight_slots, WEIGHT_STAGES);
-    m->weighing = weighing_make(&p->call, 16 * warp);
+    c->shared = shared;
+    c->held_matrix = shared_address(shared->matrices.held[0][index]);
+    c->q = ring_make(control->q_slots, STAGES);
+    c->d_o = ring_make(control->d_o_slots, STAGES);
+    c->weights = ring_make(shared->weight_slots, WEIGHT_STAGES);
+    c->scores = score_state_make(&p->call, 16 * warp);
 
     for (u32 n = 0;; n++) {
         const Item *item = await_item(control, n);
         if (warp_uniform(item->steps) < 0) return;
-        m->unmasked = unmasked_rows(item->band, item->key);
-        accumulator_clear(m->sum, dim);
+        c->unmasked = uniform_unmasked_rows(item->band, item->key);
+        floats_clear(c->sum, dim / 2);
         await(full_of(&control->held_slots[0][index]), n);
-        if (ROOMY) fragments_load(m->held, is_keys ? DIM_V : DIM_QK, m->held_matrix, warp);
+        if (KV_IN_REGISTERS) fragments_load(c->held, is_keys ? DIM_V : DIM_QK, c->held_matrix, warp);
 
         u32 done = 0;
         NO_UNROLL for (int pass = 0, left = 0, is_last = 0; !is_last;) {
             if (left == 0) {
-                begin_pass(&m->weighing, item, pass++);
+                begin_pass(&c->scores, item, pass++);
                 left = warp_uniform(item->steps);
             }
             int steps = steps_in_run(done, left, 64);
             done += (u32)steps;
-            NO_UNROLL for (left -= steps; steps > 0; steps--, advance(&m->weighing, p)) {
+            NO_UNROLL for (left -= steps; steps > 0; steps--, advance(&c->scores, p)) {
                 if (is_keys)
-                    key_step(m);
+                    key_step(c);
                 else
-                    value_step(m);
+                    value_step(c);
             }
             is_last = left == 0 && pass == warp_uniform(item->passes);
-            end_steps(carry, m->sum, dim / 2, done, 64, is_last);
+            end_steps(carry, c->sum, dim / 2, done, 64, is_last);
         }
-        pin_floats(m->sum, dim / 2);
-        send_gradient(p, &shared->matrices, control, n, index, is_keys, warp, m->sum,
+        pin_floats(c->sum, dim / 2);
+        send_gradient(p, &shared->matrices, control, n, index, is_keys, warp, c->sum,
                       is_keys ? p->call.scale : keep_scale(&p->call));
         mbarrier_arrive_warp(item_release_barrier(control, n));
     }
@@ -160,13 +171,13 @@ KERNEL(regard_hopper_key_gradients, BACKWARD_THREADS(DIM_QK), 1, BackwardParams)
         REGISTERS_SHRINK_TO(40);
         if (!elect_one()) return;
         if (warp == 0) run_loader(&params, &shared->matrices, &shared->control);
-        if (warp == 1) run_keeper(&params, &shared->matrices, &shared->control);
+        if (warp == 1) run_kv_mover(&params, &shared->matrices, &shared->control);
     } else {
         REGISTERS_GROW_TO(232);
         Carried carry[CARRY_PIECES(DIM_QK / 2, CARRY_STAGED)];
         if (warp < 8)
-            run_math(&params, shared, carry, 0, warp - 4);
+            consume(&params, shared, carry, 0, warp - 4);
         else
-            run_math(&params, shared, carry, 1, warp - 8);
+            consume(&params, shared, carry, 1, warp - 8);
     }
 }

@@ -1,10 +1,10 @@
 /* A warpgroup's arithmetic on 64 keys by 64 queries. S and dP are transposed, so that P and dS feed wgmma from
- * registers. A chunk is 16 queries: eight scores of each thread. */
+ * registers. A slice is 16 queries: eight scores of each thread. */
 #ifndef HOPPER_KEY_MATH_H
 #define HOPPER_KEY_MATH_H
 
 #include "hopper/items.h"
-#include "score/hook.h"
+#include "score/gradient.h"
 #include "sum/runs.h"
 
 /* ---- Products ---- */
@@ -45,40 +45,33 @@ typedef struct {
     int key; /* the warp's first, within the item */
     float exponent_scale;
     Dropout dropout;
-} Weighing;
+} ScoreState;
 
 /* `key` is the warp's first. The scale is pinned, or each step would begin by waiting for it from constant memory. */
-INLINE Weighing weighing_make(const Call *call, int key) {
-    Weighing w = {call, 0, {0, 0}, {0, 0}, key, logit_scale(call) * LOG2_E, call_dropout(call)};
-    if (!SCORES) pin_floats(&w.exponent_scale, 1);
-    return w;
+INLINE ScoreState score_state_make(const Call *call, int key) {
+    ScoreState state = {call, 0, {0, 0}, {0, 0}, key, logit_scale(call) * LOG2_E, call_dropout(call)};
+    if (!SCORES) pin_floats(&state.exponent_scale, 1);
+    return state;
 }
 
-INLINE void begin_pass(Weighing *w, const Item *item, int pass) {
-    w->item = item;
-    w->step = pass_start(uniform_step(item->first), pass);
-    w->stride = uniform_step(item->stride);
+INLINE void begin_pass(ScoreState *state, const Item *item, int pass) {
+    state->item = item;
+    state->step = pass_start(uniform_step(item->first), pass);
+    state->stride = uniform_step(item->stride);
 }
 
-INLINE void advance(Weighing *w, const BackwardParams *p) { w->step = next_step(p, w->step, w->stride); }
+INLINE void advance(ScoreState *state, const BackwardParams *p) {
+    state->step = next_step(p, state->step, state->stride);
+}
 
 /* The tiles that need no mask for the 64 keys from `key` on are those that start in this range. */
-INLINE Range unmasked_rows(Band band, int key) {
-    Range rows = {warp_uniform(key + 64 > band.keys ? RAGGED_SIZE : key + 64 - band.end),
-                  warp_uniform(key - band.first - 62)};
+INLINE Range uniform_unmasked_rows(Band band, int key) {
+    Range rows = {warp_uniform(key + 64 > band.keys ? WALK_NEVER : first_unmasked_row(band, key + 64)),
+                  warp_uniform(end_of_unmasked_rows(band, key, 64))};
     return rows;
 }
 
-INLINE u32 stats_are_large(u32 stats) { return shared_load_word(stats + 512); }
-
-/* A chunk's scores lie in four columns. */
-INLINE void load_chunk_columns(float *four, u32 stats, int chunk) {
-    shared_load_floats(four, stats + 64 * chunk + thread_index() % 4 * 16);
-}
-
-INLINE void load_columns(float *columns, u32 stats) {
-    UNROLL for (int i = 0; i < 4; i++) load_chunk_columns(&columns[4 * i], stats, i);
-}
+INLINE u32 stats_are_large(u32 stats) { return shared_load_word(stats + STATS_LARGE_AT(64)); }
 
 /* For a step that needs a mask or has large stats. */
 typedef struct {
@@ -86,36 +79,38 @@ typedef struct {
     u32 stats;
     int large;
     float exponent_scale;
-} Care;
+} MaskedStep;
 
-/* Where the stats are large, a chunk's logits lose their rows' references, and the rows' excess takes the place of lse.
- */
-INLINE void take_references(float *logits, float *lse, const Weighing *w, u32 stats, int chunk) {
-    const LargeRows *large =
-        large_rows_of((const char *)shared_memory() + (stats - shared_address(shared_memory())), 64);
-    int row = w->step.row % STATS_ROWS + 16 * chunk + 2 * (int)(thread_index_anew() % 4);
-    UNROLL for (int i = 0; i < 8; i++) {
-        logits[i] = multiply_rounded(logits[i], logit_scale(w->call)) - lse[column_of(i)];
-    }
-    UNROLL for (int j = 0; j < 4; j++) lse[j] = excess_of(large, row + j / 2 * 8 + j % 2);
+/* Where the stats are large, a slice's logits lose their references, and each query's excess replaces its lse. */
+INLINE void take_large_stats(float *logits, float *lse, const ScoreState *state, u32 stats, int slice) {
+    const LargeRows *large = shared_large_rows(stats, 64);
+    int own = state->step.row % STATS_ROWS + 16 * slice + 2 * (int)(thread_index_anew() % 4);
+    take_references(logits, 8, 16, logit_scale(state->call), lse);
+    load_excess(lse, 16, large, own);
 }
 
-/* Packs a chunk of P for dV, and leaves in `s` the weight of dP - delta in dS, negated if dropped. `care` may be NULL.
- */
-INLINE void weigh_chunk(u32 *packed, float *s, float *lse, const Weighing *w, const Care *care, int chunk) {
-    const Item *item = w->item;
-    ScoreHead head = score_head(w->call, item->sequence, item->q.head + w->step.head, item->band.rows, item->band.keys);
-    ScorePlace at = {w->step.row + 16 * chunk, item->key + w->key, 16, 1, (int)thread_index() % 32};
+INLINE ScorePlace slice_place(const ScoreState *state, int slice) {
+    return place_of(QUAD_COLUMNS, state->step.row + 16 * slice, state->item->key + state->key, 16,
+                    (int)thread_index() % 32);
+}
+
+/* Packs a slice of P for dV, and leaves in `s` what sent_gradient needs. `masked` may be NULL. */
+INLINE void weigh_slice(u32 *packed, float *s, float *lse, const ScoreState *state, const MaskedStep *masked,
+                        int slice) {
+    const Item *item = state->item;
+    ScoreHead head =
+        score_head(state->call, item->sequence, item->q.head + state->step.head, item->band.rows, item->band.keys);
+    ScorePlace at = slice_place(state, slice);
     float p[8];
-    s += 8 * chunk;
-    packed += 4 * chunk;
-    make_logits(p, s, w->call, &head, at);
-    u64 kept = kept_scores(w->call, w->dropout, &head, at);
-    if (MAKES_LOGITS && care && care->large) take_references(p, lse, w, care->stats, chunk);
+    s += 8 * slice;
+    packed += 4 * slice;
+    make_logits(p, s, state->call, &head, at);
+    u64 kept = kept_scores(state->call, state->dropout, &head, at);
+    if (MAKES_LOGITS && masked && masked->large) take_large_stats(p, lse, state, masked->stats, slice);
     UNROLL for (int i = 0; i < 8; i++) {
-        p[i] = fast_exp2(multiply_add(p[i], care ? care->exponent_scale : w->exponent_scale, -lse[column_of(i)]));
-        if (care) p[i] = care->visible[i / 2 % 2] & (1u << (4 * chunk + column_of(i))) ? p[i] : 0;
-        s[i] = kept >> i & 1 ? p[i] * cap_slope(w->call, s[i]) : -p[i] * cap_slope(w->call, s[i]);
+        p[i] = weight_of(p[i], masked ? masked->exponent_scale : state->exponent_scale, lse[column_of(i)]);
+        if (masked) p[i] = masked->visible[i / 2 % 2] & (1u << (4 * slice + column_of(i))) ? p[i] : 0;
+        s[i] = kept >> i & 1 ? p[i] * logit_slope(state->call, s[i]) : -p[i] * logit_slope(state->call, s[i]);
     }
     UNROLL for (int i = 0; i < 4; i++) packed[i] = pack_pair(p[2 * i], p[2 * i + 1]);
     drop_pairs(packed, 0, 16, kept);
@@ -124,41 +119,41 @@ INLINE void weigh_chunk(u32 *packed, float *s, float *lse, const Weighing *w, co
 /* The weights in 16 bits, for where there is no room to keep them in fp32 until dP is ready. */
 INLINE void pack_weights(u32 *packed, const u32 *probabilities, const float *s) {
     UNROLL for (int i = 0; i < 16; i++) {
-        packed[i] = SCORES & (SCORE_SOFTCAP | SCORE_DROPOUT) ? pack_pair(s[2 * i], s[2 * i + 1]) : probabilities[i];
+        packed[i] = SENDS_MORE_THAN_P ? pack_pair(s[2 * i], s[2 * i + 1]) : probabilities[i];
     }
 }
 
-INLINE void unpack_chunk(float *s, const u32 *four, int chunk) {
+INLINE void unpack_slice(float *s, const u32 *four, int slice) {
     UNROLL for (int i = 0; i < 4; i++) {
-        s[8 * chunk + 2 * i] = pair_low(four[i]);
-        s[8 * chunk + 2 * i + 1] = pair_high(four[i]);
+        s[8 * slice + 2 * i] = pair_low(four[i]);
+        s[8 * slice + 2 * i + 1] = pair_high(four[i]);
     }
 }
 
-/* Packs a chunk of dS, from what weigh_chunk left. */
-INLINE void differentiate_chunk(u32 *packed, const float *weights, const float *dp, const float *deltas,
-                                const Call *call, int chunk) {
+/* Packs a slice of dS, from what weigh_slice left. */
+INLINE void differentiate_slice(u32 *packed, const float *weights, const float *dp, const float *deltas,
+                                const Call *call, int slice) {
     float ds[8];
     UNROLL for (int i = 0; i < 8; i++) {
-        ds[i] = sent_gradient(call, weights[8 * chunk + i], dp[8 * chunk + i], deltas[4 * chunk + column_of(i)]);
+        ds[i] = sent_gradient(call, weights[8 * slice + i], dp[8 * slice + i], deltas[4 * slice + column_of(i)]);
     }
-    UNROLL for (int i = 0; i < 4; i++) packed[4 * chunk + i] = pack_pair(ds[2 * i], ds[2 * i + 1]);
+    UNROLL for (int i = 0; i < 4; i++) packed[4 * slice + i] = pack_pair(ds[2 * i], ds[2 * i + 1]);
 }
 
-/* weigh_chunk for all four, whose lse is loaded. */
-INLINE void weigh(u32 *packed, float *s, float *lse, const Weighing *w, Range unmasked, u32 stats, int large) {
-    if (large || w->step.row < unmasked.begin || w->step.row >= unmasked.end) {
-        Care care = {{0, 0}, stats, large, large ? LOG2_E : w->exponent_scale};
-        if (!MAKES_LOGITS && !USUALLY(!large)) { /* all at once, so that no branch splits the chunks */
-            UNROLL for (int i = 0; i < 4; i++) take_references(&s[8 * i], &lse[4 * i], w, stats, i);
+/* weigh_slice for all four slices, whose lse is loaded. */
+INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Range unmasked, u32 stats, int large) {
+    if (large || state->step.row < unmasked.begin || state->step.row >= unmasked.end) {
+        MaskedStep masked = {{0, 0}, stats, large, large ? LOG2_E : state->exponent_scale};
+        if (!MAKES_LOGITS && !USUALLY(!large)) { /* all at once, so that no branch splits the slices */
+            UNROLL for (int i = 0; i < 4; i++) take_large_stats(&s[8 * i], &lse[4 * i], state, stats, i);
         }
         UNROLL for (int r = 0; r < 2; r++) {
-            care.visible[r] =
-                visible_queries(w->item->band, w->item->key + w->key, w->step.row, r, (int)thread_index() % 32);
+            masked.visible[r] = visible_queries(state->item->band, state->item->key + state->key, state->step.row, r,
+                                                (int)thread_index() % 32);
         }
-        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, &care, i);
+        UNROLL for (int i = 0; i < 4; i++) weigh_slice(packed, s, &lse[4 * i], state, &masked, i);
     } else {
-        UNROLL for (int i = 0; i < 4; i++) weigh_chunk(packed, s, &lse[4 * i], w, 0, i);
+        UNROLL for (int i = 0; i < 4; i++) weigh_slice(packed, s, &lse[4 * i], state, 0, i);
     }
 }
 

@@ -69,8 +69,6 @@ INLINE void row_store(char *row, int columns, const float *values, int dim, int 
     }
 }
 
-INLINE void accumulator_clear(float *values, int dim) { UNROLL for (int i = 0; i < dim / 2; i++) values[i] = 0; }
-
 /* ---- wgmma operands ---- */
 
 #define K_MAJOR 0  /* the summed index runs along a row */

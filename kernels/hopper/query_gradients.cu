@@ -1,19 +1,12 @@
-/* dQ for sm_90 above head dim 128, where sending its splits through memory would cost more than computing S and dP
- * again. tiles.h feeds it, and each of two warpgroups owns 64 rows of a tile.
+/* dQ for sm_90 above head dim 128, where sending its parts through memory would cost more than computing S and dP
+ * again. Each of two consumer warpgroups owns 64 rows of a query tile, and walks its keys.
  *
- * Its blocks start as those of key_gradients.cu end. It needs nothing of theirs, only the stats from before them. */
+ * Its CTAs start as those of key_gradients.cu end. It needs nothing of theirs, only the stats from before them. */
+#include "hopper/kv_source.h"
 #include "hopper/splits.h"
-#include "io/ragged.h"
-#include "sum/runs.h"
-
-typedef struct {
-    Origin d_o;
-    char *dq_row;   /* the sequence's row 0 */
-    u32 stats_tile; /* of that row */
-    float slope;
-} TileExtras;
-
 #include "hopper/tiles.h"
+#include "score/gradient.h"
+#include "sum/runs.h"
 
 STATIC_ASSERT(DIM_QK % 16 == 0 && BACKWARD_IS_WIDE(DIM_QK) && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= 256,
               "unsupported head dim");
@@ -38,36 +31,55 @@ typedef struct {
 
 STATIC_ASSERT(sizeof(Shared) <= QUERY_GRADIENTS_SHARED(DIM_QK, DIM_V, BLOCK_N), "the spec's size is too small");
 
-/* ---- Producers ---- */
+/* ---- Producers, one thread each ---- */
 
-INLINE void describe_extras(Tile *tile, const TileWork *w, const Work *work) {
-    const Call *call = &w->call;
-    tile->extras.d_o = origin_of(&call->d_o, work->sequence, work->q, work->head);
-    tile->extras.dq_row = view_row(&call->dq, work->sequence, work->q.start, work->head);
-    tile->extras.stats_tile = work->first_query_tile * (u32)call->heads_q + (u32)work->head;
-    tile->extras.slope = score_head(call, work->sequence, work->head, 0, 0).slope;
+/* A warpgroup's slot serves only the tiles of which it sees a block. */
+INLINE void load_queries(const QueryGradientsParams *p, TileQueue *queue, const Slot *slots) {
+    const Shared *shared = (const Shared *)shared_memory();
+    u32 loads[CONSUMERS] = {0};
+    for (u32 n = 0;; n++) {
+        const Tile *tile = await_tile(queue, n);
+        if (tile->blocks == 0) return;
+        UNROLL for (int group = 0; group < CONSUMERS; group++) {
+            if (tile->seen[group] == 0) continue;
+            await(empty_of(&slots[group]), loads[group] - 1);
+            int row = token_at(tile, 64 * group, 0);
+            loads[group]++;
+            u32 full = full_of(&slots[group]);
+            mbarrier_arrive_expect(full, MATRIX_BYTES(64, DIM_QK) + MATRIX_BYTES(64, DIM_V));
+            matrix_load(shared_address(shared->d_o[group]), 64, DIM_V, &p->d_o, tile->extras.d_o, row, full,
+                        evict_normal());
+            matrix_load(shared_address(shared->q[group]), 64, DIM_QK, &p->q, tile->q, row, full, evict_normal());
+        }
+        mbarrier_arrive(tile_release_barrier(queue, n));
+    }
 }
 
-INLINE void load_queries(const void *params, const Tile *tile, int row, int group, u32 stage, u32 barrier) {
-    const QueryGradientsParams *p = (const QueryGradientsParams *)params;
-    const Shared *shared = (const Shared *)shared_memory();
-    (void)stage;
-    mbarrier_arrive_expect(barrier, MATRIX_BYTES(64, DIM_QK) + MATRIX_BYTES(64, DIM_V));
-    matrix_load(shared_address(shared->d_o[group]), 64, DIM_V, &p->d_o, tile->extras.d_o, row, barrier, evict_normal());
-    matrix_load(shared_address(shared->q[group]), 64, DIM_QK, &p->q, tile->q, row, barrier, evict_normal());
+INLINE void load_blocks(TileQueue *queue, KvSource source, int of_keys) {
+    for (u32 n = 0;; n++) {
+        const Tile *tile = await_tile(queue, n);
+        int blocks = tile->blocks, asks_at = min_int(blocks, DRAW_AHEAD);
+        if (blocks == 0) return;
+        Origin origin = of_keys ? tile->k : tile->v;
+        NO_UNROLL for (int key = tile->key; blocks > 0; blocks--, key = next_key(tile, key)) {
+            if (of_keys && blocks == asks_at) ask_for_tile(queue);
+            kv_feed(&source, origin, key);
+        }
+        mbarrier_arrive(tile_release_barrier(queue, n));
+    }
 }
 
 INLINE void produce(const QueryGradientsParams *p, Shared *shared, int warp) {
-    Feed keys = {ring_make(shared->k_slots, K_STAGES), shared_address(shared->k), BLOCK_N, BLOCK_N, DIM_QK, &p->k};
-    Feed values = {ring_make(shared->v_slots, V_STAGES), shared_address(shared->v), BLOCK_N, BLOCK_N, DIM_V, &p->v};
+    KvSource k = {ring_make(shared->k_slots, K_STAGES), shared_address(shared->k), BLOCK_N, BLOCK_N, DIM_QK, &p->k};
+    KvSource v = {ring_make(shared->v_slots, V_STAGES), shared_address(shared->v), BLOCK_N, BLOCK_N, DIM_V, &p->v};
     if (warp == 0)
-        draw_tiles(&p->work, &shared->queue);
+        run_scheduler(&p->work, &shared->queue);
     else if (warp == 1)
-        feed_queries(&shared->queue, shared->q_slots, p);
+        load_queries(p, &shared->queue, shared->q_slots);
     else if (warp == 2)
-        feed_blocks(&shared->queue, keys, 1);
+        load_blocks(&shared->queue, k, 1);
     else
-        feed_blocks(&shared->queue, values, 0);
+        load_blocks(&shared->queue, v, 0);
 }
 
 /* ---- Consumers ---- */
@@ -116,27 +128,29 @@ INLINE void start_scores(float *out, int dim, const char *left, const char *righ
 /* Turns dP into dS, 16 keys at a time. */
 INLINE void differentiate(const Consumer *c, const Call *call, float *s, float *dp) {
     const Tile *tile = c->tile;
-    ScoreHead head = {tile->sequence, tile->q.head, tile->band.rows, tile->band.keys, tile->extras.slope};
+    ScoreHead head = head_of_tile(tile, tile->extras.head_value, 1);
     UNROLL for (int first = 0; first < BLOCK_N / 2; first += 8) {
-        ScorePlace at = {c->row, c->key + 2 * first, 16, 0, c->lane};
+        ScorePlace at = place_of(QUAD_ROWS, c->row, c->key + 2 * first, 16, c->lane);
         float logits[8];
         make_logits(logits, &s[first], call, &head, at);
         u64 kept = kept_scores(call, c->dropout, &head, at);
         UNROLL for (int i = 0; i < 8; i++) {
             float weight = fast_exp2((multiply_rounded(logits[i], c->inner) - c->lse[i / 2 % 2]) * c->outer);
             dp[first + i] = score_gradient(call, weight, dp[first + i], c->delta[i / 2 % 2], kept, i) *
-                            cap_slope(call, s[first + i]);
+                            logit_slope(call, s[first + i]);
         }
     }
     if (c->key < c->unmasked.begin || c->key >= c->unmasked.end)
-        mask_keys(dp, BLOCK_N, tile->band, c->row, c->key, c->lane, 0);
+        mask_scores(dp, tile->band, place_of(QUAD_ROWS, c->row, c->key, BLOCK_N, c->lane), 0);
 }
 
-/* dP goes first, since V may have only one stage. */
+/* The hot loop. */
 INLINE void run_block(Consumer *c, const QueryGradientsParams *p, int is_last) {
     Shared *shared = c->shared;
     float s[BLOCK_N / 2], dp[BLOCK_N / 2];
     u32 ds[BLOCK_N / 4];
+
+    /* dP = dO V^T and S = Q K^T. dP goes first, since V may have only one stage. */
     ring_wait_full(&c->v_ring);
     start_scores(dp, DIM_V, shared->d_o[c->group], shared->v[c->v_ring.stage]);
     ring_wait_full(&c->k_ring);
@@ -148,8 +162,11 @@ INLINE void run_block(Consumer *c, const QueryGradientsParams *p, int is_last) {
     pin_floats(s, BLOCK_N / 2);
     if (is_last) ring_release(&c->q_ring);
 
+    /* dS = P (dP - delta) */
     differentiate(c, &p->work.call, s, dp);
     UNROLL for (int i = 0; i < BLOCK_N / 4; i++) ds[i] = pack_pair(dp[2 * i], dp[2 * i + 1]);
+
+    /* dQ += dS K */
     u32 k = operand_of(shared_address(shared->k[c->k_ring.stage]), BLOCK_N);
     pin_words(ds, BLOCK_N / 4);
     wgmma_fence();
@@ -213,8 +230,8 @@ INLINE void consume(const QueryGradientsParams *p, Shared *shared, int warp) {
         int blocks = warp_uniform(tile->seen[c->group]), hidden = warp_uniform(tile->blocks) - blocks;
         if (blocks + hidden == 0) return;
         c->row = tile->row + 16 * warp;
-        c->unmasked = unmasked_keys(tile->band, c->row, 0);
-        accumulator_clear(c->dq, DIM_QK);
+        c->unmasked = unmasked_keys(tile->band, c->row, 15, BLOCK_N);
+        floats_clear(c->dq, DIM_QK / 2);
         if (blocks > 0) run_blocks(c, p, blocks);
         NO_UNROLL for (; hidden > 0; hidden--) {
             skip_block(&c->v_ring);

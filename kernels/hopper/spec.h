@@ -27,26 +27,26 @@ typedef struct {
 typedef struct {
     Call call;
     WorkList list;
-    TicketCounter *counter; /* NULL makes the blocks take fixed turns */
+    TicketCounter *counter; /* NULL gives the CTAs a static schedule */
     int first_rows_first;   /* the first rows see the most keys */
     int gqa_shift;
     u32 splits; /* of each tile's keys */
 } TileWork;
 
-/* ---- forward: MMA_DTYPE, DIM_QK, DIM_V, CONSUMERS (warpgroups of 64 rows), BLOCK_N (keys), SKEW (0 or 1), SCORES ----
+/* ---- forward: IN_DTYPE, DIM_QK, DIM_V, CONSUMERS (warpgroups of 64 rows), BLOCK_N (keys), SKEW (0 or 1), SCORES ----
  */
 
 #define FORWARD_KV_ROWS(consumers, block_n, skew, gqa_shift)                                                           \
     ((block_n) + (skew) * (64 >> (gqa_shift)) * ((consumers)-1))
 
 /* Beside a wider o there is no shared memory to send it through, and there are no registers for Q. */
-#define FORWARD_IS_ROOMY(dim_v) ((dim_v) <= 128)
+#define FORWARD_O_THROUGH_SHARED(dim_v) ((dim_v) <= 128)
 #define FORWARD_Q_STAGES(dim_qk, consumers, skew) (PANELS(dim_qk) * (consumers) <= 4 && !(skew) ? 2 : 1)
 #define FORWARD_KV_STAGES(dim_qk, skew) ((dim_qk) > 64 ? 2 : (skew) ? 3 : 4)
 
 #define FORWARD_SHARED(dim_qk, dim_v, consumers, block_n, skew)                                                        \
     (FORWARD_Q_STAGES(dim_qk, consumers, skew) * MATRIX_BYTES(64 * (consumers), dim_qk) +                              \
-     FORWARD_IS_ROOMY(dim_v) * MATRIX_BYTES(64 * (consumers), dim_v) +                                                 \
+     FORWARD_O_THROUGH_SHARED(dim_v) * MATRIX_BYTES(64 * (consumers), dim_v) +                                         \
      FORWARD_KV_STAGES(dim_qk, skew) * FORWARD_KV_ROWS(consumers, block_n, skew, 0) *                                  \
          (PANELS(dim_qk) + PANELS(dim_v)) * ROW_BYTES +                                                                \
      TILES_CONTROL_BYTES)
@@ -59,7 +59,7 @@ typedef struct {
     float q_factor; /* the sign that this has taken from the call's scale: 1, -1 or 0 */
 } ForwardParams;
 
-/* ---- sum_parts: MMA_DTYPE ---- */
+/* ---- sum_parts: IN_DTYPE ---- */
 
 #define SUM_PARTS_THREADS 256
 
@@ -78,11 +78,11 @@ typedef struct {
     WorkList list;
     char *records;
     u32 splits;
-    int strips, dim; /* the records of a part, and their width */
+    int strips, dim; /* the records of a split, and their width */
     int is_softmax;
 } SumPartsParams;
 
-/* ---- backward, and key_gradients if the head dim is wide: MMA_DTYPE, DIM_QK, DIM_V, SCORES. See items.h. ---- */
+/* ---- backward, and key_gradients if the head dim is wide: IN_DTYPE, DIM_QK, DIM_V, SCORES. See items.h. ---- */
 
 #define BACKWARD_IS_WIDE(dim_qk) ((dim_qk) > 128)
 #define BACKWARD_THREADS(dim_qk) (BACKWARD_IS_WIDE(dim_qk) ? 384 : 512)
@@ -125,10 +125,10 @@ typedef struct {
     u32 splits;
     KeyOrder order;
     int deterministic;
-    u32 stagger; /* clocks of delay for each ticket of the first wave, so that the blocks do not all load at once */
+    u32 stagger; /* clocks of delay for each ticket of the first wave, so that the CTAs do not all load at once */
 } BackwardParams;
 
-/* ---- query_gradients: MMA_DTYPE, DIM_QK, DIM_V, BLOCK_N, SCORES ---- */
+/* ---- query_gradients: IN_DTYPE, DIM_QK, DIM_V, BLOCK_N, SCORES ---- */
 
 #define QUERY_GRADIENTS_V_STAGES(dim_v) ((dim_v) <= 192 ? 2 : 1)
 #define QUERY_GRADIENTS_SHARED(dim_qk, dim_v, block_n)                                                                 \

@@ -1,4 +1,4 @@
-/* Adds up the records of splits.h, in a fixed order. A block takes one strip of 16 rows, and a warp 16 of its columns
+/* Adds up the records of splits.h, in a fixed order. A CTA takes one strip of 16 rows, and a warp 16 of its columns
  * at a time. Constant: MMA_DTYPE. */
 #include "hopper/splits.h"
 #include "score/softmax.h"

@@ -57,6 +57,8 @@ INLINE char *view_row(const View *view, int sequence, int token, int head) {
     return view->data + sequence * view->batch + token * view->token + head * view->head;
 }
 
+INLINE int kv_head_of(const Call *call, int head) { return (int)((u32)head / (u32)call->group); }
+
 INLINE float head_value(const HeadValues *values, int sequence, int head, float absent) {
     return values->data ? values->data[sequence * values->batch + head * values->head] : absent;
 }

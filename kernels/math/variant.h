@@ -7,7 +7,9 @@
  *     IN_DTYPE   of q; 0 in a kernel that has no such constant
  *     KV_DTYPE   of an FP8 cache under a 16-bit q; otherwise 0
  *     SCORES     the features of score/features.h that are compiled in
- *     STRIDED    some tensor cannot be moved 16 bytes at a time */
+ *     STRIDED    some tensor cannot be moved 16 bytes at a time
+ *     SKEW       each consumer of a query tile starts at the first key that it sees
+ *     MAKES_DQ   the walk over keys is the backward's */
 #ifndef MATH_VARIANT_H
 #define MATH_VARIANT_H
 
@@ -24,6 +26,12 @@
 #endif
 #ifndef STRIDED
 #define STRIDED 0
+#endif
+#ifndef SKEW
+#define SKEW 0
+#endif
+#ifndef MAKES_DQ
+#define MAKES_DQ 0
 #endif
 
 /* With an FP8 q, P is FP8 too. */

@@ -10,23 +10,23 @@ STATIC_ASSERT(QUERIES == 32 || QUERIES == 64, "a step has 32 or 64 queries");
 enum { CHUNKS = DIM_QK / 8, PIECES = QUERIES / 2 * CHUNKS };
 
 /* Adds up `terms` tiles of sums, which lie `apart` floats apart and have `rows` rows. */
-INLINE void convert(Slab out, const float *sums, int rows, u32 terms, u32 apart, float factor) {
+INLINE void convert(GlobalRows out, const float *sums, int rows, u32 terms, u32 apart, float factor) {
     for (u32 piece = thread_index(); piece < PIECES; piece += CONVERT_THREADS) {
-        int chunk = (int)(piece % CHUNKS), upper = (int)(piece / CHUNKS % 8), band = (int)(piece / CHUNKS / 8);
+        int chunk = (int)(piece % CHUNKS), upper = (int)(piece / CHUNKS % 8), strip = (int)(piece / CHUNKS / 8);
         if (8 * chunk >= out.columns) continue;
         float values[16];
         floats_clear(values, 16);
-        if (rows < 16 * band + 16)
-            last_rows_gather(values, sums + (u32)(16 * band * DIM_QK), rows - 16 * band, 8 * chunk, upper);
-        for (u32 i = 0; i < terms && rows >= 16 * band + 16; i++)
-            patch_gather(values, sums + (u64)i * apart + (u32)((band * CHUNKS + chunk) * PATCH_FLOATS), (u32)upper);
+        if (rows < 16 * strip + 16)
+            last_rows_gather(values, sums + (u32)(16 * strip * DIM_QK), rows - 16 * strip, 8 * chunk, upper);
+        for (u32 i = 0; i < terms && rows >= 16 * strip + 16; i++)
+            patch_gather(values, sums + (u64)i * apart + (u32)((strip * CHUNKS + chunk) * PATCH_FLOATS), (u32)upper);
         UNROLL for (int r = 0; r < 2; r++) {
-            int row = 16 * band + upper + 8 * r;
+            int row = 16 * strip + upper + 8 * r;
             u32 four[4];
             UNROLL for (int i = 0; i < 4; i++) {
                 four[i] = pack_pair(values[8 * r + 2 * i] * factor, values[8 * r + 2 * i + 1] * factor);
             }
-            if (row < out.rows) chunk_store(slab_chunk(out, row, chunk), out.dim, four);
+            if (row < out.rows) chunk_store(global_chunk(out, row, chunk), out.dim, four);
         }
     }
 }
@@ -38,7 +38,7 @@ INLINE void convert_queries(const ConvertParams *p) {
                    ticket -= (int)cta_count()) {
         Work work = work_of_ticket(call, &p->list, (u32)ticket);
         int row = work.rank * QUERIES, rows = min_int(work.q.length - row, QUERIES);
-        convert(slab_of(&call->dq, work.sequence, work.q, row, work.head, call->dim_qk),
+        convert(global_rows(&call->dq, work.sequence, work.q, row, work.head, call->dim_qk),
                 p->sums + entry_of_tile(call, &work, row, rows, work.head) * DIM_QK, rows, 1, 0, call->scale);
     }
 }
@@ -50,8 +50,8 @@ INLINE void convert_keys(const ConvertParams *p) {
     Work work = work_of_ticket(call, &p->list, ticket);
     int is_dv = tile >= tiles, block = p->last_keys_first ? work.tiles - 1 - work.rank : work.rank;
     int key = block * p->list.tile_size + (int)(tile % tiles) * QUERIES;
-    Slab out = slab_of(is_dv ? &call->dv : &call->dk, work.sequence, work.kv, key, work.head,
-                       is_dv ? call->dim_v : call->dim_qk);
+    GlobalRows out = global_rows(is_dv ? &call->dv : &call->dk, work.sequence, work.kv, key, work.head,
+                                 is_dv ? call->dim_v : call->dim_qk);
     convert(out, p->sums + ((u64)ticket * p->splits * 2 * tiles + tile) * SUM_FLOATS, QUERIES, p->splits,
             2 * tiles * SUM_FLOATS, is_dv ? call->dropout.keep_scale : call->scale);
 }

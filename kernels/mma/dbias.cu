@@ -1,11 +1,11 @@
 /* The gradient of the bias. It runs after ograd_dot_o, and serves every head dim.
  *
- * A block owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
+ * A CTA owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
  * order, so it needs no workspace and no atomics, and its bits never vary. Each warp has 16 of the tile's queries. */
 #include "math/fault.h"
 #include "mma/matrix.h"
 #include "mma/spec.h"
-#include "score/hook.h"
+#include "score/gradient.h"
 
 STATIC_ASSERT((SCORES & SCORE_BIAS) != 0, "dBias needs a bias");
 
@@ -25,20 +25,20 @@ INLINE Matrix panel(u32 index) {
     return matrix_at(shared_address(shared_memory()) + index * 2 * TILE * PANEL, TILE, PANEL);
 }
 
-INLINE void load_panel(u32 index, Slab slab, int column) {
-    matrix_load(panel(index), slab_from(slab, 0, column), DBIAS_THREADS);
+INLINE void load_panel(u32 index, GlobalRows global, int column) {
+    matrix_load(panel(index), rows_from(global, 0, column), DBIAS_THREADS);
 }
 
 /* s = Q K^T and dp = dO V^T, a panel of the head dim at a time. */
 INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
-    int kv_head = (int)((u32)at->head / (u32)call->group);
+    int kv_head = kv_head_of(call, at->head);
     floats_clear(s, SCORES_EACH);
     floats_clear(dp, SCORES_EACH);
     NO_UNROLL for (int column = 0; column < max_int(call->dim_qk, call->dim_v); column += PANEL) {
-        load_panel(0, slab_of(&call->q, at->sequence, at->q, at->row, at->head, call->dim_qk), column);
-        load_panel(1, slab_of(&call->k, at->sequence, at->kv, at->key, kv_head, call->dim_qk), column);
-        load_panel(2, slab_of(&call->d_o, at->sequence, at->q, at->row, at->head, call->dim_v), column);
-        load_panel(3, slab_of(&call->v, at->sequence, at->kv, at->key, kv_head, call->dim_v), column);
+        load_panel(0, global_rows(&call->q, at->sequence, at->q, at->row, at->head, call->dim_qk), column);
+        load_panel(1, global_rows(&call->k, at->sequence, at->kv, at->key, kv_head, call->dim_qk), column);
+        load_panel(2, global_rows(&call->d_o, at->sequence, at->q, at->row, at->head, call->dim_v), column);
+        load_panel(3, global_rows(&call->v, at->sequence, at->kv, at->key, kv_head, call->dim_v), column);
         copy_commit();
         COPY_WAIT(0);
         sync_cta();
@@ -75,7 +75,7 @@ INLINE RowStats row_stats(const DbiasParams *p, const Place *at, int row) {
 INLINE void add_tile(float *sums, const DbiasParams *p, const Place *at, Band band, Dropout dropout) {
     const Call *call = &p->call;
     ScoreHead head = score_head(call, at->sequence, at->head, band.rows, band.keys);
-    ScorePlace place = {at->row + warp_row(), at->key, TILE, 0, (int)own_lane()};
+    ScorePlace place = place_of(QUAD_ROWS, at->row + warp_row(), at->key, TILE, (int)own_lane());
     RowStats rows[2] = {row_stats(p, at, query_of_score(place, 0)), row_stats(p, at, query_of_score(place, 2))};
     float s[SCORES_EACH], dp[SCORES_EACH];
     multiply(s, dp, call, at);
@@ -86,11 +86,11 @@ INLINE void add_tile(float *sums, const DbiasParams *p, const Place *at, Band ba
         s[i] = score_gradient(call, fast_exp2(multiply_add(s[i] - row.reference, LOG2_E, -row.excess)), dp[i],
                               row.delta, kept, i);
     }
-    mask_keys(s, TILE, band, place.query, place.key, place.lane, 0);
+    mask_scores(s, band, place, 0);
     UNROLL for (int i = 0; i < SCORES_EACH; i++) sums[i] += s[i];
 }
 
-/* Along one axis, what is summed into the block's tile: the `size` from `first` on, or everything. */
+/* Along one axis, what is summed into the CTA's tile: the `size` from `first` on, or everything. */
 INLINE Range summed(i64 stride, int first, int size, int count) {
     Range range = {first, stride ? min_int(first + size, count) : count};
     return range;
@@ -132,7 +132,7 @@ INLINE void fold(float *tile, u32 across, u32 along) {
 INLINE void store_tile(const float *sums, const Call *call, Place own) {
     const View *out = &call->d_bias;
     float *tile = (float *)shared_memory();
-    ScorePlace place = {warp_row(), 0, TILE, 0, (int)own_lane()};
+    ScorePlace place = place_of(QUAD_ROWS, warp_row(), 0, TILE, (int)own_lane());
     UNROLL for (int i = 0; i < SCORES_EACH; i++) {
         tile[query_of_score(place, i) * PITCH + key_of_score(place, i)] = sums[i];
     }

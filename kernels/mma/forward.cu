@@ -1,6 +1,6 @@
 /* The forward on mma.sync.
  *
- * A block of threads takes one tile of query rows of one head, and walks its keys BLOCK_N at a time. Each warp owns
+ * A CTA takes one query tile of one head, and walks its keys BLOCK_N at a time. Each warp owns
  * WARP_ROWS of the rows, and sits out the blocks of keys that those do not see. With two stages the next K and V load
  * during this block's products. With one, V loads during Q K^T, and the next K during P V.
  *
@@ -23,34 +23,34 @@ STATIC_ASSERT(MMA_FORWARD_SHARED(DIM_QK, DIM_V, WARP_ROWS, BLOCK_N, STAGES) <= M
 enum {
     THREADS = 32 * MMA_FORWARD_WARPS,
     BLOCK_M = MMA_FORWARD_WARPS * WARP_ROWS,
-    TILES = WARP_ROWS / 16,
+    STRIPS = WARP_ROWS / 16,
     Q_BYTES = 2 * BLOCK_M * DIM_QK,
     K_BYTES = 2 * BLOCK_N * DIM_QK,
     STAGE_BYTES = 2 * BLOCK_N * (DIM_QK + DIM_V),
-    CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE), /* of 16 rows; a staged one makes the main loop spill */
-    SUMS = TILES * (DIM_V + BLOCK_N) / 2,                 /* registers for o and S */
-    HOLDS_Q = SUMS + TILES * DIM_QK / 4 <= (SCORES ? 160 : 184),
-    BLOCKS = SUMS + TILES * DIM_QK / 4 <= (SCORES ? 88 : 120) ? 3 : 2
+    CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE), /* of a strip; a staged one makes the main loop spill */
+    SUMS = STRIPS * (DIM_V + BLOCK_N) / 2,                /* registers for o and S */
+    HOLDS_Q = SUMS + STRIPS * DIM_QK / 4 <= (SCORES ? 160 : 184),
+    CTAS = SUMS + STRIPS * DIM_QK / 4 <= (SCORES ? 88 : 120) ? 3 : 2
 };
 
 STATIC_ASSERT((BLOCK_N & (BLOCK_N - 1)) == 0, "attend_until finds the end of a run by a mask");
 
 /* Lives in registers: every function is inlined, and every index is a constant. */
 typedef struct {
-    u32 q[DIM_QK / 16][4 * TILES];
-    float s[TILES * BLOCK_N / 2];
-    float o[TILES * DIM_V / 2];
-    float sums[2 * TILES];
-    float top;                     /* the reference of one of the quad's rows: see rows_of */
-    float gain, shifts[2 * TILES]; /* P = 2^(score * gain + shift) */
-    int large;                     /* some row's reference is too large for that, or there is none yet */
+    u32 q[DIM_QK / 16][4 * STRIPS];
+    float s[STRIPS * BLOCK_N / 2];
+    float o[STRIPS * DIM_V / 2];
+    float sums[2 * STRIPS];
+    float top;                      /* the reference of one of the quad's rows: see rows_of */
+    float gain, shifts[2 * STRIPS]; /* P = 2^(score * gain + shift) */
+    int large;                      /* some row's reference is too large for that, or there is none yet */
     Work work;
     Band band;
     ScoreHead head;
     Dropout dropout;
-    Slab k, v;      /* this thread's part, from the next block to load */
-    int first, row; /* the warp's first row, in the tile and in the sequence */
-    int key, end;   /* of the current block, and of the tile's keys */
+    GlobalRows k, v; /* this thread's part, from the next block to load */
+    int first, row;  /* the warp's first row, in the tile and in the sequence */
+    int key, end;    /* of the current block, and of the tile's keys */
     u32 stage;
 } Warp;
 
@@ -60,7 +60,7 @@ INLINE Matrix values(u32 stage) { return matrix_at(keys(stage).address + K_BYTES
 
 /* ---- Loads ---- */
 
-INLINE void load_block(Matrix to, Slab *own) { matrix_load_next(to, own, THREADS); }
+INLINE void load_block(Matrix to, GlobalRows *own) { matrix_load_next(to, own, THREADS); }
 
 INLINE void finish_loads(void) {
     copy_commit();
@@ -100,41 +100,40 @@ INLINE void skip_blocks(Warp *w, int until) {
 
 /* Softmax needs a positive scale, so its sign goes into Q. */
 INLINE void multiply_queries(const Warp *w, float factor) {
-    NO_UNROLL for (int i = 0; i < TILES * DIM_QK / 16; i++) {
+    NO_UNROLL for (int i = 0; i < STRIPS * DIM_QK / 16; i++) {
         u32 q[4];
-        fragment_load(q, queries(), w->first + i % TILES * 16, i / TILES);
+        fragment_load(q, queries(), w->first + i % STRIPS * 16, i / STRIPS);
         UNROLL for (int j = 0; j < 4; j++) q[j] = pack_pair(pair_low(q[j]) * factor, pair_high(q[j]) * factor);
-        fragment_store(queries(), w->first + i % TILES * 16, i / TILES, q);
+        fragment_store(queries(), w->first + i % STRIPS * 16, i / STRIPS, q);
     }
     sync_warp();
 }
 
 INLINE void take_queries(Warp *w, int k) {
-    UNROLL for (int t = 0; t < TILES; t++) fragment_load(&w->q[k][4 * t], queries(), w->first + 16 * t, k);
+    UNROLL for (int t = 0; t < STRIPS; t++) fragment_load(&w->q[k][4 * t], queries(), w->first + 16 * t, k);
 }
 
 /* ---- One block of keys ---- */
 
 INLINE float *scores_of(Warp *w, int t) { return &w->s[t * BLOCK_N / 2]; }
 
-INLINE ScorePlace place_of(const Warp *w, int t) {
-    ScorePlace place = {w->row + 16 * t, w->key, BLOCK_N, 0, (int)own_lane()};
-    return place;
+INLINE ScorePlace strip_place(const Warp *w, int t, int lane) {
+    return place_of(QUAD_ROWS, w->row + 16 * t, w->key, BLOCK_N, lane);
 }
 
 INLINE void make_scores(Warp *w, const Call *call) {
-    floats_clear(w->s, TILES * BLOCK_N / 2);
+    floats_clear(w->s, STRIPS * BLOCK_N / 2);
     UNROLL for (int k = 0; k < DIM_QK / 16; k++) {
         if (!HOLDS_Q) take_queries(w, k);
-        multiply_across(w->s, BLOCK_N, w->q[k], TILES, keys(w->stage), 0, k);
+        multiply_across(w->s, BLOCK_N, w->q[k], STRIPS, keys(w->stage), 0, k);
     }
-    UNROLL for (int t = 0; t < TILES; t++) {
-        make_logits(scores_of(w, t), scores_of(w, t), call, &w->head, place_of(w, t));
+    UNROLL for (int t = 0; t < STRIPS; t++) {
+        make_logits(scores_of(w, t), scores_of(w, t), call, &w->head, strip_place(w, t, (int)own_lane()));
     }
     if (band_covers(w->band, w->row, WARP_ROWS, w->key, BLOCK_N)) return;
     int lane = (int)(thread_index_anew() % 32);
-    UNROLL for (int t = 0; t < TILES; t++) {
-        mask_keys(scores_of(w, t), BLOCK_N, w->band, w->row + 16 * t, w->key, lane, MINUS_INFINITY);
+    UNROLL for (int t = 0; t < STRIPS; t++) {
+        mask_scores(scores_of(w, t), w->band, strip_place(w, t, lane), MINUS_INFINITY);
     }
 }
 
@@ -157,7 +156,7 @@ INLINE void keep_rows(Warp *w, int t, const Rows *rows) {
 
 INLINE int outgrows_reference(Warp *w) {
     int outgrows = w->large;
-    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+    UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
         outgrows |= multiply_add(largest_own_score(scores_of(w, i / 2), BLOCK_N, i % 2), w->gain, w->shifts[i]) >
                     HEADROOM - P_SHIFT;
     }
@@ -166,26 +165,26 @@ INLINE int outgrows_reference(Warp *w) {
 
 /* If a reference is large, it is taken from this block's scores at once, which is exact. */
 INLINE void raise_reference(Warp *w, float scale) {
-    Rows rows[TILES];
+    Rows rows[STRIPS];
     int large = 0;
-    UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int t = 0; t < STRIPS; t++) {
         rows[t] = rows_of(w, t);
         rows_raise(&rows[t], &w->o[t * DIM_V / 2], DIM_V, scores_of(w, t), BLOCK_N, scale);
         large |= rows_are_large(&rows[t]);
     }
     w->large = warp_any(large);
     w->gain = w->large ? LOG2_E : scale * LOG2_E;
-    UNROLL for (int t = 0; t < TILES; t++) keep_rows(w, t, &rows[t]);
-    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+    UNROLL for (int t = 0; t < STRIPS; t++) keep_rows(w, t, &rows[t]);
+    UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
         w->shifts[i] = multiply_add(w->large ? 0 : rows[i / 2].top[i % 2], -LOG2_E, -P_SHIFT);
     }
     if (!w->large) return;
-    UNROLL for (int i = 0; i < TILES * BLOCK_N / 2; i++) {
+    UNROLL for (int i = 0; i < STRIPS * BLOCK_N / 2; i++) {
         w->s[i] = multiply_rounded(w->s[i], scale) - rows[i / (BLOCK_N / 2)].top[i / 2 % 2];
     }
 }
 
-/* P of the k-th 16 keys of tile t. sums[2] are the block's own, since the rows' would drift over so many terms. */
+/* P of the k-th 16 keys of strip t. sums[2] are the block's own, since the rows' would drift over so many terms. */
 INLINE void make_weights(u32 *four, float *sums, Warp *w, int t, int k) {
     UNROLL for (int i = 0; i < 4; i++) {
         const float *s = scores_of(w, t) + 8 * k + 2 * i;
@@ -196,31 +195,39 @@ INLINE void make_weights(u32 *four, float *sums, Warp *w, int t, int k) {
     }
 }
 
+/* The hot loop. */
 INLINE void attend(Warp *w, const MmaForwardParams *p) {
     const Call *call = &p->call;
-    u64 kept[TILES];
+    u64 kept[STRIPS];
+
+    /* S = Q K^T, and from it masked logits */
     await_keys(w);
     make_scores(w, call);
-    if (outgrows_reference(w)) raise_reference(w, MAKES_LOGITS ? logit_scale(call) : p->scale);
-    UNROLL for (int t = 0; t < TILES; t++) kept[t] = kept_scores(call, w->dropout, &w->head, place_of(w, t));
 
-    float sums[2 * TILES];
+    /* Rarely, raise the reference and rescale o */
+    if (outgrows_reference(w)) raise_reference(w, MAKES_LOGITS ? logit_scale(call) : p->scale);
+    UNROLL for (int t = 0; t < STRIPS; t++) {
+        kept[t] = kept_scores(call, w->dropout, &w->head, strip_place(w, t, (int)own_lane()));
+    }
+
+    /* P, and o += P V, 16 keys at a time */
+    float sums[2 * STRIPS];
     await_values(w);
     UNROLL for (int k = 0; k < BLOCK_N / 16; k++) {
-        u32 weights[4 * TILES];
-        UNROLL for (int t = 0; t < TILES; t++) {
+        u32 weights[4 * STRIPS];
+        UNROLL for (int t = 0; t < STRIPS; t++) {
             make_weights(&weights[4 * t], &sums[2 * t], w, t, k);
             drop_pairs(&weights[4 * t], 0, 16, kept[t] >> 8 * k);
         }
-        multiply_down(w->o, DIM_V, weights, TILES, values(w->stage), 16 * k, 0);
+        multiply_down(w->o, DIM_V, weights, STRIPS, values(w->stage), 16 * k, 0);
     }
-    UNROLL for (int i = 0; i < 2 * TILES; i++) w->sums[i] += sums[i];
+    UNROLL for (int i = 0; i < 2 * STRIPS; i++) w->sums[i] += sums[i];
 }
 
 /* ---- The tile ---- */
 
 INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
-    UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int t = 0; t < STRIPS; t++) {
         Rows rows = rows_of(w, t);
         rows_carry_add(&carry[t * CARRY], CARRY_IN_PLACE, rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2,
                        is_first, is_last);
@@ -231,7 +238,7 @@ INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
 
 /* The blocks that start before `end`, in runs that are counted from there. */
 INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
-    Carried carry[TILES * CARRY];
+    Carried carry[STRIPS * CARRY];
     for (int is_first = 1;; is_first = 0) {
         NO_UNROLL
         do {
@@ -250,15 +257,15 @@ INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
 INLINE void store_output(const Warp *w, const Call *call) {
     const Work *work = &w->work;
     int lane = (int)own_lane();
-    Slab o = slab_of(&call->o, work->sequence, work->q, w->row, work->head, call->dim_v);
+    GlobalRows o = global_rows(&call->o, work->sequence, work->q, w->row, work->head, call->dim_v);
     u32 box = chunk_address(queries(), 0, (u32)w->first, 0);
     float sink = call->sinks ? call->sinks[work->head] : MINUS_INFINITY;
-    UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int t = 0; t < STRIPS; t++) {
         float lse[2], factor[2];
         Rows rows = rows_of(w, t);
         rows_finish(lse, factor, &rows, sink);
         UNROLL for (int r = 0; r < 2; r++) factor[r] *= keep_scale(call);
-        accumulator_write(slab_from(o, 16 * t, 0), box, &w->o[t * DIM_V / 2], DIM_V, factor);
+        accumulator_write(rows_from(o, 16 * t, 0), box, &w->o[t * DIM_V / 2], DIM_V, factor);
         int row = w->row + 16 * t + lane / 4 + 8 * (lane % 2); /* lanes 0 and 1 of a quad write its two rows */
         if (call->lse.data && lane % 4 < 2 && row < work->q.length)
             *(float *)view_row(&call->lse, work->sequence, work->q.start + row, work->head) =
@@ -269,12 +276,12 @@ INLINE void store_output(const Warp *w, const Call *call) {
 INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     const Call *call = &p->call;
     const Work *work = &w->work;
-    matrix_load(queries(), slab_of(&call->q, work->sequence, work->q, w->row - w->first, work->head, call->dim_qk),
+    matrix_load(queries(), global_rows(&call->q, work->sequence, work->q, w->row - w->first, work->head, call->dim_qk),
                 THREADS);
-    int kv_head = (int)((u32)work->head / (u32)call->group);
+    int kv_head = kv_head_of(call, work->head);
     Span kv = {work->kv.start, w->end};
-    w->k = own_part(keys(0), slab_of(&call->k, work->sequence, kv, w->key, kv_head, call->dim_qk), THREADS);
-    w->v = own_part(values(0), slab_of(&call->v, work->sequence, kv, w->key, kv_head, call->dim_v), THREADS);
+    w->k = own_part(keys(0), global_rows(&call->k, work->sequence, kv, w->key, kv_head, call->dim_qk), THREADS);
+    w->v = own_part(values(0), global_rows(&call->v, work->sequence, kv, w->key, kv_head, call->dim_v), THREADS);
     load_block(keys(0), &w->k);
     if (STAGES == 2) load_block(values(0), &w->v);
     w->head = score_head(call, work->sequence, work->head, work->q.length, work->kv.length);
@@ -299,8 +306,8 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     const Call *call = &p->call;
     Warp warp, *w = &warp;
     w->work = work_of_ticket(call, &p->list, ticket);
-    w->band = band_make(call->window, w->work.q.length, w->work.kv.length);
-    int row = BLOCK_M * (p->first_rows_first ? w->work.rank : w->work.tiles - 1 - w->work.rank);
+    w->band = band_of_work(call, &w->work);
+    int row = BLOCK_M * tile_of_work(&w->work, p->first_rows_first);
     w->first = WARP_ROWS * warp_uniform((int)(thread_index() / 32));
     w->row = row + w->first;
 
@@ -308,9 +315,9 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     w->key = seen.begin / 16 * 16; /* as dropout needs it */
     w->end = seen.end;
     w->stage = 0;
-    floats_clear(w->o, TILES * DIM_V / 2);
-    floats_clear(w->sums, 2 * TILES);
-    floats_clear(w->shifts, 2 * TILES);
+    floats_clear(w->o, STRIPS * DIM_V / 2);
+    floats_clear(w->sums, 2 * STRIPS);
+    floats_clear(w->shifts, 2 * STRIPS);
     w->top = LOWEST_FLOAT;
     w->gain = 0;
     w->large = 1;
@@ -318,7 +325,7 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     store_output(w, call);
 }
 
-KERNEL(regard_mma_forward, THREADS, BLOCKS, MmaForwardParams) {
+KERNEL(regard_mma_forward, THREADS, CTAS, MmaForwardParams) {
     wait_for_previous_kernel();
     u32 ticket = cta_index();
     if (ticket >= work_tickets(&params.list)) return;

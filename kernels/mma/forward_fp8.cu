@@ -1,14 +1,16 @@
 /* The FP8 forward on mma.sync, from sm_89 on.
  *
- * A block of threads takes one tile of query rows of one head, and walks its keys BLOCK_N at a time, while the next K
+ * A CTA takes one query tile of one head, and walks its keys BLOCK_N at a time, while the next K
  * and V load. Each warp owns 16 of the rows, and sits out the blocks of keys that those do not see. To matrix.h, two
  * FP8 columns are one of 16 bits.
  *
  * The FP8 tensor cores may keep as few as 13 bits, so they add up only one block's P V. The blocks are added in fp32.
  */
+#include "io/fp8_output.h"
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "score/softmax_fp8.h"
+#include "sum/rows_carry.h"
 
 STATIC_ASSERT(DIM_QK % 64 == 0 && DIM_QK <= 256 && DIM_V % 64 == 0 && DIM_V <= 256, "unsupported head dim");
 STATIC_ASSERT(BLOCK_N % 32 == 0 && BLOCK_N <= 128, "a product takes 32 keys, and a row's mask must fit in one word");
@@ -19,6 +21,8 @@ enum { Q_BYTES = MMA_FP8_ROWS * DIM_QK, K_BYTES = BLOCK_N * DIM_QK, STAGE_BYTES 
 /* From sm_90 to sm_11x mma_fp8 is no instruction: ptxas widens its operands, in more registers, and adds in fp32. */
 #define HAS_FP8_MMA (TARGET < 90 || TARGET >= 120)
 
+enum { CTAS = HAS_FP8_MMA && DIM_QK == 64 ? 2 : 1 }; /* of an SM */
+
 /* Lives in registers: every function is inlined, and every index is a constant. */
 typedef struct {
     float o[DIM_V / 2];
@@ -26,6 +30,7 @@ typedef struct {
     float least; /* that a thread's sums should be by now */
     Fp8Scales scales;
     Band band;
+    ScoreHead head;
     int first, row; /* the warp's first row, in the tile and in the sequence */
 } Warp;
 
@@ -82,22 +87,31 @@ INLINE void multiply_values(float *o, const u32 *p, Matrix v) {
     }
 }
 
+/* The hot loop. */
 INLINE void attend(Warp *w, const Call *call, int key, u32 stage) {
     float s[BLOCK_N / 2], sums[2] = {0, 0};
     u32 p[BLOCK_N / 8];
+
+    /* S = Q K^T, and from it masked logits */
     if (call->lse.data || !HAS_FP8_MMA)
         multiply_keys(s, w, keys(stage), 1);
     else
         multiply_keys(s, w, keys(stage), 0);
-    if (w->scales.sign != 1 || !band_covers(w->band, w->row, 16, key, BLOCK_N)) {
-        UNROLL for (int i = 0; i < BLOCK_N / 2; i++) s[i] *= w->scales.sign;
-        mask_keys(s, BLOCK_N, w->band, w->row, key, (int)own_lane(), MINUS_INFINITY);
+    make_logits(s, s, call, &w->head, place_of(QUAD_ROWS, w->row, key, BLOCK_N, (int)own_lane()));
+    float sign = MAKES_LOGITS ? 1 : w->scales.factor;
+    if (sign != 1 || !band_covers(w->band, w->row, 16, key, BLOCK_N)) {
+        UNROLL for (int i = 0; i < BLOCK_N / 2; i++) s[i] *= sign;
+        mask_scores(s, w->band, place_of(QUAD_ROWS, w->row, key, BLOCK_N, (int)own_lane()), MINUS_INFINITY);
     }
+
+    /* Move the reference to the maximum, or down behind a heavy key, and rescale o */
     float lowest[2] = {w->rows.top[0], w->rows.top[1]};
     if (warp_any(w->rows.sum[0] < w->least || w->rows.sum[1] < w->least))
         find_lowest(lowest, &w->rows, w->rows.sum, w->least);
     w->least += least_block_sum(BLOCK_N);
     rows_move(&w->rows, lowest, w->o, DIM_V, s, BLOCK_N, w->scales.scale);
+
+    /* P, and o += P V */
     exponentiate_block(p, sums, &w->rows, s, BLOCK_N, w->scales.scale);
     UNROLL for (int r = 0; r < 2; r++) w->rows.sum[r] += sums[r];
     multiply_values(w->o, p, values(stage));
@@ -105,12 +119,12 @@ INLINE void attend(Warp *w, const Call *call, int key, u32 stage) {
 
 /* ---- The tile ---- */
 
-INLINE void load_block(u32 stage, Slab *k, Slab *v) {
+INLINE void load_block(u32 stage, GlobalRows *k, GlobalRows *v) {
     matrix_load(keys(stage), *k, MMA_FP8_THREADS);
     matrix_load(values(stage), *v, MMA_FP8_THREADS);
     copy_commit();
-    *k = slab_from(*k, BLOCK_N, 0);
-    *v = slab_from(*v, BLOCK_N, 0);
+    *k = rows_from(*k, BLOCK_N, 0);
+    *v = rows_from(*v, BLOCK_N, 0);
 }
 
 INLINE void begin_run(Warp *w) {
@@ -123,9 +137,9 @@ INLINE void begin_run(Warp *w) {
 }
 
 INLINE void run_tile(Warp *w, const Call *call, const Work *work, int kv_head, Range seen) {
-    Slab q = slab_of(&call->q, work->sequence, work->q, w->row - w->first, work->head, call->dim_qk / 2);
-    Slab k = slab_of(&call->k, work->sequence, work->kv, seen.begin, kv_head, call->dim_qk / 2);
-    Slab v = slab_of(&call->v, work->sequence, work->kv, seen.begin, kv_head, call->dim_v / 2);
+    GlobalRows q = global_rows(&call->q, work->sequence, work->q, w->row - w->first, work->head, call->dim_qk / 2);
+    GlobalRows k = global_rows(&call->k, work->sequence, work->kv, seen.begin, kv_head, call->dim_qk / 2);
+    GlobalRows v = global_rows(&call->v, work->sequence, work->kv, seen.begin, kv_head, call->dim_v / 2);
     matrix_load(queries(), q, MMA_FP8_THREADS);
     load_block(0, &k, &v);
 
@@ -165,12 +179,14 @@ INLINE void store_output(Warp *w, const MmaForwardParams *p, const Work *work) {
 INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     const Call *call = &p->call;
     Work work = work_of_ticket(call, &p->list, ticket);
-    int row = MMA_FP8_ROWS * (p->first_rows_first ? work.rank : work.tiles - 1 - work.rank);
-    int kv_head = (int)((u32)work.head / (u32)call->group);
+    int row = MMA_FP8_ROWS * tile_of_work(&work, p->first_rows_first);
+    int kv_head = kv_head_of(call, work.head);
 
     Warp w;
-    w.band = band_make(call->window, work.q.length, work.kv.length);
+    w.band = band_of_work(call, &work);
     w.scales = fp8_scales(call, &p->fp8, work.sequence, kv_head);
+    w.head = score_head(call, work.sequence, work.head, work.q.length, work.kv.length);
+    w.head.descale = w.scales.factor;
     w.first = 16 * warp_uniform((int)(thread_index() / 32));
     w.row = row + w.first;
     begin_run(&w);
@@ -179,7 +195,7 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     store_output(&w, p, &work);
 }
 
-KERNEL(regard_mma_forward_fp8, MMA_FP8_THREADS, HAS_FP8_MMA &&DIM_QK == 64 ? 2 : 1, MmaForwardParams) {
+KERNEL(regard_mma_forward_fp8, MMA_FP8_THREADS, CTAS, MmaForwardParams) {
     wait_for_previous_kernel();
     u32 ticket = cta_index();
     if (ticket >= work_tickets(&params.list)) return;

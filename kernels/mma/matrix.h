@@ -6,7 +6,7 @@
 #ifndef MMA_MATRIX_H
 #define MMA_MATRIX_H
 
-#include "ptx/ptx.h"
+#include "score/layout.h"
 #include "work/tickets.h"
 
 typedef struct {
@@ -52,21 +52,22 @@ typedef struct {
     char *data;
     i64 token, dim;
     int rows, columns;
-} Slab;
+} GlobalRows;
 
-INLINE Slab slab_of(const View *view, int sequence, Span span, int row, int head, int columns) {
-    Slab slab = {view_row(view, sequence, span.start + row, head), view->token, view->dim, span.length - row, columns};
-    return slab;
+INLINE GlobalRows global_rows(const View *view, int sequence, Span span, int row, int head, int columns) {
+    GlobalRows tensor = {view_row(view, sequence, span.start + row, head), view->token, view->dim, span.length - row,
+                         columns};
+    return tensor;
 }
 
-INLINE char *slab_chunk(Slab slab, int row, int chunk) {
-    return slab.data + row * slab.token + chunk * (STRIDED ? 8 * slab.dim : 16);
+INLINE char *global_chunk(GlobalRows tensor, int row, int chunk) {
+    return tensor.data + row * tensor.token + chunk * (STRIDED ? 8 * tensor.dim : 16);
 }
 
 /* `column` is a multiple of 8. */
-INLINE Slab slab_from(Slab slab, int row, int column) {
-    Slab rest = {slab_chunk(slab, row, (int)((u32)column / 8)), slab.token, slab.dim, slab.rows - row,
-                 slab.columns - column};
+INLINE GlobalRows rows_from(GlobalRows tensor, int row, int column) {
+    GlobalRows rest = {global_chunk(tensor, row, (int)((u32)column / 8)), tensor.token, tensor.dim, tensor.rows - row,
+                       tensor.columns - column};
     return rest;
 }
 
@@ -99,32 +100,32 @@ INLINE void chunk_store(char *to, i64 stride, const u32 *four) {
 #define UNROLL_COPIES UNROLL
 #endif
 
-/* A matrix is filled by the first or the last `threads` of the block, each of which starts at a chunk of its own. */
+/* A matrix is filled by the first or the last `threads` of the CTA, each of which starts at a chunk of its own. */
 INLINE int own_row(Matrix m, int threads) { return (int)(thread_index_anew() % (u32)threads / panel_chunks(m)); }
 INLINE int own_chunk(Matrix m) { return (int)(thread_index_anew() % panel_chunks(m)); }
 
-/* The slab from this thread's chunk on. */
-INLINE Slab own_part(Matrix m, Slab slab, int threads) {
-    return slab_from(slab, own_row(m, threads), 8 * own_chunk(m));
+/* The tensor from this thread's chunk on. */
+INLINE GlobalRows own_part(Matrix m, GlobalRows tensor, int threads) {
+    return rows_from(tensor, own_row(m, threads), 8 * own_chunk(m));
 }
 
-/* Starts to fill the matrix, with zeros where the slab ends. If its rows make a whole number of passes, `own` is left
+/* Starts to fill the matrix, with zeros where the tensor ends. If its rows make a whole number of passes, `own` is left
  * at the rows that follow. */
-INLINE void matrix_load_next(Matrix m, Slab *own, int threads) {
+INLINE void matrix_load_next(Matrix m, GlobalRows *own, int threads) {
     int n = (int)panel_chunks(m), row = own_row(m, threads);
     u32 offset = chunk_offset(m, (u32)row, (u32)own_chunk(m));
     UNROLL_COPIES for (int down = 0; down < m.rows; down += threads / n) {
         if (down + threads / n > m.rows && row + down >= m.rows) break;
         UNROLL_COPIES for (int across = 0; across < m.dim / 8; across += n) {
-            chunk_load(chunk_address(m, offset, (u32)down, (u32)across), slab_chunk(*own, 0, across), own->dim,
+            chunk_load(chunk_address(m, offset, (u32)down, (u32)across), global_chunk(*own, 0, across), own->dim,
                        own->rows > 0 && own->columns > 8 * across);
         }
-        *own = slab_from(*own, threads / n, 0);
+        *own = rows_from(*own, threads / n, 0);
     }
 }
 
-INLINE void matrix_load(Matrix m, Slab slab, int threads) {
-    Slab own = own_part(m, slab, threads);
+INLINE void matrix_load(Matrix m, GlobalRows tensor, int threads) {
+    GlobalRows own = own_part(m, tensor, threads);
     matrix_load_next(m, &own, threads);
 }
 
@@ -154,21 +155,22 @@ INLINE void fragment_store(Matrix m, int row, int i, const u32 *four) {
     quarters_store(m, (u32)row, 2 * (u32)i, four, 0);
 }
 
-/* A warp writes one panel of eight rows to the start of the slab. */
-INLINE void box_write(Slab slab, Matrix box) {
+/* A warp writes one panel of eight rows to the tensor's first rows. */
+INLINE void box_write(GlobalRows tensor, Matrix box) {
     int n = (int)panel_chunks(box), lane = (int)(thread_index_anew() % 32), chunk = lane % n;
     UNROLL_COPIES for (int down = 0; down < 8; down += 32 / n) {
         int row = down + lane / n;
         float bits[4];
         shared_load_floats(bits, box.address + chunk_offset(box, (u32)row, (u32)chunk));
         u32 four[4] = {bits_of_float(bits[0]), bits_of_float(bits[1]), bits_of_float(bits[2]), bits_of_float(bits[3])};
-        if (row < slab.rows && 8 * chunk < slab.columns) chunk_store(slab_chunk(slab, row, chunk), slab.dim, four);
+        if (row < tensor.rows && 8 * chunk < tensor.columns)
+            chunk_store(global_chunk(tensor, row, chunk), tensor.dim, four);
     }
 }
 
-/* Rounds an accumulator of 16 rows by `dim` into the slab, by way of the warp's box, so that it writes whole lines.
+/* Rounds an accumulator of 16 rows by `dim` into the tensor, by way of the warp's box, so that it writes whole lines.
  * A thread's two rows have a factor each. */
-INLINE void accumulator_write(Slab slab, u32 box_address, const float *values, int dim, const float *factors) {
+INLINE void accumulator_write(GlobalRows tensor, u32 box_address, const float *values, int dim, const float *factors) {
     Matrix box = matrix_at(box_address, 8, dim % 64 ? 32 : 64);
     UNROLL for (int r = 0; r < 2; r++) {
         UNROLL for (int column = 0; column < dim; column += box.dim) {
@@ -182,38 +184,36 @@ INLINE void accumulator_write(Slab slab, u32 box_address, const float *values, i
                 quarters_store(box, 0, (u32)chunk, four, 1);
             }
             sync_warp();
-            box_write(slab_from(slab, 8 * r, column), box);
+            box_write(rows_from(tensor, 8 * r, column), box);
         }
     }
 }
 
-INLINE void floats_clear(float *values, int count) { UNROLL for (int i = 0; i < count; i++) values[i] = 0; }
+/* ---- Products. `a` is `strips` fragments, one below the other, and `out` as many accumulators of `columns`. ---- */
 
-/* ---- Products. `a` is `tiles` fragments, one below the other, and `out` as many accumulators of `columns`. ---- */
-
-INLINE void multiply_fragment(float *out, int columns, int i, const u32 *a, int tiles, const u32 *b) {
-    UNROLL for (int t = 0; t < tiles; t++) {
+INLINE void multiply_fragment(float *out, int columns, int i, const u32 *a, int strips, const u32 *b) {
+    UNROLL for (int t = 0; t < strips; t++) {
         mma(&out[t * columns / 2 + 8 * i], &a[4 * t], &b[0]);
         mma(&out[t * columns / 2 + 8 * i + 4], &a[4 * t], &b[2]);
     }
 }
 
 /* out += a b^T, where b is the k-th 16 columns of the matrix's rows [row, row + columns). */
-INLINE void multiply_across(float *out, int columns, const u32 *a, int tiles, Matrix m, int row, int k) {
+INLINE void multiply_across(float *out, int columns, const u32 *a, int strips, Matrix m, int row, int k) {
     u32 offset = chunk_offset(m, own_lane() % 8 + own_lane() / 16 * 8, own_lane() / 8 % 2);
     UNROLL for (int i = 0; i < columns / 16; i++) {
         u32 b[4];
         load_matrices(b, chunk_address(m, offset, (u32)(row + 16 * i), 2 * (u32)k));
-        multiply_fragment(out, columns, i, a, tiles, b);
+        multiply_fragment(out, columns, i, a, strips, b);
     }
 }
 
 /* out += a b, where b is the matrix's 16 rows from `row` on, and its columns from 16 * first on. */
-INLINE void multiply_down(float *out, int columns, const u32 *a, int tiles, Matrix m, int row, int first) {
+INLINE void multiply_down(float *out, int columns, const u32 *a, int strips, Matrix m, int row, int first) {
     UNROLL for (int i = 0; i < columns / 16; i++) {
         u32 b[4];
         load_matrices_transposed(b, fragment_address(m, row, first + i));
-        multiply_fragment(out, columns, i, a, tiles, b);
+        multiply_fragment(out, columns, i, a, strips, b);
     }
 }
 

@@ -1,7 +1,7 @@
 /* Constants and parameters of the mma kernels. The host includes this too.
  *
  * Every variant fits sm_120's shared memory, the smallest of any chip, so all chips run the same ones. A head dim is
- * padded with zeros to its compiled width, a multiple of 32. All kernels take MMA_DTYPE, and STRIDED if some tensor
+ * padded with zeros to its compiled width, a multiple of 32. All kernels take IN_DTYPE, and STRIDED if some tensor
  * cannot be moved 16 bytes at a time; those that make scores take SCORES. */
 #ifndef MMA_SPEC_H
 #define MMA_SPEC_H
@@ -18,7 +18,7 @@
 #define MMA_FORWARD_SHARED(dim_qk, dim_v, warp_rows, block_n, stages)                                                  \
     (2 * MMA_FORWARD_WARPS * (warp_rows) * (dim_qk) + 2 * (stages) * (block_n) * ((dim_qk) + (dim_v)))
 
-/* A block takes one ticket, and more only in a packed batch of very short sequences. */
+/* A CTA takes one ticket, and more only in a packed batch of very short sequences. */
 typedef struct {
     Call call;
     WorkList list;
@@ -28,8 +28,7 @@ typedef struct {
     Fp8Call fp8;
 } MmaForwardParams;
 
-/* ---- forward_fp8: FP8_DTYPE, DIM_QK, DIM_V, BLOCK_N (keys). It takes MmaForwardParams, but makes its own scale. ----
- */
+/* ---- forward_fp8: DIM_QK, DIM_V, BLOCK_N (keys). It takes MmaForwardParams, but makes its own scale. ---- */
 
 #define MMA_FP8_ROWS 128
 #define MMA_FP8_THREADS (2 * MMA_FP8_ROWS)
@@ -72,7 +71,7 @@ typedef struct {
     float *records;
 } DqdkdvParams;
 
-/* ---- convert_dq: DIM_QK, QUERIES. A block takes QUERIES rows of a ticket's tile at a time. ---- */
+/* ---- convert_dq: DIM_QK, QUERIES. A CTA takes QUERIES rows of a ticket's tile at a time. ---- */
 
 #define CONVERT_THREADS 128
 
@@ -84,7 +83,7 @@ typedef struct {
     int last_keys_first; /* as there */
 } ConvertParams;
 
-/* ---- dbias: one block for each tile of d_bias, which is one element thick along an axis of stride 0 ---- */
+/* ---- dbias: one CTA for each tile of d_bias, which is one element thick along an axis of stride 0 ---- */
 
 #define DBIAS_THREADS 128
 #define DBIAS_TILE 64

@@ -6,7 +6,7 @@
 
 /* ---- Shared memory ---- */
 
-/* The block's dynamic shared memory, aligned to 1024 bytes. Kernels declare no other. */
+/* The CTA's dynamic shared memory, aligned to 1024 bytes. Kernels declare no other. */
 INLINE void *shared_memory(void) {
     extern __shared__ __align__(1024) char memory[];
     return memory;

@@ -1,5 +1,5 @@
-/* Pairs of blocks: a launch with clusters of two. The even block of a pair is its leader.
- * Both blocks lay out shared memory alike, so a block names the leader's mbarrier by the address of its own. */
+/* Pairs of CTAs: a launch with clusters of two. The even CTA of a pair is its leader.
+ * Both CTAs lay out shared memory alike, so a CTA names the leader's mbarrier by the address of its own. */
 #ifndef PTX_PAIR_H
 #define PTX_PAIR_H
 
@@ -12,7 +12,7 @@ INLINE u32 pair_rank(void) {
     return rank;
 }
 
-/* As sync_cta, for every thread of both blocks. Warps must come whole. A block may touch the other's memory only
+/* As sync_cta, for every thread of both CTAs. Warps must come whole. A CTA may touch the other's memory only
  * between two of these. */
 INLINE void sync_pair(void) {
     asm volatile("barrier.cluster.arrive.release.aligned;\n"
@@ -30,7 +30,7 @@ INLINE void mbarrier_arrive_at_leader(u32 barrier) {
                  : "memory");
 }
 
-/* As mbarrier_wait, on an mbarrier of this block at which either block may arrive. */
+/* As mbarrier_wait, on an mbarrier of this CTA at which either CTA may arrive. */
 INLINE void mbarrier_wait_for_pair(u32 barrier, u32 parity) {
     asm volatile("{ .reg .pred p;\n"
                  "RETRY: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%0], %1;\n"
@@ -39,7 +39,7 @@ INLINE void mbarrier_wait_for_pair(u32 barrier, u32 parity) {
                  : "memory");
 }
 
-/* As tma_load, into this block's memory, but the bytes count at the leader's mbarrier. */
+/* As tma_load, into this CTA's memory, but the bytes count at the leader's mbarrier. */
 INLINE void tma_load_for_pair(u32 to, const TensorMap *map, const int *at, u32 barrier) {
     asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %7, 0;\n"
                  "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"

@@ -4,13 +4,13 @@
 
 #include "math/language.h"
 
-/* Begins a kernel, whose body sees `const Type params`. `blocks` of it must fit on an SM at once. */
-#define KERNEL(name, threads, blocks, Type)                                                                            \
-    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Type params)
+/* Begins a kernel, whose body sees `const Type params`. `ctas` of it must fit on an SM at once. */
+#define KERNEL(name, threads, ctas, Type)                                                                              \
+    extern "C" __global__ void __launch_bounds__(threads, ctas) name(const __grid_constant__ Type params)
 
 #define ALL_LANES 0xffffffffu
 
-/* Blocks and grids have one axis. */
+/* CTAs and grids have one axis. */
 INLINE u32 thread_index(void) { return threadIdx.x; }
 INLINE u32 cta_index(void) { return blockIdx.x; }
 INLINE u32 cta_count(void) { return gridDim.x; }
@@ -58,7 +58,7 @@ INLINE int elect_one(void) {
 INLINE void wait_for_previous_kernel(void) { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 INLINE void let_next_kernel_start(void) { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
-/* The whole warpgroup must call these, in a kernel of one block an SM. */
+/* The whole warpgroup must call these, in a kernel of one CTA an SM. */
 #define REGISTERS_SHRINK_TO(n) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"((int)(n)))
 #define REGISTERS_GROW_TO(n) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((int)(n)))
 #else

@@ -25,6 +25,9 @@
 /* It loads a value for each score, and the addresses take many registers. */
 #define SCORE_READS_MEMORY SCORE_BIAS
 
+/* It loads one number for each head. */
+#define SCORE_HAS_HEAD_VALUE SCORE_ALIBI
+
 /* Its logits fall away from the diagonal. */
 #define SCORE_FAVOURS_DIAGONAL SCORE_ALIBI
 

@@ -1,20 +1,9 @@
-/* Masks on a warp's 16 rows of scores, in the accumulator layout of mma and wgmma.
- *
- * A thread holds two rows, lane / 4 and lane / 4 + 8, and shares each with the rest of its quad. `columns` is a
- * constant, a multiple of 16 up to 128. In the backward the rows are keys and the columns are queries. */
+/* The element mask: which of a thread's scores the band shows, as one word of bits for each row. */
 #ifndef SCORE_MASK_H
 #define SCORE_MASK_H
 
 #include "math/band.h"
-#include "ptx/ptx.h"
-
-#define MINUS_INFINITY float_of_bits(0xff800000u)
-
-/* The index of a thread's j-th score in its row r, which lies in column 8 (j / 2) + 2 (lane % 4) + j % 2. */
-INLINE int score_index(int r, int j) { return j / 2 * 4 + 2 * r + j % 2; }
-
-/* The inverse: the j of the score with this index. */
-INLINE int column_of(int score) { return score / 4 * 2 + score % 2; }
+#include "score/layout.h"
 
 /* Bit j is set if this thread's j-th score of a row lies before `column`. */
 INLINE u32 scores_before(int column, int lane) {
@@ -34,26 +23,40 @@ INLINE void keep_columns(float *s, int columns, int r, int begin, int end, int l
     keep_scores(s, columns, r, scores_before(end, lane) & ~scores_before(begin, lane), hidden);
 }
 
-/* The warp's first row is query `row`, and its first column is key `key`. Each query fills 2^shift rows. */
-INLINE void mask_keys_of_heads(float *s, int columns, Band band, int row, int shift, int key, int lane, float hidden) {
-    UNROLL for (int r = 0; r < 2; r++) {
-        int own = row + ((lane / 4 + 8 * r) >> shift);
-        keep_columns(s, columns, r, own + band.first - key, min_int(own + band.end, band.keys) - key, lane, hidden);
-    }
-}
-
-INLINE void mask_keys(float *s, int columns, Band band, int row, int key, int lane, float hidden) {
-    mask_keys_of_heads(s, columns, band, row, 0, key, lane, hidden);
-}
-
-/* The warp's first row is key `key`, and its first column is query `row`. Bit j is for the j-th score of row r. */
+/* In QUAD_COLUMNS, whose first row is key `key` and first column query `row`. Bit j is for the j-th score of row r. */
 INLINE u32 visible_queries(Band band, int key, int row, int r, int lane) {
     int own = key + lane / 4 + 8 * r, end = own < band.keys ? own - band.first + 1 - row : 0;
     return scores_before(end, lane) & ~scores_before(own - band.end + 1 - row, lane);
 }
 
-INLINE void mask_queries(float *s, int columns, Band band, int key, int row, int lane, float hidden) {
-    UNROLL for (int r = 0; r < 2; r++) keep_scores(s, columns, r, visible_queries(band, key, row, r, lane), hidden);
+/* In QUAD_ROWS, whose first row is query `row`. With pack GQA, each query fills 2^gqa_shift rows. */
+INLINE void mask_keys(float *s, int columns, Band band, int row, int gqa_shift, int key, int lane, float hidden) {
+    UNROLL for (int r = 0; r < 2; r++) {
+        int query = row + ((lane / 4 + 8 * r) >> gqa_shift);
+        keep_columns(s, columns, r, query + band.first - key, min_int(query + band.end, band.keys) - key, lane, hidden);
+    }
+}
+
+INLINE void mask_thread_row(float *s, Band band, ScorePlace at, float hidden) {
+    int query = query_of_score(at, 0);
+    int begin = query + band.first - at.key, end = min_int(query + band.end, band.keys) - at.key;
+    UNROLL for (int i = 0; i < at.columns; i += 32) {
+        u32 kept = low_bits((u32)max_int(end - i, 0)) & ~low_bits((u32)max_int(begin - i, 0));
+        UNROLL for (int j = 0; j < 32; j++) s[i + j] = kept & 1u << j ? s[i + j] : hidden;
+    }
+}
+
+/* Puts `hidden` in place of the scores outside the band. It selects, so a hidden score may have been anything. */
+INLINE void mask_scores(float *s, Band band, ScorePlace at, float hidden) {
+    if (at.layout == QUAD_ROWS) {
+        mask_keys(s, at.columns, band, at.query, at.gqa_shift, at.key, at.lane, hidden);
+    } else if (at.layout == QUAD_COLUMNS) {
+        UNROLL for (int r = 0; r < 2; r++) {
+            keep_scores(s, at.columns, r, visible_queries(band, at.key, at.query, r, at.lane), hidden);
+        }
+    } else {
+        mask_thread_row(s, band, at, hidden);
+    }
 }
 
 #endif

@@ -1,7 +1,8 @@
 /* Runs before the backward's main kernel: writes the stats of each query tile, and resets the counters.
- * Constants: MMA_DTYPE, TILE_ROWS, and STRIDED if o, dO or dQ cannot be moved 16 bytes at a time. */
+ * Constants: IN_DTYPE, TILE_ROWS, and STRIDED if o, dO or dQ cannot be moved 16 bytes at a time. */
 #include "score/reweigh.h"
 #include "score/spec.h"
+#include "work/walk.h"
 
 STATIC_ASSERT(TILE_ROWS == 32 || TILE_ROWS == 64 || TILE_ROWS == 128, "unsupported height of a tile of stats");
 
@@ -156,9 +157,8 @@ INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
     if (thread_index() == 0) p->turns[tile->index] = 0;
     for (u32 at = 16 * thread_index_anew(); at < (u32)tile->rows * p->zeroed_bytes; at += 16 * OGRAD_THREADS(TILE_ROWS))
         global_store_words(p->zeroed + entry_of(p, tile) * p->zeroed_bytes + at, zeros);
-    Band band = band_make(p->call.window, tile->work.q.length, tile->work.kv.length);
-    Range keys = band_keys(band, tile->first_row, tile->first_row + TILE_ROWS);
-    if (keys.end <= keys.begin) zero_dq(&p->call, &tile->work, tile->first_row);
+    if (dq_has_no_turn(band_of_work(&p->call, &tile->work), tile->first_row, TILE_ROWS))
+        zero_dq(&p->call, &tile->work, tile->first_row);
 }
 
 /* Of an SM. Addresses take more registers where they are strided, and before sm_90. */

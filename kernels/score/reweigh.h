@@ -1,7 +1,7 @@
 /* Finds again what the rounding of a large lse has lost: a row's largest logit, and the sum of its weights.
  *
  * A warp walks the keys of its 16 rows, straight from global memory. It is slow, and rare. The logits come from the
- * tensor cores and scores.h, as in the main kernels, since at such sizes a last bit changes a weight. */
+ * tensor cores and hook.h, as in the main kernels, since at such sizes a last bit changes a weight. */
 #ifndef SCORE_REWEIGH_H
 #define SCORE_REWEIGH_H
 
@@ -26,7 +26,7 @@ INLINE u32 load_two(const View *view, const char *row, int column) {
 /* Rows and keys past the sequence's end repeat the last one. */
 INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, int row, int key, int lane) {
     const char *q = view_row(&call->q, work->sequence, work->q.start, work->head);
-    const char *k = view_row(&call->k, work->sequence, work->kv.start, (int)((u32)work->head / (u32)call->group));
+    const char *k = view_row(&call->k, work->sequence, work->kv.start, kv_head_of(call, work->head));
     UNROLL for (int i = 0; i < REWEIGH_KEYS / 2; i++) s[i] = 0;
     NO_UNROLL for (int first = 0; first < call->dim_qk; first += 16) {
         u32 a[4], b[2];
@@ -45,7 +45,7 @@ INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, i
 
 /* Of a thread's two rows, over the keys that they see and the sink. A float would drift over very many keys. */
 INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *work, int row, int lane) {
-    Band band = band_make(call->window, work->q.length, work->kv.length);
+    Band band = band_of_work(call, work);
     Range keys = band_keys(band, row, row + 16);
     ScoreHead head = score_head(call, work->sequence, work->head, band.rows, band.keys);
     float sink = call->sinks ? call->sinks[work->head] : MINUS_INFINITY;
@@ -57,10 +57,9 @@ INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *wo
         float s[REWEIGH_KEYS / 2];
         multiply_from_memory(s, call, work, row, key, lane);
         UNROLL for (int i = 0; i < REWEIGH_KEYS; i += 16) {
-            ScorePlace at = {row, key + i, 16, 0, lane};
-            make_logits(&s[i / 2], &s[i / 2], call, &head, at);
+            make_logits(&s[i / 2], &s[i / 2], call, &head, place_of(QUAD_ROWS, row, key + i, 16, lane));
         }
-        mask_keys(s, REWEIGH_KEYS, band, row, key, lane, MINUS_INFINITY);
+        mask_scores(s, band, place_of(QUAD_ROWS, row, key, REWEIGH_KEYS, lane), MINUS_INFINITY);
         UNROLL for (int r = 0; r < 2; r++) {
             float top = max_float(tops[r], quad_max(largest_own_score(s, REWEIGH_KEYS, r))), sum = 0;
             UNROLL for (int j = 0; j < REWEIGH_KEYS / 4; j++) sum += fast_exp2((s[score_index(r, j)] - top) * LOG2_E);

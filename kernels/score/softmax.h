@@ -1,11 +1,11 @@
-/* Online softmax on a warp's 16 rows of scores, laid out as in mask.h. A logit is score * scale, with scale > 0.
+/* Online softmax on a warp's 16 rows of scores, in QUAD_ROWS. A logit is score * scale, with scale > 0.
  *
  * Softmax needs a reference close enough to the row's maximum, not the maximum itself. So a kernel may take the
  * maximum of the first block alone, and raise it only when a later block's sum shows that it has become too low. */
 #ifndef SCORE_SOFTMAX_H
 #define SCORE_SOFTMAX_H
 
-#include "score/mask.h"
+#include "score/layout.h"
 #include "score/spec.h"
 
 /* P = exp(logit - top) / 2^P_SHIFT, and a thread's P of one block may add up to P_LIMIT. bf16 spends its range on
@@ -28,16 +28,6 @@ typedef struct {
     float top[2]; /* the reference logit; finite even if the row has seen no key, so that P is 0 and not NaN */
     float sum[2]; /* of this thread's part of P */
 } Rows;
-
-INLINE float quad_max(float x) {
-    x = max_float(x, warp_exchange(x, 1));
-    return max_float(x, warp_exchange(x, 2));
-}
-
-INLINE float quad_sum(float x) {
-    x += warp_exchange(x, 1);
-    return x + warp_exchange(x, 2);
-}
 
 INLINE float largest_own_score(const float *s, int columns, int r) {
     float even = s[score_index(r, 0)], odd = s[score_index(r, 1)];

@@ -13,7 +13,7 @@
  * it was when they were found. A fused multiply-add would leave the rounding error in the exponent. */
 #define LARGE_LOGIT 4096.0f
 
-/* The blocks share out the list of query tiles, and write the stats of stats.h. It also zeroes dQ in tiles that see no
+/* The CTAs share out the list of query tiles, and write the stats of stats.h. It also zeroes dQ in tiles that see no
  * key. */
 typedef struct {
     Call call;
@@ -28,7 +28,7 @@ typedef struct {
     u32 zeroed_bytes;
 } OgradParams;
 
-/* ---- sum_sinks: one block for each head adds up sink_terms in a fixed order. It takes OgradParams. ---- */
+/* ---- sum_sinks: one CTA for each head adds up sink_terms in a fixed order. It takes OgradParams. ---- */
 
 #define SUM_SINKS_THREADS 256
 #define SUM_SINKS_SHARED (SUM_SINKS_THREADS / 32 * 4)

@@ -21,13 +21,15 @@ typedef struct ALIGNED(16) {
     const float *excess; /* of each of those, in order */
 } LargeRows;
 
-#define STATS_BYTES(rows) (8 * (rows) + 16)
+#define STATS_DELTA_AT(rows) (4 * (rows))
+#define STATS_LARGE_AT(rows) (8 * (rows))
+#define STATS_BYTES(rows) (STATS_LARGE_AT(rows) + 16)
 
 /* With queries along an accumulator's columns, a thread finds its four of each 16 in one 16-byte load. */
 INLINE int stats_slot(int row) { return row / 16 * 16 + row / 2 % 4 * 4 + row / 8 % 2 * 2 + row % 2; }
 
 INLINE const LargeRows *large_rows_of(const char *stats, int rows) {
-    return (const LargeRows *)(stats + 8 * (i64)rows);
+    return (const LargeRows *)(stats + STATS_LARGE_AT((i64)rows));
 }
 
 /* In a large tile. A row past the end gets some finite value. */

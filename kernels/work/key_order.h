@@ -1,4 +1,4 @@
-/* The order of a backward's key blocks, and of their steps. The host includes this too, and choice.c has its rules.
+/* The order of a backward's key blocks, and of their steps. The host includes this too, and its order.c has its rules.
  *
  * A key block walks down the query tiles that see it, and the next block follows it through the same Q, dO and sums of
  * dQ. Those come from L2 only while the two stay a few steps apart.

@@ -58,7 +58,7 @@ INLINE u32 add_to_bucket(u32 *buckets, const Sequence *sequence, u32 tiles) {
     return tiles ? atomic_add(&buckets[bucket_of(sequence->q, sequence->kv)], tiles) : 0;
 }
 
-/* Returns what the call's lengths spoil. Every block finds that out for itself, and block 0 counts tiles meanwhile. */
+/* Returns what the call's lengths spoil. Every CTA finds that out for itself, and CTA 0 counts tiles meanwhile. */
 INLINE int survey(const ScheduleParams *p) {
     u32 *warp_spoils = key_buckets() + SCHEDULE_BUCKETS;
     int thread = (int)thread_index(), lane = thread % 32, spoils = SPOILS_NOTHING;

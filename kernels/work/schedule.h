@@ -20,11 +20,11 @@ typedef struct {
     u32 value;
 } Padding;
 
-/* Block 0 lists, and the others fill. The lists hold no spoilt sequence, so their spans are valid, and those of a
+/* CTA 0 lists, and the others fill. The lists hold no spoilt sequence, so their spans are valid, and those of a
  * packed side are disjoint and ascend with the sequence. */
 typedef struct {
     int batch;
-    int threads; /* of a block; at least 2 * SCHEDULE_BUCKETS */
+    int threads; /* of a CTA; at least 2 * SCHEDULE_BUCKETS */
     Lengths queries, keys;
     WorkList query_list, key_list; /* key_list.entries is NULL in a forward */
     u32 *first_query_tiles;        /* [batch]; SPOILT_BITS for a spoilt sequence */

@@ -38,7 +38,14 @@ typedef struct {
     Span q, kv;
 } Work;
 
-/* Fixed turns go back and forth over the takers, which evens out tiles that come longest first. */
+INLINE Band band_of_work(const Call *call, const Work *work) {
+    return band_make(call->window, work->q.length, work->kv.length);
+}
+
+/* The number of the item's tile within its sequence. */
+INLINE int tile_of_work(const Work *work, int ascends) { return ascends ? work->rank : work->tiles - 1 - work->rank; }
+
+/* A static schedule goes back and forth over the takers, which evens out tiles that come longest first. */
 INLINE u32 static_ticket_after(u32 ticket, u32 takers) { return ticket + 2 * (takers - ticket % takers) - 1; }
 
 INLINE u32 work_tickets(const WorkList *list) { return (list->entries ? *list->count : list->capacity) * list->heads; }

@@ -2,13 +2,16 @@
 #ifndef RG_GPU_FP8_H
 #define RG_GPU_FP8_H
 
+#include "gpu/variant.h"
 #include "io/call.h"
 #include "problem/engine.h"
 
-enum { RG_FP8_FEATURES = RG_SINKS | RG_PADDED | RG_PACKED };
+enum { RG_FP8_FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED };
 
 /* The fields of rg_capabilities that these paths have in common. */
 #define RG_FP8_INPUTS .q_dtypes = RG_FP8_DTYPES, .kv_dtypes = RG_FP8_DTYPES, .layout_class = RG_ALIGNED
+
+extern const rg_axis rg_fp8_scores_axis;
 
 bool rg_is_fp8_forward(const rg_facts *facts);
 

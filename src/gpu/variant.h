@@ -24,7 +24,7 @@ typedef struct {
 
     /* The shape. It serves calls that need no more than its first three, where it has them. */
     int dim_qk, dim_v, query_rows;
-    int block_n, stages, consumers, skew, qk_form, warp_rows, worker_warps, product_k, k_dim;
+    int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim;
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */
     int without;         /* it has none of these score features */

@@ -1,6 +1,7 @@
 """Every variant compiles for each of its chips with no spills, and into the instructions that it is meant to use."""
 
 import collections
+import os
 import subprocess
 
 import pytest
@@ -15,11 +16,17 @@ PAIRS = [
 ]
 
 
-def test_each_chip_has_a_variant_for_each_pair_of_dtypes():
-    assert collections.Counter(target for target, _ in PAIRS) == {100: 8, 103: 8, 107: 8}
+def is_in_sample(name):
+    """Score features act before the dtypes matter, so one pair of dtypes stands for all."""
+    plain = not name.endswith(("softcap", "alibi"))
+    return plain or ".e4m3.to_bf16." in name or os.environ.get("REGARD_TEST_ALL_VARIANTS") == "1"
 
 
-@pytest.mark.parametrize(("target", "name"), PAIRS)
+def test_each_chip_has_a_variant_for_each_pair_of_dtypes_and_set_of_features():
+    assert collections.Counter(target for target, _ in PAIRS) == {100: 32, 103: 32, 107: 32}
+
+
+@pytest.mark.parametrize(("target", "name"), [pair for pair in PAIRS if is_in_sample(pair[1])])
 def test_machine_code(target, name):
     # torch pins an NVRTC that lacks sm_107, so `make test` installs a second one.
     newer = next(BUILD.glob("nvrtc/nvidia/*/lib/libnvrtc.so.*"), None)

@@ -146,7 +146,7 @@ static void test_pairs(void) {
     static const char *const engines[] = {"hopper", "mma"};
     for (int i = 0; i < 2; i++) {
         REASON(engines[i], "it does not support paged (page_table) together with an FP8 q", use_fp8(), paged());
-        REASON(engines[i], "it does not support softcap together with an FP8 q", use_fp8(), problem.softcap = 1);
+        REASON(engines[i], "it does not support dropout together with an FP8 q", use_fp8(), problem.dropout_p = 0.5);
         REASON(engines[i], "it does not support bias together with paged (page_table)", paged(), use_bias(),
                problem.softcap = 1, problem.sinks = memory.values);
         REASON(engines[i], "it does not support dropout together with FP8 k and v", problem.dropout_p = 0.5,
@@ -170,7 +170,7 @@ static void test_pairs(void) {
     /* An option that the engine lacks by itself is no part of a pair. */
     REASON("hopper", "the layout of v is strided, and it needs " RG_ALIGNED_RULE, paged(), use_bias(),
            problem.v.data = &memory.v[1]);
-    REASON("blackwell", "it does not support softcap", use_fp8(), problem.target = 100, problem.softcap = 1,
+    REASON("blackwell", "it does not support dropout", use_fp8(), problem.target = 100, problem.dropout_p = 0.5,
            problem.dim_qk = problem.dim_v = 128);
 }
 

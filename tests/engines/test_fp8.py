@@ -76,6 +76,25 @@ def test_every_kernel(backend, dim, dim_v, lse):
         judge(Problem(case.but(dim=dim, dim_v=dim_v, dtype=dtype, lse=lse), backend))
 
 
+FEATURES = {"softcap": {"softcap": 2.0}, "alibi": {"alibi": "bh"}, "both": {"softcap": 30.0, "alibi": "h"}}
+
+
+@over(
+    "feature dim dim_v lse",
+    [("softcap", 64, 64, True), ("alibi", 128, 128, False), ("both", 192, 128, False), ("both", 256, 256, True)],
+    [(feature, *dims, lse) for feature in FEATURES for dims in WIDTHS for lse in (False, True)],
+)
+def test_score_features(backend, feature, dim, dim_v, lse):
+    base = BASE.but(dim=dim, dim_v=dim_v, lse=lse, descale="bh", **FEATURES[feature])
+    for case in (
+        base.but(q=70, heads=8, heads_kv=2, sinks=True),
+        base.but(q=Packed((200, 0, 70)), kv=Packed((430, 9, 0)), batch=1, causal=False, top_left=True, scale=-0.1),
+        base.but(q=20, kv=2500, batch=1, causal=False, left=2200, right=5),
+        base.but(q=40, kv=130, batch=1, scale=0.0),
+    ):
+        judge(Problem(case, backend))
+
+
 @over("dtype", [(dtype,) for dtype in OUT_DTYPES])
 def test_output_types_and_narrow_heads(backend, dtype):
     judge(Problem(BASE.but(dim=48, dim_v=16, out_dtype=dtype, out_scale=20.0), backend))
@@ -181,7 +200,7 @@ def test_bad_lengths_give_nan_and_an_error(backend, kind):
 DECLINED = {
     "multiples of 16": {"dim": 72},
     "k and v of the same type": {"kv_dtype": "e5m2"},
-    "does not support softcap": {"softcap": 30.0},
+    "does not support dropout": {"dropout": 0.1},
     "the layout of k is strided": {"views": {"k": View(offset=8)}},
 }
 

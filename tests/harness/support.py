@@ -81,7 +81,7 @@ def gpu_promises(engine, target, case, which):
     if any(dim % multiple or dim > 256 for dim in (case.dim, case.v_dim)):
         return False
     if "fp8" in options:
-        return target >= 89 and options <= {"fp8", "dim_v"}
+        return target >= 89 and options <= {"fp8", "dim_v", "softcap", "alibi"}
     if case.dtype not in ("bf16", "f16"):
         return False
     needs_decode = {"paged", "fp8_cache", *(["batch_invariant"] if engine == "hopper" and which == "forward" else [])}

@@ -43,7 +43,7 @@ FAULTS = {
     "inverted-parity": Fault("*", r"\b(mbarrier_wait\([^;]*)\);", r"\1 ^ 1);", OUT_OF_STEP),
     "stuck-parity": Fault("io/ring.h", r"parity \^= 1", "parity ^= 0", OUT_OF_STEP),
     "store-past-band": Fault("math/band.h", r"(Band \w+ = \{rows)\b", r"\1 + 1", STRAY_STORE),
-    "store-past-slab": Fault("mma/*", r"< slab\.rows\b(?! -)", "<= slab.rows", STRAY_STORE),
+    "store-past-rows": Fault("mma/*", r"< tensor\.rows\b(?! -)", "<= tensor.rows", STRAY_STORE),
     # These two make it the swizzle of 64 bytes, where that of 128 is meant.
     "wrong-store-swizzle": Fault(
         "*", r"\bstore_matrices\(([^;]*), ([^,;]*)\);", r"store_matrices((\1) ^ ((\1) >> 3 & 64), \2);", WRONG_RESULT
@@ -56,8 +56,8 @@ PLANTED = {
     "sim-hopper forward": "window-bound dropped-wgmma-wait inverted-parity stuck-parity store-past-band "
     "wrong-store-swizzle",
     "sim-hopper backward": "window-bound dropped-wgmma-wait wrong-store-swizzle",
-    "sim-mma-80 forward": "window-bound dropped-copy-wait dropped-barrier store-past-slab wrong-load-swizzle",
-    "sim-mma-80 backward": "dropped-barrier store-past-slab",
+    "sim-mma-80 forward": "window-bound dropped-copy-wait dropped-barrier store-past-rows wrong-load-swizzle",
+    "sim-mma-80 backward": "dropped-barrier store-past-rows",
 }
 
 

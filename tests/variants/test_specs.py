@@ -45,8 +45,9 @@ ILLEGAL = {
     ],
     "hopper/forward_fp8.cu": [
         ("DIM_QK=96", HEAD_DIM),
-        ("BLOCK_N=48", "a product takes 32 keys, and a TMA box at most 256"),
-        ("DIM_QK=256 DIM_V=256 CONSUMERS=2 BLOCK_N=256", SHARED),
+        ("BLOCK_N=48", "a product takes 32 keys, and a row's mask must fit in one word"),
+        ("BLOCK_N=160", "a product takes 32 keys, and a row's mask must fit in one word"),
+        ("DIM_QK=256 DIM_V=256 CONSUMERS=3 BLOCK_N=128", SHARED),
     ],
     "hopper/backward.cu": [("DIM_QK=72", HEAD_DIM), ("DIM_QK=128 DIM_V=64", "narrow head dims share one width")],
     "hopper/key_gradients.cu": [("DIM_QK=192 DIM_V=256", HEAD_DIM), ("DIM_QK=208 DIM_V=264", HEAD_DIM)],

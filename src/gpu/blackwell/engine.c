@@ -28,7 +28,7 @@ static rg_cta cta_of(const rg_variant *v) {
         RG_ENGINE_KERNEL(blackwell, forward),                                                                          \
         .min_target = (first),                                                                                         \
         .max_target = (last),                                                                                          \
-        .axes = {&rg_fp8_axis, &out_dtype_axis, &product_k_axis, &k_dim_axis, &stages_axis},                           \
+        .axes = {&rg_fp8_axis, &out_dtype_axis, &product_k_axis, &k_dim_axis, &stages_axis, &rg_fp8_scores_axis},      \
         RG_SHAPES(shapes_##first),                                                                                     \
         .cta_of = cta_of,                                                                                              \
         .cluster = 2,                                                                                                  \

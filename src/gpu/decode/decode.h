@@ -7,7 +7,7 @@
 #include "gpu/gpu_call.h"
 #include "gpu/plan.h"
 
-enum { RG_DECODE_MOST_ROWS = 1 << 30 }; /* kernels number rows and parts in 32 bits */
+enum { RG_DECODE_MOST_ROWS = 1 << 30 }; /* kernels number rows and partials in 32 bits */
 
 /* ---- path.c ---- */
 
@@ -22,8 +22,8 @@ typedef struct {
     const rg_stage *stage;
     uint32_t ctas; /* 0 if the run does without it */
     Division division;
-    uint64_t parts;
-    int most_parts; /* of a row */
+    uint64_t partials;
+    int most_partials; /* of a row */
 } rg_decode_launch;
 
 /* The first launch is for sequences with many queries, and the second for those with few. Both come zeroed. */

@@ -40,8 +40,8 @@ static void shape_items(Division *d, const regard_problem *p, int rows, int most
     d->bundles = items / d->team.value;
 }
 
-/* Sets the steps between parts, and returns their count, which saturates far above what a run accepts. */
-static uint64_t number_parts(Division *d, const regard_problem *p) {
+/* Sets the steps between partials, and returns their count, which saturates far above what a run accepts. */
+static uint64_t number_partials(Division *d, const regard_problem *p) {
     int64_t heads = d->tile_heads.value * (d->fixed_splits ? (int64_t)d->team.value * d->bundles : 1);
     d->head_step = (u32)(d->fixed_splits ? d->fixed_splits : d->shares);
     d->token_step = (u32)heads * d->head_step;
@@ -55,7 +55,7 @@ static uint64_t number_parts(Division *d, const regard_problem *p) {
     return d->fixed_splits == 1 ? 0 : (uint64_t)(rg_min(tokens * heads, INT32_MAX) * d->fixed_splits);
 }
 
-/* Keys that only one item reads should leave L2 first: then parts, o and the table stay there, and no write to
+/* Keys that only one item reads should leave L2 first: then partials, o and the table stay there, and no write to
  * memory breaks into the stream of reads. But what earlier kernels left dirty would then trickle out all through a long
  * run, which costs more than one burst. So such a run first reads as much as L2 holds in the usual way. */
 static void choose_policy(Division *d, const rg_gpu_plan *plan, bool is_read_once, int key_block_bytes) {
@@ -80,7 +80,7 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, bool few, const regard_p
     int reach = (int)rg_min(p->window_left + p->window_right + tokens, p->seq_kv);
     int key_blocks = divide_up(max_int(reach, 1), keys);
 
-    /* Writing a part and reading it back should cost less than the keys that it stands for. */
+    /* Writing a partial and reading it back should cost less than the keys that it stands for. */
     d.slot_tokens = tokens;
     d.least_blocks = 2 + tokens * d.tile_heads.value / (8 * warps);
     if (invariant && few) {
@@ -95,13 +95,14 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, bool few, const regard_p
     int64_t items = rg_min(p->batch * divide_up(queries, d.tile_tokens), most_shares) * rg_min(d.bundles, most_shares);
     int item_shares = d.fixed_splits ? d.fixed_splits : divide_up(key_blocks + d.item_cost, d.least_blocks);
     d.shares = (int)rg_min(items * item_shares, most_shares);
-    int most_parts = d.fixed_splits ? d.fixed_splits : min_int(d.shares, divide_up(key_blocks, d.least_blocks) + 1);
+    int most_partials = d.fixed_splits ? d.fixed_splits : min_int(d.shares, divide_up(key_blocks, d.least_blocks) + 1);
     d.per_share = (u32)((INT32_MAX + (u32)d.shares) / (u32)d.shares);
     int64_t usual_queries = p->max_seqlen_q ? rg_min(p->max_seqlen_q, queries) : queries;
     choose_policy(&d, plan, d.head_tiles.value == 1 && usual_queries <= d.tile_tokens, 2 * keys * row_bytes);
-    uint64_t parts = number_parts(&d, p);
+    uint64_t partials = number_partials(&d, p);
     uint32_t ctas = (uint32_t)divide_up(d.shares * d.team.value, cta_workers);
-    return (rg_decode_launch){.stage = stage, .ctas = ctas, .division = d, .parts = parts, .most_parts = most_parts};
+    return (rg_decode_launch){
+        .stage = stage, .ctas = ctas, .division = d, .partials = partials, .most_partials = most_partials};
 }
 
 /* Either kernel is right for any sequence, so a hint may spare the launch of the other. */
@@ -124,7 +125,7 @@ static int row_warps_of(const CombineParams *combine, int spread) {
     return divide_up(combine->call.dim_v * spread, COMBINE_COLUMNS);
 }
 
-/* Few rows have many parts each, and leave room for many warps to load them. Many rows share one wave of warps. */
+/* Few rows have many partials each, and leave room for many warps to load them. Many rows share one wave of warps. */
 void rg_decode_shape_combine(const rg_gpu_plan *plan, bool invariant, CombineParams *combine) {
     int rows = (int)combine->rows, spread = 1, processors = plan->device.multiprocessors;
     while (!invariant && spread < 32 && 4 * spread < combine->most_partials &&

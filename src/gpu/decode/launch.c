@@ -8,8 +8,8 @@
 typedef struct {
     rg_decode_launch launches[2];
     uint64_t rows; /* of o, if a combine is needed */
-    uint64_t part_count;
-    int most_parts;
+    uint64_t partial_count;
+    int most_partials;
     Partials partials;
 } layout;
 
@@ -20,16 +20,16 @@ static size_t lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
     *l = (layout){0};
     rg_decode_divide(plan, p, l->launches);
     for (int i = 0; i < RG_COUNT(l->launches); i++) {
-        l->launches[i].division.first_partial = (u32)l->part_count;
-        l->part_count += l->launches[i].parts;
-        l->most_parts = max_int(l->most_parts, l->launches[i].most_parts);
+        l->launches[i].division.first_partial = (u32)l->partial_count;
+        l->partial_count += l->launches[i].partials;
+        l->most_partials = max_int(l->most_partials, l->launches[i].most_partials);
     }
-    if (l->part_count || p->cu_seqlens_q || p->seqlens_q)
+    if (l->partial_count || p->cu_seqlens_q || p->seqlens_q)
         l->rows = (uint64_t)((p->cu_seqlens_q ? 1 : p->batch) * p->seq_q * p->heads_q);
-    l->partials.count = (u32)l->part_count;
+    l->partials.count = (u32)l->partial_count;
     l->partials.width = rg_stage_of(plan, &rg_decode_family)->variant.dim_qk;
-    l->partials.o = rg_arena_take(&arena, l->part_count, (size_t)l->partials.width * sizeof(float));
-    l->partials.weights = rg_arena_take(&arena, l->part_count, sizeof(Weight));
+    l->partials.o = rg_arena_take(&arena, l->partial_count, (size_t)l->partials.width * sizeof(float));
+    l->partials.weights = rg_arena_take(&arena, l->partial_count, sizeof(Weight));
     if (l->rows) l->partials.rows = rg_arena_take(&arena, l->rows, sizeof(RowPartials));
     if (l->rows && p->batch && (p->cu_seqlens_q || p->cu_seqlens_kv))
         l->partials.spoils = rg_arena_take(&arena, 1, sizeof(int));
@@ -77,7 +77,7 @@ static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const 
     if (!l->rows) return REGARD_OK;
 
     CombineParams combine = {
-        .call = decode.call, .partials = l->partials, .rows = (u32)l->rows, .most_partials = l->most_parts};
+        .call = decode.call, .partials = l->partials, .rows = (u32)l->rows, .most_partials = l->most_partials};
     rg_decode_shape_combine(plan, p->flags & REGARD_BATCH_INVARIANT, &combine);
     int ctas = divide_up((int)(combine.row_step * combine.row_warps), COMBINE_THREADS / 32);
     return rg_launch_stage(plan, rg_stage_of(plan, &rg_combine_family), (uint32_t)ctas, pdl, call->run.stream,
@@ -87,10 +87,10 @@ static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const 
 regard_status rg_decode_run(const void *plan, const rg_call *call) {
     layout l;
     lay_out(plan, call, &l);
-    if (l.rows >= RG_DECODE_MOST_ROWS || l.part_count >= RG_DECODE_MOST_ROWS)
+    if (l.rows >= RG_DECODE_MOST_ROWS || l.partial_count >= RG_DECODE_MOST_ROWS)
         return rg_fail(REGARD_UNSUPPORTED,
                        "o has %" PRIu64 " rows, with %" PRIu64
                        " partial results; a GPU call must have fewer than 2^30 of each",
-                       l.rows, l.part_count);
+                       l.rows, l.partial_count);
     return launch(plan, call, &l);
 }

@@ -2,6 +2,8 @@
 #include "gpu/hopper/hopper.h"
 
 const rg_axis rg_hopper_consumers_axis = RG_NUMBER_AXIS(CONSUMERS, consumers, "m", 64);
+static const rg_axis dq_consumers_axis = RG_NAMED_AXIS(CONSUMERS, consumers, {2, ""});
+static const rg_axis makes_dq_axis = RG_NAMED_AXIS(MAKES_DQ, makes_dq, {1, ""});
 static const rg_axis skew_axis = RG_NAMED_AXIS(SKEW, skew, {0, ""}, {1, "skew"});
 
 /* The engine declines any other set of score features. */
@@ -56,11 +58,11 @@ const rg_family rg_hopper_forward_family = {
 static const rg_variant backward_shapes[] = {
     {RG_DIMS(64, 64)}, {RG_DIMS(80, 80)}, {RG_DIMS(96, 96)}, {RG_DIMS(128, 128)}};
 
-/* Wider heads take two passes: key_gradients, and query_gradients, whose key blocks these are. */
+/* Wider heads take two passes: key_gradients, and query_gradients, whose key blocks and consumers these are. */
 static const rg_variant two_pass_shapes[] = {
-    {RG_DIMS(192, 128), .block_n = 96},
-    {RG_DIMS(192, 192), .block_n = 80},
-    {RG_DIMS(256, 256), .block_n = 64},
+    {RG_DIMS(192, 128), .block_n = 96, .consumers = 2, .makes_dq = 1},
+    {RG_DIMS(192, 192), .block_n = 80, .consumers = 2, .makes_dq = 1},
+    {RG_DIMS(256, 256), .block_n = 64, .consumers = 2, .makes_dq = 1},
 };
 
 static rg_cta key_blocks_cta(const rg_variant *v) {
@@ -68,15 +70,15 @@ static rg_cta key_blocks_cta(const rg_variant *v) {
 }
 
 static rg_cta query_gradients_cta(const rg_variant *v) {
-    return (rg_cta){TILES_THREADS(2), QUERY_GRADIENTS_SHARED(v->dim_qk, v->dim_v, v->block_n)};
+    return (rg_cta){TILES_THREADS(v->consumers), QUERY_GRADIENTS_SHARED(v->dim_qk, v->dim_v, v->block_n)};
 }
 
 const rg_family rg_hopper_backward_family = {RG_HOPPER_KERNEL(backward), .axes = {COMMON_AXES},
                                              RG_SHAPES(backward_shapes), .cta_of = key_blocks_cta};
 const rg_family rg_hopper_key_gradients_family = {RG_HOPPER_KERNEL(key_gradients), .axes = {COMMON_AXES},
                                                   RG_SHAPES(two_pass_shapes), .cta_of = key_blocks_cta};
-const rg_family rg_hopper_query_gradients_family = {RG_HOPPER_KERNEL(query_gradients),
-                                                    .axes = {COMMON_AXES, &rg_block_n_axis}, RG_SHAPES(two_pass_shapes),
-                                                    .cta_of = query_gradients_cta};
+const rg_family rg_hopper_query_gradients_family = {
+    RG_HOPPER_KERNEL(query_gradients), .axes = {COMMON_AXES, &rg_block_n_axis, &dq_consumers_axis, &makes_dq_axis},
+    RG_SHAPES(two_pass_shapes), .cta_of = query_gradients_cta};
 const rg_family rg_hopper_sum_parts_family = {RG_HOPPER_KERNEL(sum_parts), .axes = {&rg_half_axis},
                                               .cta.threads = SUM_PARTS_THREADS};

@@ -1,4 +1,5 @@
 /* The compiled shapes. They are the same on every chip. */
+#include "gpu/fp8.h"
 #include "gpu/mma/mma.h"
 
 static const rg_axis warp_rows_axis = RG_NUMBER_AXIS(WARP_ROWS, warp_rows, "r", 1);
@@ -50,7 +51,7 @@ static rg_cta fp8_cta(const rg_variant *v) {
 const rg_family rg_mma_fp8_family = {
     RG_ENGINE_KERNEL(mma, forward_fp8),
     .min_target = 89,
-    .axes = {&rg_fp8_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &rg_block_n_axis},
+    .axes = {&rg_fp8_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &rg_block_n_axis, &rg_fp8_scores_axis},
     RG_SHAPES(fp8_shapes),
     .cta_of = fp8_cta,
 };

@@ -19,7 +19,7 @@ INLINE void multiply(const Steps *steps, u32 cells) {
         u64 a = steps->a + (shared_at(A) + i * steps->a_step) / 16;
         u64 b = steps->b + (shared_at(B) + i * steps->b_step) / 16;
         if (steps->a_in_cells)
-            tensor_product_from_cells(cells, i > 0, cells + A_CELLS + i * steps->a_step / 4, b, steps->form);
+            tensor_product_from_tmem(cells, i > 0, cells + A_CELLS + i * steps->a_step / 4, b, steps->form);
         else
             tensor_product(cells, i > 0, a, b, steps->form);
     }

@@ -181,7 +181,7 @@ static void issue(Product product, u64 a, u64 b, u32 form) {
 
 void tensor_product(u32 d, int add, u64 a, u64 b, u32 form) { issue((Product){.d = d, .add = add}, a, b, form); }
 
-void tensor_product_from_cells(u32 d, int add, u32 a, u64 b, u32 form) {
+void tensor_product_from_tmem(u32 d, int add, u32 a, u64 b, u32 form) {
     issue((Product){.d = d, .add = add, .a_column = a, .a_in_cells = true}, 0, b, form);
 }
 

@@ -127,7 +127,7 @@ INSTRUCTION(void, tensor_wait_stores, void);
 INSTRUCTION(void, tensor_fence_before_sync, void);
 INSTRUCTION(void, tensor_fence_after_sync, void);
 INSTRUCTION(void, tensor_product, u32 d, int add, u64 a, u64 b, u32 form);
-INSTRUCTION(void, tensor_product_from_cells, u32 d, int add, u32 a, u64 b, u32 form);
+INSTRUCTION(void, tensor_product_from_tmem, u32 d, int add, u32 a, u64 b, u32 form);
 INSTRUCTION(void, tensor_commit, u32 barrier);
 #endif
 

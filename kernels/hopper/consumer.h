@@ -1,0 +1,151 @@
+/* A consumer warpgroup of the forward, in 16 bits or FP8: its registers, its two products, and the step from S to
+ * masked logits. forward.cu and forward_fp8.cu put these in order. */
+#ifndef HOPPER_CONSUMER_H
+#define HOPPER_CONSUMER_H
+
+#include "math/variant.h"
+#include "score/softmax.h"
+#if IN_IS_FP8
+#include "hopper/operands_fp8.h"
+#else
+#include "hopper/operands_16.h"
+#endif
+
+enum { Q_WORDS = 4 * DIM_QK / PRODUCT_K, P_WORDS = 4 * BLOCK_N / PRODUCT_K };
+
+/* Lives in registers: every function is inlined, every index is a constant, and an unused field costs nothing. */
+typedef struct {
+    u32 q[Q_WORDS];
+    float s[BLOCK_N / 2];
+    u32 p[P_WORDS];
+    float o[DIM_V / 2];
+    Rows rows;
+    u64 kept; /* by dropout, of the current block */
+    Dropout dropout;
+    u32 tiles;          /* before the current one */
+    int key, blocks;    /* the current block's first key, and the blocks left with it that this warpgroup sees */
+    int hidden;         /* the tile's blocks after those */
+    Range unmasked;     /* blocks that start here need no mask, and in FP8 no sign */
+    u32 k_skew, v_skew; /* bytes; V's is that of the block before */
+    Ring q_ring, k_ring, v_ring, o_ring;
+    int group, warp, lane;
+    Shared *shared;
+
+#if IN_IS_FP8
+    float head_value; /* of the thread's own head */
+    float scale;      /* the tile's */
+    float least;      /* what the thread's sums should be by now */
+    int stop;         /* the value of `blocks` at which the stretch ends */
+#endif
+} Consumer;
+
+INLINE void consumer_init(Consumer *c, Shared *shared, int warp) {
+    c->shared = shared;
+    c->warp = warp;
+    c->group = warp / 4;
+    c->lane = (int)(thread_index() % 32);
+}
+
+/* 0 is the current tile, and 1 the one before. */
+INLINE const Tile *tile_back(const Consumer *c, u32 back) { return &c->shared->queue.tiles[(c->tiles - back) % TILES]; }
+
+/* The token of the warp's first row. */
+INLINE int warp_row(const Consumer *c, const Params *p, const Tile *tile) {
+    return tile->row + (16 * c->warp >> p->work.gqa_shift);
+}
+
+INLINE Range own_unmasked_keys(const Consumer *c, const Params *p, const Tile *tile) {
+    return unmasked_keys(tile->band, warp_row(c, p, tile), 15 >> p->work.gqa_shift, BLOCK_N);
+}
+
+INLINE float own_sink(const Consumer *c, const Params *p, const Tile *tile) {
+    return p->work.call.sinks ? tile->extras.sinks[c->lane / 4] : MINUS_INFINITY;
+}
+
+/* ---- Ping-pong: the warpgroups take turns to start their products, so one's softmax meets another's products ---- */
+
+INLINE void ping_pong_wait(int group) { barrier_sync(1 + group, 256); }
+INLINE void ping_pong_pass(int group) { barrier_arrive(group == CONSUMERS - 1 ? 1 : 2 + group, 256); }
+
+/* ---- S = Q K^T ---- */
+
+INLINE u32 query_matrix(const Consumer *c) {
+    return shared_address(c->shared->q[c->group]) + c->q_ring.stage * Q_BYTES;
+}
+
+/* Q's stage is released only once a wgmma has used the registers. Releasing it straight after ldmatrix is a race: TMA
+ * then overwrites rows that are not yet read. */
+INLINE void load_query_fragments(Consumer *c) {
+    if (Q_IN_REGISTERS) fragments_load(c->q, 4 * Q_WORDS, query_matrix(c), c->warp % 4);
+}
+
+INLINE void start_qk(Consumer *c) {
+    u32 k = operand_of(shared_address(c->shared->k) + c->k_ring.stage * K_BYTES + c->k_skew, KV_ROWS);
+    if (Q_IN_REGISTERS) pin_words(c->q, Q_WORDS);
+    ring_wait_full(&c->k_ring);
+    if (PING_PONG) ping_pong_wait(c->group);
+    u32 q = Q_IN_REGISTERS ? 0 : fresh_operand(query_matrix(c), 64);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < QK_PRODUCTS; i++) multiply_qk(c->s, c->q, q, k, i);
+    wgmma_commit();
+}
+
+/* Follows the wait for S. */
+INLINE void release_qk(Consumer *c, int is_first) {
+    pin_floats(c->s, BLOCK_N / 2);
+    ring_release(&c->k_ring);
+    if (Q_IN_REGISTERS ? is_first : c->blocks == 1) ring_release(&c->q_ring);
+    c->v_skew = c->k_skew;
+}
+
+/* ---- From S to masked logits ---- */
+
+INLINE ScorePlace own_place(const Consumer *c, const Tile *tile, int gqa_shift) {
+    ScorePlace at = {QUAD_ROWS, tile->row + (16 * c->warp >> gqa_shift), c->key, BLOCK_N, c->lane, gqa_shift};
+    return at;
+}
+
+INLINE void apply_features(Consumer *c, const Call *call, const ScoreHead *head, ScorePlace at) {
+    c->kept = kept_scores(call, c->dropout, head, at);
+
+    /* The addresses of a whole block's loads would not fit in the registers. */
+    enum { FIRST = SCORES & SCORE_READS_MEMORY ? BLOCK_N / 32 * 16 : BLOCK_N };
+    ScorePlace rest = {QUAD_ROWS, at.query, at.key + FIRST, BLOCK_N - FIRST, at.lane, at.gqa_shift};
+    at.columns = FIRST;
+    make_logits(c->s, c->s, call, head, at);
+    if (rest.columns > 0) make_logits(c->s + FIRST / 2, c->s + FIRST / 2, call, head, rest);
+}
+
+INLINE int block_is_unmasked(const Consumer *c) { return c->key >= c->unmasked.begin && c->key < c->unmasked.end; }
+
+/* ---- o += P V ---- */
+
+/* The first early_keys keys are committed apart, so that their part of P is free before the rest. */
+INLINE void start_pv(Consumer *c, int early_keys) {
+    u32 v = values_operand(c->shared, c->v_ring.stage, c->v_skew);
+    ring_wait_full(&c->v_ring);
+    wgmma_fence();
+    UNROLL for (int i = 0; i < BLOCK_N / PRODUCT_K; i++) {
+        multiply_pv(c->o, c->p, v, i);
+        if (PRODUCT_K * (i + 1) == early_keys) wgmma_commit();
+    }
+    wgmma_commit();
+}
+
+INLINE void pin_pv(Consumer *c) {
+    pin_words(c->p, P_WORDS);
+    pin_floats(c->o, DIM_V / 2);
+}
+
+/* ptxas lifts a wgmma wait above arithmetic, but not above a store that needs its result. */
+INLINE void keep_ahead_of_wait(const Consumer *c, const float *sums) {
+    shared_store_volatile(shared_address(c->shared->unread), sums[0], sums[1]);
+}
+
+INLINE void finish_pv(Consumer *c) {
+    WGMMA_WAIT(0);
+    pin_pv(c);
+    ring_release(&c->v_ring);
+}
+
+#endif

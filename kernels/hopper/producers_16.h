@@ -1,0 +1,99 @@
+/* The producers of the 16-bit forward, beside the scheduler: one thread loads, and two warps store. */
+#ifndef HOPPER_PRODUCERS_16_H
+#define HOPPER_PRODUCERS_16_H
+
+#include "hopper/kv_source.h"
+#include "hopper/operands_16.h"
+
+/* ---- The loader ---- */
+
+INLINE void load_queries(const Params *p, const Tile *tile, int row, int group, u32 stage, u32 barrier) {
+    const Shared *shared = (const Shared *)shared_memory();
+    mbarrier_arrive_expect(barrier, Q_BYTES);
+    matrix_load(shared_address(shared->q[group][stage]), 64, DIM_QK, &p->q, tile->q, row, barrier, evict_normal());
+}
+
+INLINE void feed_queries(const Params *p, Shared *shared, const Tile *tile, u32 n) {
+    NO_UNROLL for (int group = 0; group < CONSUMERS; group++) {
+        const Slot *slot = &shared->q_slots[group][n % Q_STAGES];
+        await(empty_of(slot), n / Q_STAGES - 1);
+        if (tile->seen[group] > 0)
+            load_queries(p, tile, tile->row + (64 * group >> p->work.gqa_shift), group, n % Q_STAGES, full_of(slot));
+        else
+            mbarrier_arrive(full_of(slot));
+    }
+}
+
+/* It loads all in the order of use, which is also the order in which memory serves it. V runs a block behind. */
+INLINE void run_loader(const Params *p, Shared *shared) {
+    int rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift), v_key = -1;
+    KvSource keys = {ring_make(shared->k_slots, KV_STAGES), shared_address(shared->k), KV_ROWS, rows, DIM_QK, &p->k};
+    KvSource values = {ring_make(shared->v_slots, KV_STAGES), shared_address(shared->v), KV_ROWS, rows, DIM_V, &p->v};
+    Origin v = {0, 0, 0, 0};
+    for (u32 n = 0;; n++) {
+        const Tile *tile = await_tile(&shared->queue, n);
+        int blocks = tile->blocks, asks_at = min_int(blocks, DRAW_AHEAD), key = tile->key;
+        if (O_THROUGH_SHARED || blocks == 0) feed_queries(p, shared, tile, n);
+        if (blocks == 0) break;
+        NO_UNROLL for (; blocks > 0; blocks--, key = next_key(tile, key)) {
+            if (blocks == asks_at) ask_for_tile(&shared->queue);
+            kv_feed(&keys, tile->k, key);
+            if (!O_THROUGH_SHARED && key == tile->key)
+                feed_queries(p, shared, tile, n); /* Q's buffer is the last to be free */
+            if (v_key >= 0) kv_feed(&values, v, v_key);
+            v = tile->v;
+            v_key = key;
+        }
+        mbarrier_arrive(tile_release_barrier(&shared->queue, n));
+        if (O_THROUGH_SHARED) continue;
+        kv_feed(&values, v, v_key);
+        v_key = -1;
+    }
+    if (v_key >= 0) kv_feed(&values, v, v_key);
+}
+
+/* ---- The storers: each is a whole warp, and serves every other warpgroup ---- */
+
+/* Works out its addresses before it waits, since the last store of all ends the kernel. */
+INLINE void store_rows(const Params *p, const Shared *shared, const Tile *tile, int group, u32 phase) {
+    const Call *call = &p->work.call;
+    int shift = p->work.gqa_shift, first = tile->row + (64 * group >> shift), lane = (int)thread_index() % 32;
+    int token = first + (lane >> shift), head = tile->q.head + head_of_row(lane, shift);
+    int rows_left = call->lse.data ? tile->band.rows - token : 0;
+    u64 lse = (u64)call->lse.data +
+              (u64)(tile->sequence * call->lse.batch + (tile->start + token) * call->lse.token + head * call->lse.head);
+#if O_THROUGH_SHARED
+    Span span = {tile->start, tile->band.rows};
+    Origin origin = origin_of(&call->o, tile->sequence, span, tile->q.head);
+#endif
+
+    await(full_of(&shared->o_slots[group]), phase);
+#if O_THROUGH_SHARED
+    if (elect_one()) { /* TMA drops the rows past the end */
+        fence_async_shared();
+        matrix_store(shared_address(shared->o[group]), DIM_V, &p->o, origin, first, evict_normal());
+    }
+#endif
+    UNROLL for (int row = 0; row < 64; row += 32) {
+        if (row >> shift < rows_left)
+            *(float *)(lse + (u64)((row >> shift) * call->lse.token)) = shared->lse[64 * group + row + lane];
+    }
+    bulk_wait_read();
+    hand_over(empty_of(&shared->o_slots[group]));
+}
+
+INLINE void run_storer(const Params *p, Shared *shared, int first_group) {
+    u32 parities = 0;
+    for (u32 n = 0;; n++) {
+        const Tile *tile = await_tile(&shared->queue, n);
+        if (tile->blocks == 0) return;
+        NO_UNROLL for (int group = first_group; group < CONSUMERS && p->work.splits == 1; group += 2) {
+            if (tile->seen[group] == 0) continue;
+            store_rows(p, shared, tile, group, parities >> group);
+            parities ^= 1u << group;
+        }
+        hand_over(tile_release_barrier(&shared->queue, n));
+    }
+}
+
+#endif

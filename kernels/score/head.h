@@ -1,0 +1,32 @@
+/* What the score features know of a call, and of the head that they act on. */
+#ifndef SCORE_HEAD_H
+#define SCORE_HEAD_H
+
+#include "io/call.h"
+#include "score/layout.h"
+
+/* A variant with one feature has it for certain. One with several asks the call. */
+INLINE int uses(const Call *call, int feature) {
+    return SCORES == feature || ((SCORES & feature) && (call->scores & feature));
+}
+
+/* One query head of one sequence. Fields that SCORES does not need cost nothing while this lives in registers. */
+typedef struct {
+    int sequence, head;
+    int rows, keys;
+    float value;   /* head_feature_value */
+    float descale; /* of FP8 scores */
+} ScoreHead;
+
+/* The one number that the features load for a head: ALiBi's slope. A producer may load it ahead. */
+INLINE float head_feature_value(const Call *call, int sequence, int head) {
+    const HeadValues *slopes = &call->alibi_slopes;
+    return uses(call, SCORE_ALIBI) ? slopes->data[sequence * slopes->batch + head * slopes->head] : 0;
+}
+
+INLINE ScoreHead score_head(const Call *call, int sequence, int head, int rows, int keys) {
+    ScoreHead made = {sequence, head, rows, keys, head_feature_value(call, sequence, head), 1};
+    return made;
+}
+
+#endif
