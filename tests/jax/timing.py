@@ -21,14 +21,15 @@ SHAPES = {  # batch, tokens, heads and dim
 
 
 def milliseconds(call):
-    """Calls are queued ten at a time, as a training loop's are."""
+    """A GPU's calls are queued ten at a time, as a training loop's are. The CPU's are timed singly, as C's are."""
+    queued = 1 if jax.default_backend() == "cpu" else 10
     times, end = [], time.perf_counter() + SECONDS_A_TURN
-    while time.perf_counter() < end:
+    while time.perf_counter() < end or len(times) < 3:
         start = time.perf_counter()
-        for _ in range(10):
+        for _ in range(queued):
             result = call()
         jax.block_until_ready(result)
-        times.append((time.perf_counter() - start) * 100)
+        times.append((time.perf_counter() - start) * 1000 / queued)
     return median(times)
 
 
