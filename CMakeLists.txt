@@ -22,7 +22,8 @@ add_custom_command(
   COMMENT "Embedding the kernels")
 
 # Tests link these objects to reach what the shared library hides.
-file(GLOB_RECURSE library_files CONFIGURE_DEPENDS src/api/*.c src/problem/*.c src/reference/*.c src/cuda/*.c src/gpu/*.c)
+file(GLOB_RECURSE library_files CONFIGURE_DEPENDS
+     src/api/*.c src/problem/*.c src/function/*.c src/mask/*.c src/reference/*.c src/cuda/*.c src/gpu/*.c)
 add_library(regard_objects OBJECT ${library_files} ${PROJECT_BINARY_DIR}/sources.c)
 target_include_directories(regard_objects PUBLIC include src kernels)
 target_compile_definitions(regard_objects PUBLIC _GNU_SOURCE)

@@ -61,7 +61,9 @@ typedef enum regard_dtype {
     REGARD_E4M3 = 4, /* FP8 with no infinities */
     REGARD_E5M2 = 5,
     REGARD_BOOL = 6, /* one byte; for a bias that keeps the keys where it is not 0 */
-    REGARD_F64 = 7   /* for checking; lse and d_lse are then F64 too */
+    REGARD_F64 = 7,  /* for checking; lse and d_lse are then F64 too */
+    REGARD_I32 = 8,  /* this and the next are only for functions and masks */
+    REGARD_I64 = 9
 } regard_dtype;
 
 /* A view of [batch, token, head, dim]. Its shape comes from the problem. Strides count elements and are not negative;
@@ -95,6 +97,35 @@ typedef struct regard_head_values {
     const float *data;
     int64_t batch_stride, head_stride;
 } regard_head_values;
+
+/* ---- Masks ---- */
+
+typedef enum regard_mask_kind {
+    REGARD_NO_MASK = 0,
+    REGARD_MASK_FUNCTION = 1,
+    REGARD_MASK_DENSE = 2,
+    REGARD_MASK_INTERVALS = 3,
+    REGARD_MASK_BLOCKS = 4
+} regard_mask_kind;
+
+typedef enum regard_mask_flag {
+    REGARD_MASK_BY_BATCH = 1 << 0, /* each sequence has a pattern of its own */
+    REGARD_MASK_BY_HEAD = 1 << 1   /* each query head has */
+} regard_mask_flag;
+
+/* Which keys each query sees, with both counted from their sequence's start. regard_build_mask fills `data`, and a call
+ * is given the same struct.
+ *
+ * The sizes must be the call's, with two exceptions. A `batch` or `heads` of 1 without its flag fits any. And where the
+ * call is packed or paged, seq_q or seq_kv need only cover each sequence. */
+typedef struct regard_mask {
+    void *data;     /* memory of the device, at a multiple of REGARD_WORKSPACE_ALIGNMENT; it may be copied elsewhere */
+    size_t bytes;   /* at least regard_mask_size's */
+    int32_t kind;   /* a regard_mask_kind */
+    uint32_t flags; /* regard_mask_flag bits */
+    int64_t batch, heads, seq_q, seq_kv;
+    int64_t bitmaps; /* room for this many partly visible cells, or 0 for the default; too little costs only time */
+} regard_mask;
 
 /* ---- The problem ---- */
 
@@ -155,6 +186,8 @@ typedef struct regard_problem {
     int64_t max_pages, page_count, page_size;
 
     regard_head_values q_descale, k_descale, v_descale; /* by KV head; only for FP8 tensors */
+
+    regard_mask mask; /* optional; a key must pass both it and the window */
 } regard_problem;
 
 /* ---- Arguments ---- */
@@ -270,6 +303,119 @@ typedef struct regard_merge_args {
 /* Needs no plan. On a GPU the first call compiles or loads a small kernel, even if it has no rows; apart from that it
  * only launches on the stream. Any call can be captured in a graph. */
 REGARD_API regard_status regard_merge(const regard_merge_args *args);
+
+/* ---- Functions ---- */
+
+#define REGARD_MAX_RANK 4
+#define REGARD_MAX_NODES 256
+#define REGARD_MAX_ARRAYS 16
+
+/* Strides count elements and are not negative. */
+typedef struct regard_array {
+    const void *data;
+    int32_t dtype; /* BOOL, I32, I64 or F32 */
+    int32_t rank;
+    int64_t sizes[REGARD_MAX_RANK], strides[REGARD_MAX_RANK];
+} regard_array;
+
+/* Each has torch's meaning, and integers wrap. Arguments have the node's own dtype unless a comment says otherwise. */
+typedef enum regard_op {
+    REGARD_OP_BATCH, /* these four are the indices, I32 or I64 */
+    REGARD_OP_HEAD,
+    REGARD_OP_QUERY,
+    REGARD_OP_KEY,
+    REGARD_OP_SCALAR,  /* scalars[index] */
+    REGARD_OP_LOAD,    /* arrays[index] at integer arguments, which count from the end if negative, and are clamped */
+    REGARD_OP_CONVERT, /* from any dtype */
+    REGARD_OP_SELECT,  /* the second argument where the first, a BOOL, is true, and else the third */
+
+    REGARD_OP_ADD, /* these six take integers or F32 */
+    REGARD_OP_SUBTRACT,
+    REGARD_OP_MULTIPLY,
+    REGARD_OP_MINIMUM,
+    REGARD_OP_MAXIMUM,
+    REGARD_OP_ABS,
+
+    REGARD_OP_LESS, /* these three take two of any one dtype, and are BOOL */
+    REGARD_OP_LESS_EQUAL,
+    REGARD_OP_EQUAL,
+
+    REGARD_OP_FLOOR_DIVIDE, /* these four take integers; the first two round down, and give 0 for a divisor of 0 */
+    REGARD_OP_REMAINDER,
+    REGARD_OP_SHIFT_LEFT,
+    REGARD_OP_SHIFT_RIGHT,
+
+    REGARD_OP_AND, /* these three take integers or BOOL */
+    REGARD_OP_OR,
+    REGARD_OP_XOR,
+
+    REGARD_OP_DIVIDE, /* these three take F32 */
+    REGARD_OP_FLOOR,
+    REGARD_OP_SQRT
+} regard_op;
+
+typedef struct regard_node {
+    int32_t op;                    /* a regard_op */
+    int32_t dtype;                 /* BOOL, I32, I64 or F32 */
+    int32_t args[REGARD_MAX_RANK]; /* earlier nodes, as many as the operation takes */
+    int32_t index;                 /* of a scalar or an array */
+} regard_node;
+
+/* An F32 node takes `real`, and the others `integer`. */
+typedef union regard_scalar {
+    int64_t integer;
+    double real;
+} regard_scalar;
+
+/* The last node is the result. The three lists are in the host's memory, and the arrays' data in the device's. */
+typedef struct regard_function {
+    const regard_node *nodes;
+    const regard_scalar *scalars;
+    const regard_array *arrays;
+    int32_t node_count, scalar_count, array_count;
+    int32_t reserved; /* 0 */
+} regard_function;
+
+/* ---- Building masks ---- */
+
+/* Only the source of the mask's kind is read. An array's first two sizes are the mask's batch and heads, or 1 where the
+ * mask lacks that flag. Keys and blocks that the mask does not have are ignored. */
+typedef struct regard_mask_args {
+    size_t size;
+    regard_resources run; /* no workspace is needed */
+    int32_t device_type, device_index;
+    regard_mask mask;
+    regard_function function; /* its result is a BOOL: whether the query sees the key */
+    regard_array seen;        /* dense: BOOL [batch, heads, seq_q, seq_kv] */
+    regard_array begin,
+        end;             /* intervals: integers [batch, heads, seq_q, n]; a query sees the keys in any [begin, end) */
+    regard_array chosen; /* blocks: integers [batch, heads, query blocks, n], in any order; -1 is none */
+    int64_t block_rows, block_keys;
+} regard_mask_args;
+
+/* The memory that the mask needs. It depends on declared sizes and strides alone, and needs no data and no device. */
+REGARD_API regard_status regard_mask_size(const regard_mask_args *args, size_t *bytes);
+
+/* Fills mask.data, which then holds all that calls need: the source may change or go. A mask must not be built again
+ * between a forward and its backward. So far only the CPU builds masks. */
+REGARD_API regard_status regard_build_mask(const regard_mask_args *args);
+
+/* Counts the pairs that one head of one sequence sees. */
+typedef struct regard_survey {
+    size_t size;
+    int64_t batch, head;
+    int64_t seq_q, seq_kv; /* the sequence's lengths */
+    uint32_t flags;        /* this and the window are as in a problem */
+    int32_t reserved;      /* 0 */
+    int64_t window_left, window_right;
+    int64_t tile_rows, tile_keys; /* with `tiles` */
+    int64_t *tiles;               /* optional output: the visible pairs of each tile, row by row */
+    int64_t visible;              /* output */
+    int64_t computed;             /* output: the pairs of the cells that hold a visible one */
+} regard_survey;
+
+/* The mask's data must be in the host's memory. */
+REGARD_API regard_status regard_survey_mask(const regard_mask *mask, regard_survey *survey);
 
 /* ---- Explaining ---- */
 

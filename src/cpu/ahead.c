@@ -1,9 +1,11 @@
 #include "cpu/ahead.h"
 
+#include "cpu/walk.h"
+
 void rg_look_ahead(const rg_job *job, const rg_block *block, Range tile, rg_ahead *ahead) {
     const regard_problem *problem = job->problem;
     const rg_sequence *sequence = &block->sequence;
-    Range next = rg_tile_from(tile.end, rg_visible_keys(block, 0, block->rows));
+    Range next = rg_next_tile(job, block, tile.end, rg_visible_keys(block, 0, block->rows));
     ahead->rows[0].count = ahead->rows[1].count = ahead->next = 0;
     if (next.begin < next.end) {
         ahead->rows[0] =

@@ -1,5 +1,7 @@
 #include "cpu/attend.h"
 
+#include "cpu/walk.h"
+
 /* Keys are taken in runs, whose results are added in double. The products for a few queries add a strip at a time. */
 enum { MANY_RUN = RG_MOST_ADDITIONS * RG_KEY_TILE, FEW_RUN = RG_MOST_ADDITIONS * RG_PREFETCH_ROWS };
 enum { TOTAL_MAX, TOTAL_SUM, TOTAL_O };
@@ -32,7 +34,7 @@ static void zero(float *values, int64_t rows, ptrdiff_t pitch) {
 
 static void attend_panel(const rg_job *job, const rg_block *block, int row, Range tile,
                          const rg_attend_scratch *scratch, rg_partial out) {
-    Range keys = rg_overlap(tile, rg_visible_keys(block, row, job->panel));
+    Range keys = rg_panel_keys(job, block, row, tile, &scratch->tile.scores);
     if (keys.end <= keys.begin) return;
     rg_scores scores = rg_panel_scores(job, block, row, keys, scratch->scores, job->panel);
     rg_multiply_keys(job, block, row, &scores, &scratch->tile.k, &scratch->q, block->scale);
@@ -47,7 +49,8 @@ static void attend_many(const rg_job *job, const rg_block *block, Range keys, co
                         rg_partial out) {
     rg_load_queries(job, block, &job->problem->q, &scratch->q, &scratch->tile);
     zero(scratch->o, rg_round_up(block->rows, job->panel), job->v.width);
-    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
+    for (Range tile = rg_next_tile(job, block, keys.begin, keys); tile.begin < keys.end;
+         tile = rg_next_tile(job, block, tile.end, keys)) {
         rg_load_tile(job, block, tile, &scratch->tile);
         for (int row = 0; row < block->rows; row += job->panel) attend_panel(job, block, row, tile, scratch, out);
         rg_finish_tile(job, block, &scratch->tile);
@@ -67,6 +70,7 @@ int rg_block_heads(const rg_job *job, const rg_sequence *sequence, int limit) {
     const regard_tensor *k = &job->problem->k, *v = &job->problem->v;
     if (!rg_has_few_queries(job, sequence) || !is_readable(k, job->qk) || !is_readable(v, job->v)) return 1;
     if (k->head_stride >= (int64_t)RG_KEY_TILE * job->qk.dim) return 1; /* each head is a long run already */
+    if (job->problem->mask.flags & REGARD_MASK_BY_HEAD) return 1;       /* each takes only its own tiles */
     int heads = min_int(limit, RG_FEW_ROWS / max_int(sequence->q.length * job->group, 1));
     while (job->heads_kv % heads) heads--;
     return heads;
@@ -108,6 +112,7 @@ static void scores_to_weights(const rg_job *job, const rg_block *block, Range ti
                               rg_partial out) {
     float keep[RG_FEW_ROWS];
     for (int row = 0; row < block->rows; row += job->panel) {
+        if (rg_has_mask(job)) rg_shown_keys(job, block, row, tile, scratch->tile.scores.shown);
         rg_scores scores = rg_panel_scores(job, block, row, tile, scratch->scores + row, RG_FEW_PITCH);
         const float *dropout = rg_adjust_scores(job, block, row, &scores, &scratch->tile.scores);
         job->path->softmax(&scores, dropout, out.max + row, out.sum + row, keep + row);
@@ -138,7 +143,8 @@ static void attend_few(const rg_job *job, const rg_block *block, Range keys, int
     rg_few_product weighing = scoring;
     weighing.rows = out.o;
     weighing.pitch = job->v.pitch;
-    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
+    for (Range tile = rg_next_tile(job, block, keys.begin, keys); tile.begin < keys.end;
+         tile = rg_next_tile(job, block, tile.end, keys)) {
         aim(job, block, &job->problem->k, job->qk, tile, end, scratch->tile.k.rows, &room, &scoring);
         job->path->score_few(&scoring);
         scores_to_weights(job, block, tile, scratch, out);
@@ -185,7 +191,9 @@ static void attend_runs(const rg_job *job, const rg_block *block, Range keys, Ra
         for (int i = TOTAL_SUM; i < TOTAL_O + job->v.dim; i++) total[i] = 0;
     }
     for (; run.begin < keys.end; run = (Range){run.end, run.end + (run.end - run.begin)}) {
-        attend_run(job, block, rg_overlap(run, keys), keys.end, scratch, out);
+        Range own = rg_overlap(run, keys);
+        if (rg_next_tile(job, block, own.begin, own).begin >= own.end) continue;
+        attend_run(job, block, own, keys.end, scratch, out);
         for (int row = 0; row < block->rows; row++) add_run(job, out, row, total_of(job, scratch, row));
     }
     for (int row = 0; row < block->rows; row++) {

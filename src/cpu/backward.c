@@ -269,7 +269,7 @@ static void run_cell(void *context, int worker, int64_t item) {
         rg_block block;
         make_block(job, &at.part, row, &block);
         Range keys = rg_overlap(at.keys, rg_visible_keys(&block, 0, block.rows));
-        if (keys.end <= keys.begin) continue;
+        if (!rg_has_work(job, &block, keys)) continue;
         /* By way of q's rows, which have room for whole panels. */
         float *sums = query_sums_of(pass, &at.part, row);
         memcpy(scratch->q.rows, sums, bytes_of(block.rows, job->qk.pitch));
@@ -330,7 +330,7 @@ static void run_keys(const backward *pass, int worker, const unit *part, Range k
         rg_block block;
         make_block(job, part, row, &block);
         Range seen = rg_overlap(keys, rg_visible_keys(&block, 0, block.rows));
-        if (seen.end <= seen.begin) continue;
+        if (!rg_has_work(job, &block, seen)) continue;
         rg_load_block(job, &block, &pass->scratch[worker]);
         rg_add_gradients(job, &block, seen, &pass->scratch[worker], sums, RG_DK_DV);
     }

@@ -102,11 +102,13 @@ static void consider_diagonals(const rg_job *job, const workload *load, candidat
             consider(best, schedule, diagonal_time(job, load, schedule.cell));
 }
 
+/* Under a mask, which rows are summed together depends on all of a tile's keys, so the bits need whole tiles. */
 static void consider_splits(const rg_job *job, const workload *load, candidate *best) {
     rg_schedule schedule = best->schedule;
     schedule.kind = RG_SPLIT;
+    int fewest_keys = rg_has_mask(job) ? RG_KEY_TILE : SMALLEST_PART;
     for (schedule.rows_each = SMALLEST_PART; schedule.rows_each <= rg_backward_rows(job); schedule.rows_each *= 2)
-        for (schedule.keys_each = SMALLEST_PART; schedule.keys_each <= RG_MAX_BLOCK; schedule.keys_each *= 2)
+        for (schedule.keys_each = fewest_keys; schedule.keys_each <= RG_MAX_BLOCK; schedule.keys_each *= 2)
             consider(best, schedule, split_time(job, load, &schedule));
 }
 

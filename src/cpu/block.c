@@ -5,6 +5,7 @@ void rg_take_score_scratch(const rg_job *job, rg_cpu_arena *arena, rg_score_scra
     scratch->bias = rg_cpu_take_rows(arena, job->problem->bias.dtype ? RG_KEY_TILE : 0, job->panel);
     scratch->cap_slopes = rg_cpu_take_rows(arena, job->problem->softcap != 0 ? RG_KEY_TILE : 0, job->panel);
     scratch->dropout = rg_cpu_take_rows(arena, job->problem->dropout_p > 0 ? RG_KEY_TILE : 0, job->panel);
+    scratch->shown = rg_cpu_take(arena, rg_has_mask(job), sizeof *scratch->shown);
 }
 
 int rg_block_capacity(const rg_job *job, int limit) {
@@ -141,6 +142,7 @@ const float *rg_adjust_scores(const rg_job *job, const rg_block *block, int row,
     Range tokens = rg_tokens_of(block, row, scores->queries);
     if (!band_covers(sequence->band, tokens.begin, tokens.end - tokens.begin, scores->first_key, scores->keys))
         job->path->mask(scores, sequence->band);
+    if (rg_has_mask(job) && scratch->shown->is_partial) job->path->keep_shown(scores, scratch->shown);
     if (problem->dropout_p == 0) return NULL;
     float kept = (float)(1 / (1 - problem->dropout_p));
     job->path->draw_dropout(scores, job->dropout, sequence->index, kept, scratch->dropout);

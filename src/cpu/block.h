@@ -25,6 +25,7 @@ typedef struct {
 /* One worker's memory for rg_adjust_scores. */
 typedef struct {
     float *bias_rows, *bias, *cap_slopes, *dropout;
+    rg_shown *shown;
 } rg_score_scratch;
 
 /* Room for the addresses of an rg_rows. */
@@ -59,7 +60,7 @@ static inline Range rg_tokens_of(const rg_block *block, int row, int count) {
     return (Range){block->token[row], block->token[min_int(row + count, block->rows) - 1] + 1};
 }
 
-/* The keys that any of the rows sees. */
+/* The keys that the band leaves any of the rows. */
 static inline Range rg_visible_keys(const rg_block *block, int row, int count) {
     Range tokens = rg_tokens_of(block, row, count);
     return band_keys(block->sequence.band, tokens.begin, tokens.end);
@@ -96,7 +97,7 @@ void rg_columns_to_rows(const rg_job *job, const float *columns, int count, rg_r
 rg_scores rg_panel_scores(const rg_job *job, const rg_block *block, int row, Range keys, float *values,
                           ptrdiff_t pitch);
 
-/* Applies the softcap, the bias, ALiBi and the mask. Returns the dropout factors, or NULL. */
+/* Applies the softcap, the bias, ALiBi, the band and the mask. Returns the dropout factors, or NULL. */
 const float *rg_adjust_scores(const rg_job *job, const rg_block *block, int row, const rg_scores *scores,
                               const rg_score_scratch *scratch);
 

@@ -1,6 +1,7 @@
 /* dBias and dSink. Both are sums across sequences or heads, which the main pass gives to different workers. Here an
  * item owns a piece of the output and computes all its terms again, in a fixed order. */
 #include "cpu/gradients.h"
+#include "cpu/walk.h"
 
 /* An axis of dBias, in steps of a sequence, a head, a block of queries or a tile of keys. */
 typedef struct {
@@ -46,8 +47,9 @@ static void add_head_terms(const rg_job *job, const rg_sequence *sequence, int h
         rg_block block;
         rg_make_block(job, sequence, head, 1, token, min_int(queries.end - token, RG_BACKWARD_BLOCK), &block);
         Range keys = rg_overlap(piece_keys, rg_visible_keys(&block, 0, block.rows));
-        if (keys.end > keys.begin) rg_load_block(job, &block, scratch);
-        for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys))
+        Range tile = rg_next_tile(job, &block, keys.begin, keys);
+        if (tile.begin < keys.end) rg_load_block(job, &block, scratch);
+        for (; tile.begin < keys.end; tile = rg_next_tile(job, &block, tile.end, keys))
             add_tile_terms(job, &block, tile, scratch);
     }
 }

@@ -1,6 +1,7 @@
 #include "cpu/gradients.h"
 
 #include "cpu/carry.h"
+#include "cpu/walk.h"
 
 /* On the band's edge, dK and dV take keys in strips, each with only the queries that see it. Every path's block of
  * registers or tiles divides this. */
@@ -102,7 +103,7 @@ const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, c
 
 Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, Range tile,
                              const rg_gradient_scratch *scratch, bool of_bias) {
-    Range keys = rg_overlap(tile, rg_visible_keys(block, row, job->panel));
+    Range keys = rg_panel_keys(job, block, row, tile, &scratch->tile.scores);
     if (keys.end <= keys.begin) return (Range){tile.begin, tile.begin};
     ptrdiff_t at =
         (ptrdiff_t)(keys.begin - tile.begin) * RG_SCORE_PITCH + (of_bias ? row : rg_weight_floats(block, row));
@@ -147,7 +148,8 @@ static Range rows_that_see(const rg_job *job, const rg_block *block, Range keys)
 /* The keys of a strip that the panel does not see, but a neighbour does, must have weights and gradients of 0. */
 static void clear_unseen(const rg_job *job, const rg_block *block, int row, Range tile, Range seen,
                          const rg_gradient_scratch *scratch) {
-    Range margins[2] = {{seen.begin - edge_strip(block), seen.begin}, {seen.end, seen.end + edge_strip(block)}};
+    int reach = rg_has_mask(job) ? RG_KEY_TILE : edge_strip(block);
+    Range margins[2] = {{seen.begin - reach, seen.begin}, {seen.end, seen.end + reach}};
     size_t bytes = (size_t)rg_weight_floats(block, job->panel) * sizeof(float);
     for (int side = 0; side < 2; side++) {
         Range keys = rg_overlap(margins[side], tile);
@@ -158,13 +160,14 @@ static void clear_unseen(const rg_job *job, const rg_block *block, int row, Rang
     }
 }
 
-static void add_dk_dv(const rg_job *job, const rg_block *block, Range tile, int strip_keys,
+static void add_dk_dv(const rg_job *job, const rg_block *block, Range tile, int strip_keys, Range of_rows,
                       const rg_gradient_scratch *scratch, rg_key_sums key_sums) {
     for (int key = tile.begin; key < tile.end; key += strip_keys) {
         ptrdiff_t at = (ptrdiff_t)(key - tile.begin) * RG_SCORE_PITCH;
         rg_key_strip strip = {scratch->d_scores + at, rg_sums_of_key(job, key_sums, key), RG_SCORE_PITCH,
                               rg_key_sums_pitch(job), min_int(strip_keys, tile.end - key)};
-        Range rows = rows_that_see(job, block, (Range){key, key + strip.keys});
+        Range rows = rg_overlap(of_rows, rows_that_see(job, block, (Range){key, key + strip.keys}));
+        if (rows.end <= rows.begin) continue;
         rg_add_weighted_queries(job, block, strip, rows, &scratch->q);
         strip.weights = scratch->weights + at;
         strip.sums += job->qk.width;
@@ -172,15 +175,21 @@ static void add_dk_dv(const rg_job *job, const rg_block *block, Range tile, int 
     }
 }
 
+enum { MOST_PANELS = 2 * RG_BACKWARD_BLOCK / 4 }; /* a panel has at least one vector of 4 lanes */
+
 static void add_tile(const rg_job *job, const rg_block *block, Range tile, const rg_gradient_scratch *scratch,
                      rg_key_sums key_sums, rg_wanted wanted) {
     int tokens = block->token[block->rows - 1] + 1 - block->token[0];
     bool on_edge = !band_covers(block->sequence.band, block->token[0], tokens, tile.begin, tile.end - tile.begin);
+    Range runs[MOST_PANELS]; /* of the rows of neighbouring panels that see the tile; only a mask makes several */
+    int run_count = 0;
     rg_load_tile(job, block, tile, &scratch->tile);
     for (int row = 0; row < block->rows; row += job->panel) {
         Range keys = rg_differentiate_panel(job, block, row, tile, scratch, false);
         if (keys.end == keys.begin) continue;
-        if (on_edge && wanted & RG_DK_DV) clear_unseen(job, block, row, tile, keys, scratch);
+        if (!run_count || runs[run_count - 1].end != row) runs[run_count++].begin = row;
+        runs[run_count - 1].end = row + job->panel;
+        if ((on_edge || rg_has_mask(job)) && wanted & RG_DK_DV) clear_unseen(job, block, row, tile, keys, scratch);
         if (!(wanted & RG_DQ)) continue;
         float *values = scratch->d_scores + (ptrdiff_t)(keys.begin - tile.begin) * RG_SCORE_PITCH + row;
         rg_scores d_scores = rg_panel_scores(job, block, row, keys, values, RG_SCORE_PITCH);
@@ -188,7 +197,8 @@ static void add_tile(const rg_job *job, const rg_block *block, Range tile, const
                              rg_keep_all, &scratch->tile);
     }
     rg_finish_tile(job, block, &scratch->tile);
-    if (wanted & RG_DK_DV) add_dk_dv(job, block, tile, on_edge ? edge_strip(block) : RG_KEY_TILE, scratch, key_sums);
+    for (int i = 0; wanted & RG_DK_DV && i < run_count; i++)
+        add_dk_dv(job, block, tile, on_edge ? edge_strip(block) : RG_KEY_TILE, runs[i], scratch, key_sums);
 }
 
 static void carry_dq(const rg_job *job, const rg_block *block, float *columns) {
@@ -208,16 +218,41 @@ static void carry_dk_dv(const rg_job *job, const rg_block *block, Range tile, fl
     rg_carry(&dv, sums + job->qk.width, rg_key_sums_pitch(job), 1);
 }
 
+/* After the last tile before each fixed place. Under a mask that is the last one taken, if more come later. */
+static bool is_time_for_dq(const rg_job *job, const rg_block *block, Range tile) {
+    int between = rg_keys_between_carries(job);
+    if (!rg_has_mask(job)) return tile.end % between == 0;
+    Range keys = rg_visible_keys(block, 0, block->rows), next = rg_next_tile(job, block, tile.end, keys);
+    return next.begin < keys.end && next.begin / between != tile.begin / between;
+}
+
+static bool is_time_for_dk_dv(const rg_job *job, const rg_block *block) {
+    int64_t first_row = first_row_of(job, block);
+    return rg_carries_dk_dv(job, &block->sequence) && first_row && first_row % rg_rows_between_carries(job) == 0;
+}
+
+/* A mask may leave the tile's keys too few terms to need a carry. */
+static bool has_long_sums(const rg_job *job, const rg_block *block, Range tile) {
+    if (!rg_has_mask(job)) return true;
+    int64_t blocks_of_a_cell = rg_divide_up((int64_t)CELL * job->group, rg_backward_rows(job));
+    return rg_cells_that_see(job, block, tile) > rg_additions_between_carries(job) / blocks_of_a_cell;
+}
+
+bool rg_has_work(const rg_job *job, const rg_block *block, Range keys) {
+    if (keys.end <= keys.begin) return false;
+    return rg_next_tile(job, block, keys.begin, keys).begin < keys.end || is_time_for_dk_dv(job, block);
+}
+
 /* Sums are carried at fixed places in the sequence, so that every schedule gives the same bits. */
 void rg_add_gradients(const rg_job *job, const rg_block *block, Range keys, const rg_gradient_scratch *scratch,
                       rg_key_sums key_sums, rg_wanted wanted) {
-    int64_t first_row = first_row_of(job, block);
     bool of_dq = wanted & RG_DQ && rg_carries_dq(job, &block->sequence);
-    bool of_dk_dv = wanted & RG_DK_DV && rg_carries_dk_dv(job, &block->sequence) && first_row &&
-                    first_row % rg_rows_between_carries(job) == 0;
-    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
+    for (Range tile = rg_next_tile(job, block, keys.begin, keys); tile.begin < keys.end;
+         tile = rg_next_tile(job, block, tile.end, keys)) {
         add_tile(job, block, tile, scratch, key_sums, wanted);
-        if (of_dq && tile.end % rg_keys_between_carries(job) == 0) carry_dq(job, block, scratch->dq);
-        if (of_dk_dv) carry_dk_dv(job, block, tile, rg_sums_of_key(job, key_sums, tile.begin));
+        if (of_dq && is_time_for_dq(job, block, tile)) carry_dq(job, block, scratch->dq);
     }
+    if (!(wanted & RG_DK_DV) || !is_time_for_dk_dv(job, block)) return;
+    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys))
+        if (has_long_sums(job, block, tile)) carry_dk_dv(job, block, tile, rg_sums_of_key(job, key_sums, tile.begin));
 }

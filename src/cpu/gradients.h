@@ -80,6 +80,9 @@ Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, 
 /* Which gradients to add to. Each has the same bits whether or not the other is wanted. */
 typedef enum { RG_DQ = 1, RG_DK_DV = 2, RG_DQ_DK_DV = RG_DQ | RG_DK_DV } rg_wanted;
 
+/* Whether rg_add_gradients has anything to add or to carry. */
+bool rg_has_work(const rg_job *job, const rg_block *block, Range keys);
+
 /* Adds what a loaded block and `keys` give to scratch->dq and to `sums`, and carries from them when it is due. */
 void rg_add_gradients(const rg_job *job, const rg_block *block, Range keys, const rg_gradient_scratch *scratch,
                       rg_key_sums sums, rg_wanted wanted);

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "cpu/pool.h"
+#include "problem/built_mask.h"
 
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -86,6 +87,7 @@ static int count_workers(const rg_job *job, const rg_cpu_plan *plan) {
 void rg_job_start(rg_job *job, const rg_cpu_plan *plan) {
     const regard_problem *problem = job->problem;
     job->workers = count_workers(job, plan);
+    if (rg_has_mask(job)) job->mask = rg_built_mask(&problem->mask);
     if (problem->dropout_p > 0) {
         uint64_t seed = problem->dropout_seed + (problem->dropout_seed_device ? *problem->dropout_seed_device : 0);
         uint64_t offset =

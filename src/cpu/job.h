@@ -3,6 +3,7 @@
 #define RG_CPU_JOB_H
 
 #include "cpu/choice.h"
+#include "mask/cells.h"
 #include "math/sequence.h"
 #include "problem/call.h"
 #include "problem/integers.h"
@@ -33,6 +34,7 @@ typedef struct {
     Window window;
     int workers; /* every slot, until rg_job_start has looked at the work */
     Dropout dropout;
+    BuiltMask mask; /* all zeros without one, and until rg_job_start */
 } rg_job;
 
 typedef struct {
@@ -44,6 +46,8 @@ typedef struct {
 /* Making a job reads only the declared shapes; starting it reads the call's arrays. */
 rg_job rg_job_make(const rg_cpu_plan *plan, const rg_call *call);
 void rg_job_start(rg_job *job, const rg_cpu_plan *plan);
+
+static inline bool rg_has_mask(const rg_job *job) { return job->problem->mask.kind != REGARD_NO_MASK; }
 
 rg_sequence rg_sequence_at(const rg_job *job, int index);
 

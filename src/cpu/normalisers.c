@@ -5,6 +5,8 @@
 
 #include <float.h>
 
+#include "cpu/walk.h"
+
 typedef struct {
     const rg_job *job;
     const rg_gradient_scratch *scratch;
@@ -30,7 +32,7 @@ static bool has_large_lse(const rg_job *job, const rg_sequence *sequence) {
 
 static void add_panel(const rg_job *job, const rg_block *block, int row, Range tile, const rg_gradient_scratch *scratch,
                       row_sums *sums) {
-    Range keys = rg_overlap(tile, rg_visible_keys(block, row, job->panel));
+    Range keys = rg_panel_keys(job, block, row, tile, &scratch->tile.scores);
     if (keys.end <= keys.begin || !rg_any_large(scratch->top + row, job->panel)) return;
     rg_scores scores = rg_panel_scores(job, block, row, keys, scratch->weights, RG_SCORE_PITCH);
     rg_score_panel(job, block, row, &scores, scratch);
@@ -48,7 +50,8 @@ static void sum_rows(const rg_job *job, const rg_block *block, const rg_gradient
     }
     rg_load_queries(job, block, &job->problem->q, &scratch->q, &scratch->tile);
     Range keys = rg_visible_keys(block, 0, block->rows);
-    for (Range tile = rg_tile_from(keys.begin, keys); tile.begin < keys.end; tile = rg_tile_from(tile.end, keys)) {
+    for (Range tile = rg_next_tile(job, block, keys.begin, keys); tile.begin < keys.end;
+         tile = rg_next_tile(job, block, tile.end, keys)) {
         rg_load_tile(job, block, tile, &scratch->tile);
         for (int row = 0; row < block->rows; row += job->panel) add_panel(job, block, row, tile, scratch, sums);
     }

@@ -61,6 +61,12 @@ typedef struct {
     const int *token, *head; /* of each lane */
 } rg_scores;
 
+/* What a mask shows a panel of one tile. */
+typedef struct {
+    int32_t halves[2][RG_MAX_PANEL]; /* for each lane, a bit for each of the tile's first 32 keys, and of its last */
+    bool is_partial;                 /* if not, it shows them all, and `halves` is not set */
+} rg_shown;
+
 /* What turns scores into probabilities and their gradients. */
 typedef struct {
     float *d_scores;          /* in: the gradients of the weights; laid out as the scores are */
@@ -95,6 +101,7 @@ typedef struct {
     void (*add_bias)(const rg_scores *scores, const float *bias, bool is_mask);
     void (*add_alibi)(const rg_scores *scores, const float *slopes, int diagonal);
     void (*mask)(const rg_scores *scores, Band band);
+    void (*keep_shown)(const rg_scores *scores, const rg_shown *shown);
 
     /* Writes `kept` or 0 for each score, and for the rest of each block of 16 keys that the scores touch. The rows of
      * `factors` count from the start of the first such block. */

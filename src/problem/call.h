@@ -16,6 +16,7 @@ typedef enum { RG_FORWARD = 0, RG_BACKWARD = 1 } rg_pass;
  *   - a tensor with no elements has a NULL `data`, and the strides of one whose sizes are all 1;
  *   - d_bias has one element along each axis of stride 0, even if the problem is empty along it, and none if its
  *     `data` is NULL;
+ *   - mask.bitmaps holds its real value;
  *   - an absent tensor is all zeros. */
 typedef struct {
     rg_pass pass;

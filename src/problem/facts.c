@@ -12,7 +12,8 @@ static uint32_t features_of(const rg_call *call) {
     uint32_t features = when(p->softcap != 0, RG_SOFTCAP) | when(p->bias.dtype, RG_BIAS) |
                         when(p->alibi_slopes.data, RG_ALIBI) | when(p->sinks, RG_SINKS) |
                         when(p->dropout_p > 0, RG_DROPOUT) | when(p->seqlens_q || p->seqlens_kv, RG_PADDED) |
-                        when(p->cu_seqlens_q || p->cu_seqlens_kv, RG_PACKED) | when(p->page_table, RG_PAGED);
+                        when(p->cu_seqlens_q || p->cu_seqlens_kv, RG_PACKED) | when(p->page_table, RG_PAGED) |
+                        when(p->mask.kind, RG_MASK);
     if (call->pass == RG_FORWARD) return features | when(p->flags & REGARD_BATCH_INVARIANT, RG_BATCH_INVARIANT);
     return features | when(p->flags & REGARD_DETERMINISTIC, RG_DETERMINISTIC) | when(call->d_lse.dtype, RG_D_LSE) |
            when(call->d_bias.dtype, RG_D_BIAS) | when(call->d_sinks, RG_D_SINKS);

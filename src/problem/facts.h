@@ -13,11 +13,12 @@ typedef enum {
     RG_PADDED = 1 << 5, /* seqlens on either side */
     RG_PACKED = 1 << 6, /* cu_seqlens on either side */
     RG_PAGED = 1 << 7,
-    RG_BATCH_INVARIANT = 1 << 8, /* forward only */
-    RG_DETERMINISTIC = 1 << 9,   /* this and the rest: backward only */
-    RG_D_LSE = 1 << 10,
-    RG_D_BIAS = 1 << 11,
-    RG_D_SINKS = 1 << 12
+    RG_MASK = 1 << 8,
+    RG_BATCH_INVARIANT = 1 << 9, /* forward only */
+    RG_DETERMINISTIC = 1 << 10,  /* this and the rest: backward only */
+    RG_D_LSE = 1 << 11,
+    RG_D_BIAS = 1 << 12,
+    RG_D_SINKS = 1 << 13
 } rg_feature;
 
 /* The worst of q, k, v, o and their gradients. A plan serves its own class and those before it. */

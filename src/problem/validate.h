@@ -13,7 +13,7 @@ regard_status rg_read_problem(const regard_problem *given, regard_problem *probl
 regard_status rg_read_call(rg_pass pass, const regard_problem *problem, const void *args, rg_call *call,
                            rg_views *views);
 
-/* What only a run can check: NULL tensors, the resources, overlaps and, on the CPU, lengths and page ids. */
+/* What only a run can check: NULL tensors, the resources, overlaps and, on the CPU, lengths, page ids and the mask. */
 regard_status rg_check_run(const rg_call *call, rg_views *views, size_t workspace_bytes);
 
 /* Fails with the words for a bad offset, length or page id, unless there is none. */
@@ -29,6 +29,7 @@ regard_status rg_read_merge(const regard_merge_args *given, regard_merge_args *a
 /* ---- Steps that those share ---- */
 
 regard_status rg_read_device(int32_t type, int32_t *index);
+regard_status rg_read_window(regard_problem *p);
 regard_status rg_check_size(const char *name, int64_t size, int least);
 regard_status rg_check_elements(const char *name, rg_shape shape);
 

@@ -5,6 +5,7 @@
 #include "problem/dtype.h"
 #include "problem/engine.h"
 #include "problem/error.h"
+#include "problem/mask.h"
 #include "problem/operand.h"
 #include "problem/sized.h"
 #include "problem/validate.h"
@@ -100,7 +101,7 @@ static regard_status read_bound(const char *name, int64_t *bound, const char *fl
     return REGARD_OK;
 }
 
-static regard_status read_window(regard_problem *p) {
+regard_status rg_read_window(regard_problem *p) {
     RG_TRY(read_bound("window_left", &p->window_left, "REGARD_HAS_WINDOW_LEFT", p->flags & REGARD_HAS_WINDOW_LEFT));
     RG_TRY(read_bound("window_right", &p->window_right, "REGARD_HAS_WINDOW_RIGHT",
                       p->flags & (REGARD_HAS_WINDOW_RIGHT | REGARD_CAUSAL)));
@@ -184,8 +185,9 @@ regard_status rg_read_problem(const regard_problem *given, regard_problem *probl
     RG_TRY(read_pages(problem));
     RG_TRY(read_hint("max_seqlen_q", &problem->max_seqlen_q, problem->seq_q));
     RG_TRY(read_hint("max_seqlen_kv", &problem->max_seqlen_kv, problem->seq_kv));
-    RG_TRY(read_window(problem));
+    RG_TRY(rg_read_window(problem));
     RG_TRY(read_numbers(problem));
     RG_TRY(read_inputs(problem, views));
+    if (problem->mask.kind || problem->mask.data) RG_TRY(rg_read_problem_mask(problem, views));
     return read_arrays(problem, views);
 }

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 
 #include "problem/error.h"
+#include "problem/mask.h"
 #include "problem/operand.h"
 #include "problem/validate.h"
 
@@ -105,5 +106,7 @@ regard_status rg_check_run(const rg_call *call, rg_views *views, size_t workspac
     Lengths queries = {p->cu_seqlens_q, p->seqlens_q, (int)p->seq_q};
     Lengths keys = {p->cu_seqlens_kv, p->seqlens_kv, (int)p->seq_kv};
     RG_TRY(rg_refuse_fault(first_length_fault(&queries, &keys, (int)p->batch)));
+    if (p->mask.kind) RG_TRY(rg_check_mask_is_built(&p->mask));
+    if (p->mask.kind) RG_TRY(rg_check_mask_covers(p));
     return p->page_table ? check_pages(p) : REGARD_OK;
 }

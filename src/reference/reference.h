@@ -1,7 +1,9 @@
 /* The specification as plain float64 loops, on one thread. It shares no arithmetic with the engines that it checks,
- * except the dropout mapping and the dtype conversions. */
+ * except the dropout mapping, the dtype conversions and the operations of a mask's function. */
 #ifndef RG_REFERENCE_H
 #define RG_REFERENCE_H
+
+#include <stdbool.h>
 
 #include "math/dropout.h"
 #include "problem/call.h"
@@ -61,12 +63,14 @@ double rg_ref_dot(const double *a, const double *b, int64_t dim);
 void rg_ref_add(double *sum, double factor, const double *values, int64_t dim);
 
 typedef struct {
-    double value;      /* after softcap, bias and ALiBi */
+    double value;      /* after softcap, bias and ALiBi; -inf where the mask hides it */
     double derivative; /* by dot(q, k) */
 } rg_ref_score;
 
 /* Of a loaded query and key. */
 rg_ref_score rg_ref_find_score(const rg_ref *ref, const rg_ref_row *row, int64_t key);
+
+bool rg_ref_mask_shows(const regard_mask *mask, const rg_ref_row *row, int64_t key);
 
 /* What dropout multiplies a probability by. */
 double rg_ref_dropout_factor(const rg_ref *ref, const rg_ref_row *row, int64_t key);

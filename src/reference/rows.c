@@ -81,6 +81,7 @@ void rg_ref_add(double *sum, double factor, const double *values, int64_t dim) {
 
 rg_ref_score rg_ref_find_score(const rg_ref *ref, const rg_ref_row *row, int64_t key) {
     const regard_problem *p = ref->problem;
+    if (p->mask.kind && !rg_ref_mask_shows(&p->mask, row, key)) return (rg_ref_score){-INFINITY, 0};
     rg_ref_score score = {p->scale * rg_ref_dot(ref->q, ref->k + key * p->dim_qk, p->dim_qk), p->scale};
     if (p->softcap != 0) {
         double capped = tanh(score.value / p->softcap);

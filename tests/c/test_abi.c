@@ -9,15 +9,18 @@
 
 static void test_constants(void) {
     const int statuses[] = {REGARD_OK, REGARD_INVALID, REGARD_UNSUPPORTED, REGARD_DEVICE_ERROR, REGARD_OUT_OF_MEMORY};
-    const int dtypes[] = {REGARD_ABSENT, REGARD_F32,  REGARD_F16,  REGARD_BF16,
-                          REGARD_E4M3,   REGARD_E5M2, REGARD_BOOL, REGARD_F64};
+    const int dtypes[] = {REGARD_ABSENT, REGARD_F32,  REGARD_F16, REGARD_BF16, REGARD_E4M3,
+                          REGARD_E5M2,   REGARD_BOOL, REGARD_F64, REGARD_I32,  REGARD_I64};
     const int devices[] = {REGARD_CPU, REGARD_CUDA};
     const int flags[] = {REGARD_CAUSAL,    REGARD_TOP_LEFT,      REGARD_HAS_WINDOW_LEFT, REGARD_HAS_WINDOW_RIGHT,
                          REGARD_HAS_SCALE, REGARD_DETERMINISTIC, REGARD_BATCH_INVARIANT};
     for (int i = 0; i < 5; i++) CHECK(statuses[i] == i);
-    for (int i = 0; i < 8; i++) CHECK(dtypes[i] == i);
+    for (int i = 0; i < 10; i++) CHECK(dtypes[i] == i);
     for (int i = 0; i < 2; i++) CHECK(devices[i] == i);
     for (int i = 0; i < 7; i++) CHECK(flags[i] == 1 << i);
+    CHECK(REGARD_NO_MASK == 0 && REGARD_MASK_FUNCTION == 1 && REGARD_MASK_DENSE == 2 && REGARD_MASK_INTERVALS == 3);
+    CHECK(REGARD_MASK_BLOCKS == 4 && REGARD_MASK_BY_BATCH == 1 && REGARD_MASK_BY_HEAD == 2);
+    CHECK(REGARD_OP_BATCH == 0 && REGARD_OP_SQRT == 26); /* tests/harness/functions.py has all of their order */
     CHECK(REGARD_MAX_SIZE == 536870912 && REGARD_WORKSPACE_ALIGNMENT == 16);
     CHECK(strcmp(regard_version(), PROJECT_VERSION) == 0);
 }
@@ -48,7 +51,7 @@ static void test_problem(void) {
     AT(problem, seqlens_kv, 408); AT(problem, max_seqlen_q, 416); AT(problem, max_seqlen_kv, 424);
     AT(problem, page_table, 432); AT(problem, page_table_stride, 440); AT(problem, max_pages, 448);
     AT(problem, page_count, 456); AT(problem, page_size, 464);
-    AT(problem, q_descale, 472); AT(problem, k_descale, 496); AT(problem, v_descale, 520);
+    AT(problem, q_descale, 472); AT(problem, k_descale, 496); AT(problem, v_descale, 520); AT(problem, mask, 544);
 }
 
 static void test_other_structs(void) {
@@ -68,13 +71,31 @@ static void test_other_structs(void) {
     AT(compilation, cached, 8); AT(compilation, reserved, 12); AT(compilation, path, 16); AT(compilation, log, 4112);
     AT(device_info, target, 8); AT(device_info, multiprocessors, 12); AT(device_info, name, 16);
 }
+
+static void test_mask_structs(void) {
+    CHECK(sizeof(regard_mask) == 64 && sizeof(regard_array) == 80 && sizeof(regard_node) == 28);
+    CHECK(sizeof(regard_scalar) == 8 && sizeof(regard_function) == 40);
+    AT(mask, data, 0); AT(mask, bytes, 8); AT(mask, kind, 16); AT(mask, flags, 20); AT(mask, batch, 24);
+    AT(mask, heads, 32); AT(mask, seq_q, 40); AT(mask, seq_kv, 48); AT(mask, bitmaps, 56);
+    AT(array, data, 0); AT(array, dtype, 8); AT(array, rank, 12); AT(array, sizes, 16); AT(array, strides, 48);
+    AT(node, op, 0); AT(node, dtype, 4); AT(node, args, 8); AT(node, index, 24);
+    AT(function, nodes, 0); AT(function, scalars, 8); AT(function, arrays, 16); AT(function, node_count, 24);
+    AT(function, scalar_count, 28); AT(function, array_count, 32); AT(function, reserved, 36);
+    AT(mask_args, run, 8); AT(mask_args, device_type, 56); AT(mask_args, device_index, 60); AT(mask_args, mask, 64);
+    AT(mask_args, function, 128); AT(mask_args, seen, 168); AT(mask_args, begin, 248); AT(mask_args, end, 328);
+    AT(mask_args, chosen, 408); AT(mask_args, block_rows, 488); AT(mask_args, block_keys, 496);
+    AT(survey, batch, 8); AT(survey, head, 16); AT(survey, seq_q, 24); AT(survey, seq_kv, 32); AT(survey, flags, 40);
+    AT(survey, reserved, 44); AT(survey, window_left, 48); AT(survey, window_right, 56); AT(survey, tile_rows, 64);
+    AT(survey, tile_keys, 72); AT(survey, tiles, 80); AT(survey, visible, 88); AT(survey, computed, 96);
+}
 /* clang-format on */
 
 /* These alone rise, when a struct gains a field. */
 static void test_sizes(void) {
-    CHECK(sizeof(regard_problem) == 544 && sizeof(regard_forward_args) == 168 && sizeof(regard_backward_args) == 448);
+    CHECK(sizeof(regard_problem) == 608 && sizeof(regard_forward_args) == 168 && sizeof(regard_backward_args) == 448);
     CHECK(sizeof(regard_layout) == 248 && sizeof(regard_route) == 5160 && sizeof(regard_variant) == 40);
     CHECK(sizeof(regard_compilation) == 8208 && sizeof(regard_device_info) == 144 && sizeof(regard_merge_args) == 384);
+    CHECK(sizeof(regard_mask_args) == 504 && sizeof(regard_survey) == 104);
 }
 
 /* A struct as a later header would have it. */
@@ -102,7 +123,7 @@ static void test_newer_caller(void) {
     CHECK(layout.known.size == sizeof layout && layout.known.dv.dtype == REGARD_F32);
 
     p.later[15] = f.later[0] = b.later[3] = 9;
-    CHECK_FAILS(regard_forward(plan, &p.known, &forward), REGARD_INVALID, "byte 559 of problem is 9");
+    CHECK_FAILS(regard_forward(plan, &p.known, &forward), REGARD_INVALID, "byte 623 of problem is 9");
     CHECK_FAILS(regard_forward(plan, &problem, &f.known), REGARD_INVALID, "byte 168 of args is 9");
     CHECK_FAILS(regard_backward_key(&problem, &b.known, &key), REGARD_INVALID, "byte 451 of args is 9");
     regard_plan_destroy(plan);
@@ -141,6 +162,7 @@ int main(void) {
     test_fixed_structs();
     test_problem();
     test_other_structs();
+    test_mask_structs();
     test_sizes();
     test_newer_caller();
     test_impossible_sizes();

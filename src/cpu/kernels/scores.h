@@ -50,6 +50,16 @@ static void mask(const rg_scores *scores, Band band) {
     }
 }
 
+static void keep_shown(const rg_scores *scores, const rg_shown *shown) {
+    const rg_scores s = *scores;
+    for (int lane = 0; lane < s.queries; lane += LANES)
+        for (int key = 0, place = s.first_key % RG_KEY_TILE; key < s.keys; key++, place++) {
+            ints bit = ints_load(shown->halves[place / 32] + lane) & (int32_t)(1u << place % 32);
+            vec x = vec_load(score_at(s, key, lane));
+            vec_store(score_at(s, key, lane), vec_select(bit != 0, x, vec_splat(-INFINITY)));
+        }
+}
+
 /* Four keys of one patch, for every lane. It is written so that the compiler can make the lanes a vector. */
 static __attribute__((noinline)) void draw_patches(const int *restrict token, const int *restrict head, Dropout dropout,
                                                    int sequence, int key, float kept, float *restrict factors) {

@@ -28,8 +28,8 @@ static void multiply(const rg_product *product) {
     {                                                                                                                  \
         .name = (path_name), .panel = PANEL, .load_rows = load_rows, .store_rows = store_rows, .transpose = transpose, \
         .dot = dot, .blend = blend, .multiply = multiply, .score_few = score_few, .weigh_few = weigh_few,              \
-        .softcap = softcap, .add_bias = add_bias, .add_alibi = add_alibi, .mask = mask, .draw_dropout = draw_dropout,  \
-        .softmax = softmax, .differentiate = differentiate,                                                            \
+        .softcap = softcap, .add_bias = add_bias, .add_alibi = add_alibi, .mask = mask, .keep_shown = keep_shown,      \
+        .draw_dropout = draw_dropout, .softmax = softmax, .differentiate = differentiate,                              \
     }
 
 #endif
