@@ -47,6 +47,7 @@ bool rg_py_read_request(const rg_py_framework *framework, rg_viewer view, PyObje
 /* ---- options.c ---- */
 
 bool rg_py_read_options(rg_py_request *request);
+bool rg_py_read_mask_shape(PyObject *shape, regard_mask *mask);
 
 /* ---- The adapters ---- */
 

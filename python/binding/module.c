@@ -17,7 +17,8 @@ static PyObject *describe_argument(const rg_argument *row) {
                                         [RG_REAL] = "real",
                                         [RG_CHOICE] = "choice",
                                         [RG_NAME] = "name",
-                                        [RG_DTYPE] = "dtype"};
+                                        [RG_DTYPE] = "dtype",
+                                        [RG_MASK_SHAPE] = "integers"};
     return Py_BuildValue("(sszi)", row->name, kinds[row->kind], row->initial, row->added);
 }
 

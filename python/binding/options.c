@@ -72,6 +72,17 @@ static bool read_dtype(rg_py_request *request, const rg_argument *option, PyObje
            refuse(option, value, "a floating-point %s", request->framework->dtype_class);
 }
 
+bool rg_py_read_mask_shape(PyObject *shape, regard_mask *mask) {
+    long long batch = 0, heads = 0, seq_q = 0, seq_kv = 0;
+    if (!PyArg_Parse(shape, "(iILLLL)", &mask->kind, &mask->flags, &batch, &heads, &seq_q, &seq_kv))
+        return refuse(&rg_arguments[ARG_MASK_SHAPE], shape, "a mask's kind, flags and four sizes");
+    mask->batch = batch;
+    mask->heads = heads;
+    mask->seq_q = seq_q;
+    mask->seq_kv = seq_kv;
+    return true;
+}
+
 static bool read_option(rg_py_request *request, const rg_argument *option, PyObject *value) {
     switch (option->kind) {
     case RG_FLAG: return read_flag(request, option, value);
@@ -79,6 +90,7 @@ static bool read_option(rg_py_request *request, const rg_argument *option, PyObj
     case RG_REAL: return read_real(request, option, value);
     case RG_CHOICE: return read_choice(request, option, value);
     case RG_NAME: return read_name(request, option, value);
+    case RG_MASK_SHAPE: return rg_py_read_mask_shape(value, &request->call.problem.mask);
     default: return read_dtype(request, option, value);
     }
 }

@@ -1,5 +1,6 @@
 """The C extension. Where a function takes `*call`, that is the fields of a `Call`."""
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -47,6 +48,31 @@ def explain(*call_and_more: object) -> tuple[tuple[str, str, str], tuple[str, st
 
 def merge(*parts_and_result: Tensor) -> None:
     """Takes o_a, lse_a, o_b and lse_b, and writes the o and lse that follow them."""
+
+def build_mask(
+    data: Tensor,
+    shape: Sequence[int],
+    block: Sequence[int],
+    arrays: list[Tensor],
+    nodes: list[int],
+    scalars: list[int | float],
+    /,
+) -> None:
+    """Fills `data`. The arrays are the source's, in the order of regard_mask_args, and nodes lie field after field."""
+
+def survey_mask(
+    data: Tensor,
+    shape: Sequence[int],
+    sequence: tuple[int, ...],
+    band: tuple[bool, bool, int | None, int | None],
+    tiles: tuple[int, int, Tensor] | None,
+    /,
+) -> tuple[int, int]:
+    """The visible and the computed pairs, of a mask on the CPU.
+
+    `sequence` is a batch entry, a head and two lengths, and `band` is causal, top_left and the window. `tiles` has a
+    tile's rows and keys, and a contiguous int64 tensor with room for the count of each.
+    """
 
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether no tensor is a subclass and nothing traces or transforms torch's operators."""

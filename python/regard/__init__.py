@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 from regard import _C
 from regard._nvrtc import nvrtc_folders as _nvrtc_folders
 
-__all__ = ["Route", "attention", "explain", "merge", "quantize", "scaled_dot_product_attention", "use_in_torch"]
+__all__ = ["Mask", "Route", "attention", "explain", "merge", "quantize", "scaled_dot_product_attention", "use_in_torch"]
 __version__: str = _C.VERSION
 
 for _folder in _nvrtc_folders():
@@ -28,6 +28,7 @@ except ImportError as _error:
             raise ImportError(f"regard.{name} needs torch ({_why_no_torch}); {advice}") from _why_no_torch
 
 else:
+    from regard._mask.mask import Mask
     from regard._ops import flops as _flops  # noqa: F401 (it registers formulas)
     from regard._ops.attention import attention
     from regard._ops.explain import Route, explain

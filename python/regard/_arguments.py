@@ -10,7 +10,7 @@ ARRAY_KINDS = ("differentiable", "read", "written")
 
 class Argument(NamedTuple):
     name: str
-    kind: str  # one of ARRAY_KINDS, or flag, integer, real, choice, name or dtype
+    kind: str  # one of ARRAY_KINDS, or flag, integer, real, choice, name, dtype or integers
     initial: str | None  # the default as Python writes it, if there is one
     added: int  # 0, or its place among the arguments that came after release 0.1.0
 

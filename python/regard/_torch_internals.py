@@ -104,6 +104,14 @@ def _has_no_memory(x: Tensor) -> bool:
 is_zero_tensor = _find("torch:Tensor._is_zerotensor", _has_no_memory)
 
 
+_version = _find("torch:Tensor._version", None)
+
+
+def version_of(x: Tensor) -> int:
+    """How often it was changed in place, or 0 if that is not known."""
+    return 0 if _version is None or x.is_inference() else int(_version.__get__(x))
+
+
 # torch.func
 
 TransformType = _need("torch._C:_functorch.TransformType", _TRANSFORMS)
@@ -122,6 +130,10 @@ def transform_stack() -> Any:
 is_fake = _need("torch._subclasses.fake_tensor:is_fake", "FlopCounterMode's count of a packed or paged call")
 assert_async = _need("torch:_assert_async", "a graph of a model on regard.transformers")
 tree_map_only = _need("torch.utils._pytree:tree_map_only", "a model that computes with a mask of regard.transformers")
+
+# Without these, torch.export refuses a regard.Mask among a program's inputs, in its own words.
+register_pytree_node = _find("torch.utils._pytree:register_pytree_node", lambda *_, **__: None)
+attribute_key = _find("torch.utils._pytree:GetAttrKey", str)
 
 
 def hint_and_expression(number: torch.SymInt) -> tuple[int | None, Any]:
@@ -171,3 +183,14 @@ def argument_defaults(operator: Any) -> dict[str, Any]:
 def forget_kernels(operator: Any) -> None:
     """Tracing remembers which kernel each dispatch key led to."""
     operator._dispatch_cache.clear()
+
+
+# Mask.update. Without these only a reentrant checkpoint misses an update, as it does a change to any other tensor.
+
+next_node_number = _find("torch.autograd:_get_sequence_nr", lambda: 0)
+
+
+def running_node_number() -> int | None:
+    """Of the node whose backward is running. Autograd numbers its nodes in the order of the forward."""
+    node = None if _is_missing(current_autograd_node) else current_autograd_node()
+    return None if node is None or not hasattr(node, "_sequence_nr") else int(node._sequence_nr())

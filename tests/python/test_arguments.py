@@ -49,7 +49,10 @@ def test_attention_passes_each_keyword_in_its_place():
     shared = [row for row in CALL if row.name in parameters]
     assert all(parameters[row.name].default == row.default for row in shared if row.initial)
     given = {row.name: row.name for row in shared}
-    with mock.patch("regard._ops.attention.try_forward", lambda *fields: fields):
+    with (
+        mock.patch("regard._ops.attention.try_forward", lambda *fields: fields),
+        mock.patch("regard._ops.attention.mask_fields", lambda mask: (mask, "mask_shape")),
+    ):
         fields = regard.attention(**given, window=("window_left", "window_right"))
     assert fields == tuple(None if row.name == "dropout_state" else row.name for row in CALL)
 

@@ -56,7 +56,7 @@ def private_names(source):
 
 def test_no_other_module_uses_a_private_name_of_torch():
     named_tuple = {"_fields", "_make", "_replace"}
-    ours = {"_receiver"}
+    ours = {"_receiver", "_data", "_shape", "_updated_before"}
     of_transformers = {"_attn_implementation", "_preprocess_mask_arguments", "_supports_sdpa"}
     allowed = named_tuple | ours | of_transformers
     found = {path: set(private_names(path.read_text())) - allowed for path in PACKAGE.rglob("*.py")}

@@ -19,7 +19,8 @@ typedef enum {
     RG_REAL,
     RG_CHOICE, /* one of two words */
     RG_NAME,
-    RG_DTYPE
+    RG_DTYPE,
+    RG_MASK_SHAPE /* the kind, flags and four sizes of a regard_mask */
 } rg_argument_kind;
 
 typedef struct {
@@ -56,6 +57,7 @@ typedef struct {
     X(V_DESCALE,       "v_descale",       .kind = RG_READ, RG_OPTIONAL) \
     X(OUT_SCALE,       "out_scale",       .kind = RG_READ, RG_OPTIONAL) \
     X(DROPOUT_STATE,   "dropout_state",   .kind = RG_READ, RG_OPTIONAL) \
+    X(MASK,            "mask",            .kind = RG_READ, RG_OPTIONAL, .added = 1) \
     X(CAUSAL,          "causal",          .kind = RG_FLAG, .initial = "False", .flag = REGARD_CAUSAL) \
     X(WINDOW_LEFT,     "window_left",     .kind = RG_INTEGER, RG_OPTIONAL, RG_FIELD(window_left), \
                                           .flag = REGARD_HAS_WINDOW_LEFT, .label = "window[0]") \
@@ -72,6 +74,7 @@ typedef struct {
     X(DETERMINISTIC,   "deterministic",   .kind = RG_FLAG, RG_OPTIONAL, .flag = REGARD_DETERMINISTIC) \
     X(BATCH_INVARIANT, "batch_invariant", .kind = RG_FLAG, .initial = "False", .flag = REGARD_BATCH_INVARIANT) \
     X(ENGINE,          "engine",          .kind = RG_NAME, RG_OPTIONAL, RG_FIELD(engine)) \
+    X(MASK_SHAPE,      "mask_shape",      .kind = RG_MASK_SHAPE, RG_OPTIONAL, .added = 2) \
     /* The inputs end here. */ \
     X(RETURN_LSE,      "return_lse",      .kind = RG_FLAG, .initial = "False") \
     X(OUT,             "out",             .kind = RG_WRITTEN, RG_OPTIONAL) \

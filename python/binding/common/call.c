@@ -186,6 +186,21 @@ static regard_status read_dropout_state(rg_shaped_call *call) {
     return rg_fail(REGARD_INVALID, "dropout_state is None, but a dropout_p of %g needs it", problem->dropout_p);
 }
 
+regard_status rg_mask_memory(const rg_shaped *view, regard_mask *mask) {
+    if (view->dtype != RG_UINT8) return rg_refuse(view, RG_ITS_DTYPE, "it must be the bytes of a built mask");
+    if (view->shape.rank != 1) return rg_refuse(view, RG_ITS_SHAPE, "it must be the bytes of a built mask");
+    mask->data = view->data;
+    mask->bytes = (size_t)view->count;
+    return rg_expect_dense_rows(view);
+}
+
+/* Its shape is an option, which has been set. */
+static regard_status read_mask(rg_shaped_call *call) {
+    rg_shaped view;
+    RG_TRY(rg_read_optional(call, ARG_MASK, &view));
+    return view.object ? rg_mask_memory(&view, &call->problem.mask) : REGARD_OK;
+}
+
 static regard_status read_layout(rg_shaped_call *call) {
     call->layout = (regard_layout){.size = sizeof call->layout};
     RG_TRY(regard_output_layout(&call->problem, &call->layout));
@@ -210,5 +225,6 @@ regard_status rg_read_shaped_call(rg_shaped_call *call) {
     RG_TRY(read_descale(call, ARG_K_DESCALE, &problem->k_descale));
     RG_TRY(read_descale(call, ARG_V_DESCALE, &problem->v_descale));
     RG_TRY(read_dropout_state(call));
+    RG_TRY(read_mask(call));
     return read_layout(call);
 }

@@ -70,6 +70,9 @@ regard_status rg_read_shaped_call(rg_shaped_call *call);
 regard_status rg_read_optional(const rg_shaped_call *call, int arg, rg_shaped *view);
 regard_status rg_read_typed(const rg_shaped_call *call, int arg, int dtype, rg_shaped *view);
 
+/* Points the mask at these bytes. */
+regard_status rg_mask_memory(const rg_shaped *view, regard_mask *mask);
+
 /* ---- passes.c: the results ---- */
 
 /* Reads out, out_scale and out_amax. o has the layout's strides and no data if `out` is not given. */

@@ -6,8 +6,8 @@
 
 #include "problem/error.h"
 
-/* These continue regard_dtype. */
-enum { RG_INT32 = REGARD_F64 + 1, RG_INT64, RG_UINT8, RG_OTHER_DTYPE };
+/* The dtypes that no regard_tensor has. The last two continue regard_dtype. */
+enum { RG_INT32 = REGARD_I32, RG_INT64 = REGARD_I64, RG_UINT8, RG_OTHER_DTYPE };
 
 /* A device is a CUDA ordinal or one of these. */
 enum { RG_ON_CPU = -1, RG_ON_META = -2, RG_ON_OTHER = -3 };

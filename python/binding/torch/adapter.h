@@ -40,7 +40,7 @@ bool rg_py_view_tensor(PyObject *tensor, const char *name, rg_shaped *view);
 /* The rg_viewer of a request of tensors. */
 regard_status rg_py_view_argument(const rg_shaped_call *call, int arg, rg_shaped *view);
 
-/* ---- run.c, describe.c and merge.c: the entry points ---- */
+/* ---- run.c, describe.c, merge.c and mask.c: the entry points ---- */
 
 /* A forward is tracked if autograd records it. It then returns lse too, and prepares for its backward. */
 PyObject *rg_py_forward(const rg_py_request *request, regard_forward_args *args, bool tracked);
@@ -48,5 +48,7 @@ PyObject *rg_py_backward(const rg_py_request *request);
 PyObject *rg_py_describe_layout(const rg_shaped_call *call);
 PyObject *rg_py_describe_routes(rg_py_request *request, PyObject *target);
 PyObject *rg_py_merge(PyObject *const *args);
+PyObject *rg_py_build_mask(PyObject *module, PyObject *arguments);
+PyObject *rg_py_survey_mask(PyObject *module, PyObject *arguments);
 
 #endif

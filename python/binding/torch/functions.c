@@ -123,10 +123,16 @@ static PyObject *is_eager(PyObject *module, PyObject *const *args, Py_ssize_t co
 }
 
 static PyMethodDef functions[] = {
-    RG_PY_FAST_CALL(try_forward), RG_PY_FAST_CALL(try_tracked_forward),
-    RG_PY_FAST_CALL(forward),     RG_PY_FAST_CALL(backward),
-    RG_PY_FAST_CALL(layout),      RG_PY_FAST_CALL(explain),
-    RG_PY_FAST_CALL(merge),       RG_PY_FAST_CALL(is_eager),
+    RG_PY_FAST_CALL(try_forward),
+    RG_PY_FAST_CALL(try_tracked_forward),
+    RG_PY_FAST_CALL(forward),
+    RG_PY_FAST_CALL(backward),
+    RG_PY_FAST_CALL(layout),
+    RG_PY_FAST_CALL(explain),
+    RG_PY_FAST_CALL(merge),
+    RG_PY_FAST_CALL(is_eager),
+    {"build_mask", rg_py_build_mask, METH_VARARGS, NULL},
+    {"survey_mask", rg_py_survey_mask, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

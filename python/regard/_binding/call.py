@@ -1,5 +1,6 @@
 """One call's arguments, in the order of the table, which is how the C extension takes them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     v_descale: Tensor | None = None
     out_scale: Tensor | None = None
     dropout_state: Tensor | None = None  # int64 [2]: the seed and the offset
+    mask: Tensor | None = None  # the memory of a regard.Mask
     causal: bool = False
     window_left: int | None = None
     window_right: int | None = None
@@ -40,6 +42,7 @@ class Call(NamedTuple):
     deterministic: bool | None = None
     batch_invariant: bool = False
     engine: str | None = None
+    mask_shape: Sequence[int] | None = None
     return_lse: bool = False
     out: Tensor | None = None
     out_amax: Tensor | None = None

@@ -52,6 +52,8 @@ def _stand_in(value: Any, device: torch.device | None) -> Any:
 def stand_ins(call: Call, device: torch.device | None = None) -> list[Any]:
     """The call's fields, with a stand-in for each tensor, on `device` if that is given."""
     refuse_tensors_as_options(call)
+    if call.mask_shape is not None:
+        call = call._replace(mask_shape=[_example(number) for number in call.mask_shape])
     return [_stand_in(value, device) for value in call]
 
 

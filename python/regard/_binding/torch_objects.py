@@ -12,7 +12,7 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 
 EXCHANGE = torch.Tensor.__dlpack_c_exchange_api__
 
-# Indexed by regard_dtype, and then by the binding's own three.
+# Indexed by regard_dtype, and then by the binding's own one.
 DTYPES = (
     None,
     torch.float32,

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from regard._arguments import window_bounds
 from regard._C import try_forward
+from regard._mask.mask import Mask, mask_fields
 from regard._ops.autograd import attend_fields
 
 
@@ -19,6 +20,7 @@ def attention(
     causal: bool = False,
     window: tuple[int | None, int | None] | None = (None, None),
     align: Literal["bottom_right", "top_left"] = "bottom_right",
+    mask: Mask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     bias: Tensor | None = None,
@@ -53,6 +55,7 @@ def attention(
         causal: Hides the keys right of the diagonal.
         window: How many keys a query sees left and right of the diagonal; None is no bound.
         align: Where the diagonal lies when the query and key lengths differ.
+        mask: Hides the keys that it does not show, besides those that `causal` and `window` hide.
         scale: Multiplies the scores; by default 1 / sqrt(dim).
         softcap: Turns each score s into softcap * tanh(s / softcap).
         bias: Broadcasts to [batch, heads, queries, keys]. A float is added; a bool keeps the keys where it is true.
@@ -79,11 +82,13 @@ def attention(
         NotImplementedError: No engine takes the problem. The message has each one's reason.
     """
     left, right = window_bounds(window)
+    mask_data, mask_shape = (None, None) if mask is None else mask_fields(mask)
     # The fields of a Call, which would take as long to construct as the rest of this function.
     fields = (
         q, k, v, bias, sinks, alibi_slopes, seqlens_q, seqlens_kv, cu_seqlens_q, cu_seqlens_kv, page_table,
-        q_descale, k_descale, v_descale, out_scale, None, causal, left, right, align, scale, softcap, dropout_p,
-        max_seqlen_q, max_seqlen_kv, out_dtype, deterministic, batch_invariant, engine, return_lse, out, out_amax,
+        q_descale, k_descale, v_descale, out_scale, None, mask_data, causal, left, right, align, scale, softcap,
+        dropout_p, max_seqlen_q, max_seqlen_kv, out_dtype, deterministic, batch_invariant, engine, mask_shape,
+        return_lse, out, out_amax,
     )  # fmt: skip
     result = None if is_dynamo_compiling() else try_forward(*fields)
     return attend_fields(fields, return_lse) if result is None else result

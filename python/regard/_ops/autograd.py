@@ -14,8 +14,11 @@ from regard._arguments import DIFFERENTIABLE, INPUTS, TENSORS
 from regard._binding import launch
 from regard._binding.call import TENSOR_NAMES, Call, Gradients, make_call, tensors_of, with_readable_arrays
 from regard._binding.launch import BackwardArgs
+from regard._mask.mask import UPDATED
 from regard._ops import operators
-from regard._torch_internals import TransformType, is_legacy_batched, may_have_tangents, transform_stack
+from regard._torch_internals import TransformType, is_legacy_batched, may_have_tangents, transform_stack, version_of
+
+_MASK, _MASK_SHAPE = Call._fields.index("mask"), Call._fields.index("mask_shape") - TENSORS
 
 
 def _is_eager(q: Tensor, *others: Tensor | None) -> bool:
@@ -61,10 +64,15 @@ class RegardAttention(torch.autograd.Function):
         call, output = args[DIFFERENTIABLE:]
         output = output or launch.forward(call, tracked=True)
         _save(ctx, call, output)
+        if call[_MASK] is not None:
+            # Autograd's own check of versions is off for what a checkpoint or any other hook has saved.
+            ctx.mask = call[_MASK], version_of(call[_MASK])
         return output
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> Any:
+        if ctx.options[_MASK_SHAPE] is not None and version_of(ctx.mask[0]) != ctx.mask[1]:
+            raise RuntimeError(UPDATED)
         return (*_gradients(ctx, *d_outputs), None, None)
 
 

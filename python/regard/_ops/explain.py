@@ -11,6 +11,8 @@ from regard import _C
 from regard._binding.call import Call, make_call, with_readable_arrays
 from regard._binding.launch import has_odd_dims, padded_dim
 from regard._binding.layout import StandIn, stand_ins
+from regard._mask import survey
+from regard._mask.mask import mask_fields
 from regard._ops.attention import attention
 
 _OPTIONS = frozenset(inspect.signature(attention).parameters)
@@ -24,6 +26,7 @@ class Route:
     backward_engine: str | None
     variants: tuple[str, ...]  # the GPU kernels of both passes
     _text: str = field(repr=False)
+    visible_share: float | None = None  # with a mask that has values: of the pairs in the cells that are computed
 
     def __str__(self) -> str:
         return self._text
@@ -43,13 +46,16 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, target: int | None = None, **opt
 
     `target` is a compute capability, such as 90: it asks about that GPU, wherever the tensors are. Without it, meta
     tensors stand for the current GPU if there is one, and else for the CPU. The backward's route includes a gradient
-    for a bias or sinks that require grad, and one through lse with `return_lse`.
+    for a bias or sinks that require grad, and one through lse with `return_lse`. With a mask, it reads the mask and
+    the lengths on the host.
     """
     if target is not None and (isinstance(target, bool) or not isinstance(target, int) or not 0 < target < 2**31):
         raise ValueError(f"target is {target!r}, but it must be a compute capability as one int, such as 90, or None")
     for name in options:
         if name not in _OPTIONS:
             raise TypeError(f"explain() got the keyword {name!r}, but regard.attention has no such option")
+    if options.get("mask") is not None:
+        options["mask"], options["mask_shape"] = mask_fields(options["mask"])
     call = with_readable_arrays(make_call(q, k, v, **options))
     wants = [x is not None and x.requires_grad for x in (options.get("bias"), options.get("sinks"))]
     if call.deterministic is None:
@@ -79,4 +85,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, target: int | None = None, **opt
 
     (engine, variants, text), (back_engine, back_variants, back_text) = _C.explain(*described, *wants, target or 0)
     lines += [text.rstrip(), "", back_text.rstrip()]
-    return Route(engine or None, back_engine or None, (*variants.split(), *back_variants.split()), "\n".join(lines))
+    share = survey.visible_share(call) if call.mask is not None and survey.has_values(call.mask) else None
+    if share is not None:
+        lines += ["", f"mask: {share:.1%} of the computed pairs are visible"]
+    all_variants = (*variants.split(), *back_variants.split())
+    return Route(engine or None, back_engine or None, all_variants, "\n".join(lines), share)

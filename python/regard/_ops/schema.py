@@ -13,6 +13,7 @@ from regard._arguments import ARRAY_KINDS, Argument
 _TYPES = dict.fromkeys(ARRAY_KINDS, "Tensor") | {
     "flag": "bool",
     "integer": "SymInt",
+    "integers": "SymInt[]",
     "real": "float",
     "choice": "str",
     "name": "str",

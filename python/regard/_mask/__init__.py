@@ -1,0 +1,1 @@
+"""regard.Mask: tracing its function, building it, and looking at it."""
