@@ -74,8 +74,8 @@ def random_case(backend, seed):
         forms = random_cases.draw_forms(rng, profile, SUPPORT, KINDS["any"])
         shapes = (random_cases.draw_shape(rng, profile, forms, backend.size, seed) for _ in itertools.count())
         case = next(shape for shape in shapes if seed % 5 != 1 or max(shape.lengths(shape.q)) > 3 * 128)
-        mask = random_cases.draw_mask(rng, max(case.lengths(case.keys)))
-        case = case.but(seed=seed, **mask, **random_cases.draw_values(rng, case, SUPPORT))
+        band = random_cases.draw_band(rng, max(case.lengths(case.keys)))
+        case = case.but(seed=seed, **band, **random_cases.draw_values(rng, case, SUPPORT))
         return case.but(**random_cases.draw_views(rng, case))
 
     return random_cases.first_served(backend, KINDS["any"], draw)

@@ -7,7 +7,7 @@ from tests.cpu.replay import Replayed
 from tests.engines.cases import CASES
 from tests.engines.suites import SCALE, Suite
 from tests.harness.backends import BF16_PATHS
-from tests.harness.case import FP8, Case, Data, Packed, Padded, Paged, View
+from tests.harness.case import FP8, Case, Data, Masked, Packed, Padded, Paged, View
 from tests.harness.random_cases import Size, random_case
 
 F32 = Case(dtype="f32", dim=32, heads=1)
@@ -29,6 +29,12 @@ SCHEDULES = {
     "large-lse": F32.but(q=Padded(300, (300, 2)), causal=True, sinks=True, d_sinks=True, data=Data(offset=1e4)),
     "runs-of-keys": F32.but(q=65, kv=8300, dim=4),
     "runs-of-queries": F32.but(q=8300, kv=3, heads=4, heads_kv=1, dim=4),
+    "masked-cells": F32.but(q=700, heads=1, causal=True, mask=Masked(pattern="tiles"), seed=3),
+    "masked-heads": F32.but(q=300, kv=450, heads=3, heads_kv=1, mask=Masked("blocks", "h", block=(48, 64))),
+    "masked-half-tiles": F32.but(q=474, kv=91, heads=3, heads_kv=1, mask=Masked("blocks", count=1, block=(7, 7))),
+    "masked-spilled": F32.but(q=400, heads=1, mask=Masked(bitmaps=3), data=Data(offset=1e4)),
+    "masked-runs-of-keys": F32.but(q=130, kv=17000, heads=1, dim=4, mask=Masked("blocks", count=4)),
+    "masked-split-keys": F32.but(q=2, kv=4200, heads=12, heads_kv=6, dim=32, mask=Masked("intervals", count=3)),
     "split-keys": F32.but(q=1, kv=2100, heads=4, heads_kv=2, dim=64),
     "split-keys-of-a-block": F32.but(q=20, kv=1700, heads=2, heads_kv=1, causal=True, left=1500, backward=False),
     "split-pages": F32.but(q=Packed((1, 70, 2)), kv=Paged((1600, 90, 1100), 7), heads=6, heads_kv=3, causal=True),
@@ -41,7 +47,7 @@ EMULATED = Size(short=100, long=(257, 330), work=2**21)
 CHECKED = Size(short=150, long=(385, 600), work=2**23)
 
 SUITES = {
-    Replayed(builds.ASAN, "amx", EMULATED): Suite(2**20, {"bf16": 30}, first_seed=12000),
+    Replayed(builds.ASAN, "amx", EMULATED): Suite(2**20, {"bf16": 30, "masked-bf16": 12}, first_seed=12000),
     Replayed(builds.ASAN, "avx512bf16", EMULATED): Suite(2**18, {"bf16": 15}, first_seed=13000),
     Replayed(builds.ASAN, "avx512", CHECKED): Suite(2**21, {"any": 20, "paged": 4}, first_seed=5000),
     Replayed(builds.ASAN, "avx2", CHECKED): Suite(2**21, {"any": 20, "paged": 4}, first_seed=6000),
@@ -49,7 +55,7 @@ SUITES = {
     Replayed(builds.ASAN, "plain", CHECKED): Suite(0, {"any": 20, "paged": 4}, first_seed=8000),
     Replayed(builds.TSAN, builds.TSAN_PATH, EMULATED, callers=3): Suite(0, {"any": 10}, first_seed=9000),
     Replayed(builds.ARM, "neon", EMULATED): Suite(2**21, {"any": 20, "paged": 4}, first_seed=10000),
-    Replayed(builds.ARM, "neonbf16", EMULATED): Suite(2**19, {"bf16": 15}, first_seed=14000),
+    Replayed(builds.ARM, "neonbf16", EMULATED): Suite(2**19, {"bf16": 15, "masked-bf16": 5}, first_seed=14000),
     Replayed(builds.ARM_ASAN, "neon", EMULATED): Suite(2**19, {"any": 5}, first_seed=11000),
 }
 

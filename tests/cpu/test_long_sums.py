@@ -12,7 +12,7 @@ from tests.cpu.builds import PATHS, has_path
 from tests.cpu.test_threads import Rerun
 from tests.engines.support import over_backends
 from tests.harness.backends import BACKENDS
-from tests.harness.case import Case, Data, Packed, View
+from tests.harness.case import Case, Data, Masked, Packed, View
 from tests.harness.memory import TORCH_TYPES
 from tests.harness.problem import Problem, check
 
@@ -87,6 +87,8 @@ LONG = {
     "keys": BASE.but(q=270, kv=17000, scale=None, data=Data(slope=1e-3), sinks=True),
     "window": BASE.but(q=700, kv=16800, scale=None, causal=True, left=8200, views={"all": View(step=2)}),
     "rows": BASE.but(q=Packed((5, 8300)), kv=Packed((9, 260)), heads=8, heads_kv=1, dim=7, scale=None),
+    "masked-keys": BASE.but(q=270, kv=17000, dim=4, scale=None, mask=Masked(pattern="tiles")),
+    "masked-rows": BASE.but(q=20000, kv=130, heads=4, heads_kv=1, dim=4, mask=Masked("blocks", block=(128, 64))),
     "few-queries": BASE.but(q=2, kv=140000, heads=2, scale=None, data=Data(slope=1e-4), backward=False),
     "keys-f16": BASE.but(q=2, kv=140000, dim=8, dtype="f16", scale=None, data=Data(q=3.0)),
     "rows-bf16": BASE.but(q=530000, kv=2, dim=2, dtype="bf16"),

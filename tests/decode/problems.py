@@ -6,9 +6,9 @@ from tests.harness.case import FP8, Paged
 from tests.harness.random_cases import (
     KINDS,
     chance,
+    draw_band,
     draw_length,
     draw_lengths,
-    draw_mask,
     draw_profile,
     draw_side,
     draw_values,
@@ -48,7 +48,7 @@ def draw_shape(rng, case, on_gpu, seed):
         kv=pages.but(table_gap=rng.choice((0, 0, 5))),
         heads=kv_heads * rng.choice(GROUPS),
         heads_kv=kv_heads,
-        **draw_mask(rng, max(lengths)) | {"top_left": chance(rng, 0.1)},
+        **draw_band(rng, max(lengths)) | {"top_left": chance(rng, 0.1)},
     )
 
 

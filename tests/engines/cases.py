@@ -1,6 +1,6 @@
 """The one list of named cases that every engine runs, as far as it serves them and they suit its speed."""
 
-from tests.harness.case import FORWARD_OUTPUTS, GRADIENTS, Case, Data, Packed, Padded, Paged, View
+from tests.harness.case import FORWARD_OUTPUTS, GRADIENTS, Case, Data, Masked, Packed, Padded, Paged, View
 
 EDGES = (0, 1, *(tile + step for tile in (16, 32, 64, 96, 112, 128, 192, 256) for step in (-1, 0, 1)))
 WINDOW = Case(q=200, kv=330, causal=True, left=140)
@@ -179,9 +179,26 @@ def large_counts():
     yield "scores-past-2^32-dropout", long.but(dropout=0.3)
 
 
+def built_masks():
+    base = Case(q=200, kv=330, batch=2, heads=4, heads_kv=2, dim=32)
+    for mask in (Masked(), Masked("dense", pattern="tiles"), Masked("intervals"), Masked("blocks", block=(64, 32))):
+        yield f"masked-{mask.kind}", base.but(mask=mask.but(axes="bh"))
+        yield f"masked-{mask.kind}-spilled", base.but(mask=mask.but(bitmaps=2), causal=True)
+    masked = SMALL.but(mask=Masked(axes="b", pattern="neighbours"))
+    yield "masked-bias", masked.but(bias="f32", d_bias=True, bias_axes="hsd", sinks=True, d_sinks=True, dropout=0.2)
+    yield "masked-large-lse", masked.but(dtype="f32", data=Data(offset=1e4))
+    yield "masked-packed", masked.but(q=RAGGED, kv=None, deterministic=True)
+    yield "masked-paged", masked.but(q=3, kv=Paged((300, 70)), causal=False)
+    yield "masked-nothing", masked.but(mask=Masked("intervals", count=0), sinks=True, d_sinks=True, d_lse=True)
+    yield "masked-no-keys", masked.but(kv=0)
+    yield "masked-no-queries", masked.but(q=0)
+    yield "masked-no-batch", masked.but(batch=0)
+
+
 GROUPS = (
     tile_edges,
     masks_and_heads,
+    built_masks,
     features,
     lengths,
     fp8,

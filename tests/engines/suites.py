@@ -20,14 +20,14 @@ class Suite:
 
 
 SUITES = {
-    "reference": Suite(2**24, {"any": 80}),
-    "cpu-amx": Suite(2**30, {"bf16": 100}, first_seed=1200),
-    "cpu-avx512bf16": Suite(2**30, {"bf16": 100}, first_seed=1400),
-    "cpu-neonbf16": Suite(2**30, {"bf16": 100}, first_seed=1600),
-    "cpu-avx512": Suite(2**30, {"any": 100}, first_seed=1000),
-    "cpu-avx2": Suite(2**30, {"any": 100}, first_seed=2000),
-    "cpu-neon": Suite(2**30, {"any": 100}, first_seed=3000),
-    "cpu-plain": Suite(2**25, {"any": 60}, first_seed=4000),
+    "reference": Suite(2**24, {"any": 80, "masked": 20}),
+    "cpu-amx": Suite(2**30, {"bf16": 100, "masked-bf16": 40}, first_seed=1200),
+    "cpu-avx512bf16": Suite(2**30, {"bf16": 100, "masked-bf16": 40}, first_seed=1400),
+    "cpu-neonbf16": Suite(2**30, {"bf16": 100, "masked-bf16": 40}, first_seed=1600),
+    "cpu-avx512": Suite(2**30, {"any": 100, "masked": 40}, first_seed=1000),
+    "cpu-avx2": Suite(2**30, {"any": 100, "masked": 40}, first_seed=2000),
+    "cpu-neon": Suite(2**30, {"any": 100, "masked": 40}, first_seed=3000),
+    "cpu-plain": Suite(2**25, {"any": 60, "masked": 20}, first_seed=4000),
     "gpu-hopper": Suite(math.inf, {"dense": 600, "packed": 600, "any": 300, "paged": 150, "fp8": 150}, profiles=200),
     "gpu-mma": Suite(math.inf, {"any": 1000, "paged": 100, "fp8": 100}, profiles=48),
     "sim-hopper": Suite(2**25, {"dense": 12, "packed": 12, "any": 9, "paged": 4, "fp8": 4}, profiles=8),

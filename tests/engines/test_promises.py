@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.harness.backends import BACKENDS
-from tests.harness.case import Case, Packed, Padded, Paged, View
+from tests.harness.case import Case, Masked, Packed, Padded, Paged, View
 
 OPTIONS = {
     "f16": {"dtype": "f16"},
@@ -20,6 +20,7 @@ OPTIONS = {
     "d-bias": {"bias": "f32", "d_bias": True},
     "alibi": {"alibi": "h"},
     "dropout": {"dropout": 0.1},
+    "mask": {"mask": Masked()},
     "sinks": {"sinks": True, "d_sinks": True, "d_lse": True},
     "padded": {"q": Padded(100, (70,))},
     "packed": {"q": Packed((100,))},

@@ -11,7 +11,9 @@ BUILD = Path(os.environ.get("REGARD_BUILD") or ROOT / "build").resolve()
 OK, INVALID, UNSUPPORTED, DEVICE_ERROR = range(4)
 CPU, CUDA = range(2)
 CAUSAL, TOP_LEFT, HAS_LEFT, HAS_RIGHT, HAS_SCALE, DETERMINISTIC, BATCH_INVARIANT = (1 << bit for bit in range(7))
-DTYPES = {"f32": 1, "f16": 2, "bf16": 3, "e4m3": 4, "e5m2": 5, "bool": 6, "f64": 7}
+DTYPES = {"f32": 1, "f16": 2, "bf16": 3, "e4m3": 4, "e5m2": 5, "bool": 6, "f64": 7, "i32": 8, "i64": 9}
+MASK_KINDS = {"function": 1, "dense": 2, "intervals": 3, "blocks": 4}
+BY_BATCH, BY_HEAD = 1, 2
 
 
 def fields(kind, names):
@@ -35,6 +37,16 @@ class HeadValues(ctypes.Structure):
     _fields_ = (("data", c_void_p), *fields(c_int64, "batch_stride head_stride"))
 
 
+class Mask(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+        ("kind", c_int32),
+        ("flags", c_uint32),
+        *fields(c_int64, "batch heads seq_q seq_kv bitmaps"),
+    )
+
+
 class Problem(Sized):
     _fields_ = (
         ("size", c_size_t),
@@ -55,6 +67,7 @@ class Problem(Sized):
         ("page_table", c_void_p),
         *fields(c_int64, "page_table_stride max_pages page_count page_size"),
         *fields(HeadValues, "q_descale k_descale v_descale"),
+        ("mask", Mask),
     )
 
 
@@ -92,6 +105,39 @@ class MergeArgs(Sized):
         *fields(c_int32, "device_type device_index"),
         *fields(c_int64, "batch seq_q heads_q dim_v"),
         *fields(Tensor, "o_a lse_a o_b lse_b o lse"),
+    )
+
+
+class Array(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *fields(c_int32, "dtype rank"), *fields(c_int64 * 4, "sizes strides"))
+
+
+class Node(ctypes.Structure):
+    _fields_ = (*fields(c_int32, "op dtype"), ("args", c_int32 * 4), ("index", c_int32))
+
+
+class Scalar(ctypes.Union):
+    _fields_ = (("integer", c_int64), ("real", c_double))
+
+
+class Function(ctypes.Structure):
+    _fields_ = (
+        ("nodes", POINTER(Node)),
+        ("scalars", POINTER(Scalar)),
+        ("arrays", POINTER(Array)),
+        *fields(c_int32, "node_count scalar_count array_count reserved"),
+    )
+
+
+class MaskArgs(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("run", Resources),
+        *fields(c_int32, "device_type device_index"),
+        ("mask", Mask),
+        ("function", Function),
+        *fields(Array, "seen begin end chosen"),
+        *fields(c_int64, "block_rows block_keys"),
     )
 
 

@@ -101,6 +101,19 @@ class Data(Record):
 
 
 @record
+class Masked(Record):
+    """A built mask. Its source is drawn from the case's seed."""
+
+    kind: str = "function"  # or "dense", "intervals", "blocks"
+    axes: str = ""  # those of "bh" along which it differs
+    pattern: str = "documents"  # of a function or a dense mask: a name in masks.PATTERNS
+    count: int = 2  # intervals or blocks in a list
+    block: tuple = (64, 64)
+    bitmaps: int = 0  # a few make the other partial cells spill
+    spare: int = 0  # tokens past the longest sequence, on a side that is packed or paged
+
+
+@record
 class Case(Record):
     q: int | Padded | Packed = 128  # a number is the length of a dense batch
     kv: int | Padded | Packed | Paged | None = None  # None: as q
@@ -117,6 +130,7 @@ class Case(Record):
     left: int | None = None
     right: int | None = None
     top_left: bool = False
+    mask: Masked | None = None
     scale: float | None = None
     softcap: float = 0.0
     bias: str | None = None  # its dtype
@@ -193,7 +207,7 @@ class Case(Record):
 
     @property
     def work(self):
-        """Roughly the multiply-adds of a forward in tiles of 64, without regard to the mask."""
+        """Roughly the multiply-adds of a forward in tiles of 64, without regard to what is hidden."""
         pairs = zip(self.lengths(self.q), self.lengths(self.keys), strict=True)
         tiles = sum(max(-(-rows // 64), 1) * max(-(-keys // 64), 1) for rows, keys in pairs)
         return tiles * 64 * 64 * self.heads * (max(self.dim, 32) + max(self.v_dim, 32))

@@ -165,6 +165,22 @@ def flags_of(case):
     return sum(flag for flag, on in wanted.items() if on)
 
 
+def mask_shape(case):
+    """batch, heads, seq_q and seq_kv. An axis that it shares has the call's size for an odd seed, and else 1."""
+    planes = zip("bh", (case.sequences, case.heads), strict=True)
+    lengths = (
+        max(side.lengths, default=0) + case.mask.spare if isinstance(side, Packed | Paged) else tokens_of(side)
+        for side in (case.q, case.keys)
+    )
+    return (*(size if axis in case.mask.axes or case.seed % 2 else 1 for axis, size in planes), *lengths)
+
+
+def describe_mask(case):
+    """Its memory serves only for planning."""
+    flags = binding.BY_BATCH * ("b" in case.mask.axes) + binding.BY_HEAD * ("h" in case.mask.axes)
+    return binding.Mask(None, 2**50, binding.MASK_KINDS[case.mask.kind], flags, *mask_shape(case), case.mask.bitmaps)
+
+
 def describe(case, places, addresses=None, **fields):
     """The regard_problem, and the arguments of each pass. Without addresses they serve only for planning."""
     addresses = addresses or {at.buffer: (index + 1) << 40 for index, at in enumerate(places.values())}
@@ -185,6 +201,8 @@ def describe(case, places, addresses=None, **fields):
         max_seqlen_kv=case.hints[1],
         **fields,
     )
+    if case.mask:
+        problem.mask = describe_mask(case)
     if case.dropout:
         share = DEVICE_DROPOUT_SHARE if case.dropout_on_device else 0
         problem.dropout_seed, problem.dropout_offset = ((value - share) % 2**64 for value in case.dropout_state)

@@ -50,7 +50,7 @@ def split_into_blocks(case, rows, keys, limit):
 class Block:
     """Some rows of some sequences. Its tensors are [sequence, head, row or key, ...]."""
 
-    def __init__(self, case, rows, keys, piece, device):
+    def __init__(self, case, rows, keys, piece, seen, device):
         sequences, self.rows, self.keys = piece
         row_slots = rows.index(sequences, self.rows.start, self.rows.stop)
         key_slots = keys.index(sequences, self.keys.start, self.keys.stop)
@@ -63,8 +63,15 @@ class Block:
         self.distance = key - (row if case.top_left else row + (width - height))
         left, right = bounds(case)
         self.hidden = (key >= width) | (row >= height) | (self.distance < -left) | (self.distance > right)
+        if seen is not None and seen.numel():
+            self.hidden = self.hidden | ~self.part_of(seen)
         if case.dropout:
             self.kept = philox.kept(case.dropout, *case.dropout_state, self.sequences, case.heads, self.rows, self.keys)
+
+    def part_of(self, seen):
+        """Of a mask's [batch or 1, head or 1, query, key]."""
+        part = seen[:, :, self.rows.start : self.rows.stop, self.keys.start : self.keys.stop]
+        return part[self.sequences] if len(part) > 1 else part
 
     def gather(self, flat, slots):
         return flat.index_select(0, slots).unflatten(0, (len(self.sequences), -1)).transpose(1, 2)
@@ -277,7 +284,7 @@ def evaluate(problem, backward):
     wide = torch.float64 if case.dtype == "f64" else torch.float32
     unfused = Evaluation(problem, Precision(wide, rounds=True), backward)
     for piece in split_into_blocks(case, problem.rows, problem.keys, BLOCK_SCORES[device.type]):
-        block = Block(case, problem.rows, problem.keys, piece, device)
+        block = Block(case, problem.rows, problem.keys, piece, problem.mask_source.seen if case.mask else None, device)
         exact.add(block)
         unfused.add(block)
     return Expected(exact.results(), unfused.results(), exact.term_sizes())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tests.harness import accuracy, oracle
+from tests.harness import accuracy, masks, oracle
 from tests.harness.backends import served
 from tests.harness.binding import RegardError
 from tests.harness.case import FORWARD_OUTPUTS, GRADIENTS
@@ -43,8 +43,14 @@ class Problem:
         self.struct, self.args = describe(case, self.places, addresses, **backend.fields)
         self.rows, self.keys = Side(case, case.q, device), Side(case, case.keys, device)
         fill_inputs(case, self.tensors, self.rows, self.keys)
+        self.mask_source = self.make_mask() if case.mask else None
         self.other_keys = self.make_other_keys() if case.merged else {}
         self.plans, self.workspaces = {}, {}
+
+    def make_mask(self):
+        source = masks.draw_source(self.case)
+        self.buffers["mask"] = masks.build(source, self.struct.mask, self.case.threads)
+        return source
 
     def make_other_keys(self):
         """The o and lse of the keys that a merge adds."""

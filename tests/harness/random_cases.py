@@ -7,8 +7,9 @@ draws a bounded number. Everything else is drawn afresh for each problem.
 import random
 from dataclasses import dataclass, field
 
-from tests.harness.case import FP8, Case, Data, Packed, Padded, Paged, View, tokens_of
+from tests.harness.case import FP8, Case, Data, Masked, Packed, Padded, Paged, View, tokens_of
 from tests.harness.layout import MAIN_TENSORS
+from tests.harness.masks import PATTERNS
 
 TILES = (16, 32, 64, 96, 112, 128, 192, 256)
 FORMS = ("dense", "padded", "packed")
@@ -20,6 +21,7 @@ class Kind:
     forms: tuple
     paged: float = 0.0  # the shares of these, where the engine takes them
     fp8: float = 0.0
+    masked: float = 0.15
     needs: tuple = ()  # one of these options
     trains: bool = False  # leaves out what the engine serves only in the forward
     dtype: str = field(default="", repr=False)  # in place of the drawn one; the other fields seed the draws
@@ -30,6 +32,8 @@ KINDS = {
     **{form: Kind((form,), trains=True) for form in FORMS},
     "bf16": Kind(FORMS, paged=0.15, dtype="bf16"),
     "paged": Kind(FORMS, paged=1.0, needs=("paged",)),
+    "masked": Kind(FORMS, paged=0.15, fp8=0.08, masked=1.0, needs=("mask",)),
+    "masked-bf16": Kind(FORMS, paged=0.15, masked=1.0, needs=("mask",), dtype="bf16"),
     "fp8": Kind(FORMS, paged=0.3, fp8=1.0, needs=("fp8", "fp8_cache")),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
 }
@@ -148,13 +152,26 @@ def draw_shape(rng, profile, forms, size, seed):
         )
 
 
-def draw_mask(rng, keys):
+def draw_band(rng, keys):
     def bound():
         return rng.choice((0, rng.randint(1, 20), *(draw_length(rng, keys + 50) for _ in range(4))))
 
     kind = rng.choice(("", "", "c", "c", "cl", "cl", "cl", "l", "r", "lr", "lr", "clr"))
     bounds = {"left": bound() if "l" in kind else None, "right": bound() if "r" in kind else None}
     return bounds | {"causal": "c" in kind, "top_left": chance(rng, 0.4)}
+
+
+def draw_mask(rng):
+    kind = rng.choice(("function", "function", "dense", "intervals", "blocks"))
+    mask = Masked(
+        kind, rng.choice(("", "b", "h", "bh")), bitmaps=rng.choice((0, 0, 1, 6)), spare=rng.choice((0, 1, 70))
+    )
+    if kind in ("function", "dense"):
+        return mask.but(pattern=rng.choice(list(PATTERNS)))
+    mask = mask.but(count=rng.choice((1, 2, 3, 5, 12)))
+    return (
+        mask if kind == "intervals" else mask.but(block=tuple(rng.choice((1, 7, 16, 64, 64, 128, 200)) for _ in "qk"))
+    )
 
 
 def draw_view(rng, odd, is_input):
@@ -227,15 +244,20 @@ def can_draw(backend, kind):
 def random_case(backend, seed, kind="any", profiles=0):
     """A problem that the backend serves. With `profiles`, the seeds share that many profiles."""
     rng, support, kind = random.Random(f"case {seed} {kind}"), backend.support, KINDS[kind]
+    of_masks = random.Random(f"mask {seed}")  # apart, so that a mask changes no other draw
 
     def draw():
         shared = random.Random(f"profile {rng.randrange(profiles or 2**60)}")
         profile = first_served(backend, kind, lambda: draw_profile(shared, support, kind))
         case = draw_shape(rng, profile, draw_forms(rng, profile, support, kind), backend.size, seed)
-        mask = draw_mask(rng, max(case.lengths(case.keys)))
-        case = case.but(seed=seed, **mask, **draw_values(rng, case, support))
+        band = draw_band(rng, max(case.lengths(case.keys)))
+        case = case.but(seed=seed, **band, **draw_values(rng, case, support))
         if case.bias and case.bias_values == "normal" and seed % 2:
             case = case.but(bias_values="lowest_row")
+        if "mask" in support.options and chance(of_masks, kind.masked):
+            case = case.but(mask=draw_mask(of_masks))
+            if chance(of_masks, 0.4):  # so that no narrow band hides what the mask does
+                case = case.but(left=None, right=None)
         return case.but(**draw_views(rng, case))
 
     return first_served(backend, kind, draw)

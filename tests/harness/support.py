@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tests.harness.case import FP8, Case, Paged, Record, View
+from tests.harness.case import FP8, Case, Masked, Paged, Record, View
 from tests.harness.layout import ITEM_BYTES, MAIN_TENSORS, lay_out
 
 # An engine has an option if it takes one of its examples.
@@ -13,6 +13,7 @@ EXAMPLES = {
     "alibi": (Case(alibi="h"),),
     "bias": (Case(bias="f32"), Case(bias="bf16"), Case(bias="bool")),
     "dropout": (Case(dropout=0.1),),
+    "mask": (Case(mask=Masked()),),
     "paged": (Case(q=1, kv=Paged((300,), 256), dim=128),),
     "fp8": (Case(dtype="e4m3", dim=128),),
     "fp8_cache": (Case(q=1, kv=300, kv_dtype="e4m3", dim=128),),
@@ -41,7 +42,7 @@ def options_of(case, which):
 
 @dataclass(frozen=True)
 class Support(Record):
-    """Every mask, sinks, dLSE, determinism, and padded and packed batches go without saying."""
+    """Every band, sinks, dLSE, determinism, and padded and packed batches go without saying."""
 
     dtypes: tuple
     dims: tuple  # random problems draw from these, so a repeated one is more likely
@@ -78,7 +79,7 @@ def gpu_promises(engine, target, case, which):
     options = options_of(case, which)
     scores = options & {"softcap", "bias", "alibi", "dropout"}
     multiple = 16 if options & {"fp8", "fp8_cache"} else 8
-    if any(dim % multiple or dim > 256 for dim in (case.dim, case.v_dim)):
+    if "mask" in options or any(dim % multiple or dim > 256 for dim in (case.dim, case.v_dim)):
         return False
     if "fp8" in options:
         return target >= 89 and options <= {"fp8", "dim_v", "softcap", "alibi"}

@@ -23,11 +23,11 @@ def to_torch(array, device):
 
 
 def drawn(backend, seed, profiles=0):
-    """JAX's arrays have one layout, and its functions take no FP8 descales."""
+    """JAX's arrays have one layout, and its functions take no FP8 descales and no regard.Mask."""
     for attempt in range(100):
         case = random_case(backend, 100 * seed + attempt, profiles=profiles)
         if case.kv_type not in FP8 and not case.merged:
-            return case.but(views={}, fused=None)
+            return case.but(views={}, fused=None, mask=None)
     raise AssertionError("every draw has FP8")
 
 

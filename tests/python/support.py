@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import regard
+from tests.harness import functions
 from tests.harness.backends import BACKENDS
 from tests.harness.case import FP8, Packed
-from tests.harness.layout import JUNK_STRIDE
+from tests.harness.layout import JUNK_STRIDE, mask_shape
 from tests.harness.memory import TORCH_TYPES
 from tests.harness.problem import Problem
 
@@ -50,6 +51,18 @@ def as_argument(problem, name):
     return tensor[0] if isinstance(side, Packed) else tensor
 
 
+def mask_of(problem):
+    """The problem's mask, built again from its source."""
+    kind, parts, shape = problem.case.mask.kind, problem.mask_source.parts, mask_shape(problem.case)
+    if kind == "function":
+        return regard.Mask.from_function(functools.partial(functions.apply, parts["function"]), *shape)
+    if kind == "dense":
+        return regard.Mask.from_dense(parts["seen"].expand(shape))
+    if kind == "intervals":
+        return regard.Mask.from_intervals(parts["begin"], parts["end"], shape[3])
+    return regard.Mask.from_blocks(parts["chosen"], problem.case.mask.block, *shape[2:])
+
+
 def arguments(problem):
     """The keywords of regard.attention, q, k and v among them."""
     case = problem.case
@@ -62,6 +75,7 @@ def arguments(problem):
         "causal": case.causal,
         "window": (case.left, case.right),
         "align": "top_left" if case.top_left else "bottom_right",
+        "mask": mask_of(problem) if case.mask else None,
         "scale": case.scale,
         "softcap": case.softcap,
         "dropout_p": case.dropout,
