@@ -1,4 +1,4 @@
-"""Regard's benchmarks. docs/benchmarking.md gives the method and the commands."""
+"""Regard's benchmarks. docs/guide/benchmarking.md gives the method and the commands."""
 
 import importlib.util
 import os

@@ -1,4 +1,4 @@
-"""The cpu engine's lead over torch's attention, on four common shapes and on a random sweep. See docs/cpu.md."""
+"""The cpu engine's lead over torch's attention, on four common shapes and on a random sweep."""
 
 import argparse
 import math

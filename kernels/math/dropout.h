@@ -1,5 +1,5 @@
 /* Which scores dropout keeps: a pure function of (seed, offset, batch, head, query, key) that never changes.
- * docs/dropout.md defines it, with test vectors.
+ * docs/reference/dropout.md defines it, with test vectors.
  *
  * One Philox call serves a patch: the queries {2a, 2a + 1, 2a + 8, 2a + 9} and keys {2c, 2c + 1, 2c + 8, 2c + 9} of a
  * 16 x 16 block, where blocks start at multiples of 16 from the sequence's start. The eight scores that a thread holds

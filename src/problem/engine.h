@@ -37,7 +37,7 @@ typedef struct {
 
 /* One set of kernels, with what it can do. Several engines may list the same path. */
 typedef struct {
-    const char *name;                /* optional: follows the engine's name in docs/support.md */
+    const char *name;                /* optional: follows the engine's name in docs/reference/support.md */
     rg_capabilities capabilities[2]; /* by rg_pass */
 
     /* Optional: whether the path is meant for such calls. Others go past it, and it gives them no reason. */

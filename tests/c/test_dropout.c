@@ -29,7 +29,7 @@ static void test_philox(void) {
                      (PhiloxWords){0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1}));
 }
 
-/* The vectors of docs/dropout.md. They never change. */
+/* The vectors of docs/reference/dropout.md. They never change. */
 static void test_vectors(void) {
     static const struct {
         position at;

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the library, moves the prefix, and builds and runs the program of docs/c-api.md against it,
+# Installs the library, moves the prefix, and builds and runs the program of docs/reference/c-api.md against it,
 # first through the CMake package and then through pkg-config.
 # Usage: test_install.sh SOURCE_FOLDER BUILD_FOLDER
 set -eu
@@ -10,7 +10,7 @@ trap 'rm -rf "$work"' EXIT
 "$cmake" --install "$build" --prefix "$work/first"
 mv "$work/first" "$work/prefix"
 cp "$source/tests/c/install/CMakeLists.txt" "$work"
-awk '/^```c$/ { inside = 1; next } inside && /^```$/ { exit } inside' "$source/docs/c-api.md" >"$work/main.c"
+awk '/^```c$/ { inside = 1; next } inside && /^```$/ { exit } inside' "$source/docs/reference/c-api.md" >"$work/main.c"
 expected="1 2 3"
 
 "$cmake" -S "$work" -B "$work/build" -DCMAKE_PREFIX_PATH="$work/prefix"

@@ -1,4 +1,5 @@
-/* The tables in docs/support.md are what the paths declare. Run from the repository's root; --rewrite updates it. */
+/* The tables in docs/reference/support.md are what the paths declare.
+ * Run from the repository's root; --rewrite updates it. */
 #include <stdio.h>
 #include <string.h>
 
@@ -12,7 +13,7 @@ enum { DEVICE, Q_DTYPES, KV_DTYPES, DIM_QK, DIM_V, LAYOUT, FIRST_FEATURE };
 
 typedef rg_destination column;
 
-static const char file_name[] = "docs/support.md";
+static const char file_name[] = "docs/reference/support.md";
 static const char begin_mark[] = "<!-- begin generated -->\n", end_mark[] = "<!-- end generated -->\n";
 static char page[PAGE_BYTES];
 
@@ -119,7 +120,7 @@ int main(int argc, char **argv) {
         CHECK(file && fputs(page, file) >= 0);
         CHECK(file && fclose(file) == 0);
     } else {
-        check_at(__FILE__, __LINE__, strcmp(page, old) == 0, "docs/support.md to match the engines",
+        check_at(__FILE__, __LINE__, strcmp(page, old) == 0, "docs/reference/support.md to match the engines",
                  "a stale table; run build/tests/c/test_support --rewrite");
     }
     return check_summary();

@@ -1,4 +1,4 @@
-"""The dropout mask of docs/dropout.md, on int64 tensors that hold 32-bit words."""
+"""The dropout mask of docs/reference/dropout.md, on int64 tensors that hold 32-bit words."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""What each engine promises to serve, which is all of docs/support.md, and what random problems draw from."""
+"""What each engine promises to serve (all of docs/reference/support.md), and what random problems draw from."""
 
 from dataclasses import dataclass
 
@@ -75,7 +75,7 @@ PROMISES = {
 
 
 def gpu_promises(engine, target, case, which):
-    """docs/support.md for hopper and mma, with the mixes of options that each of their kernels takes."""
+    """docs/reference/support.md for hopper and mma, with the mixes of options that each of their kernels takes."""
     options = options_of(case, which)
     scores = options & {"softcap", "bias", "alibi", "dropout"}
     multiple = 16 if options & {"fp8", "fp8_cache"} else 8

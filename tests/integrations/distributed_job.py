@@ -96,7 +96,7 @@ def check_overlap():
 
 def check_the_manuals_example():
     with mock.patch.object(dist, "init_process_group"), mock.patch.object(dist, "destroy_process_group"):
-        names = run_examples("distributed.md", "cpu")
+        names = run_examples("guide/distributed.md", "cpu")
     torch.testing.assert_close(
         distributed.unshard(names["o"]).float(), formula(*names["whole"].float(), (127, 0)), rtol=0, atol=0.02
     )

@@ -76,7 +76,7 @@ def test_a_window_on_both_sides(device):
 @on_devices
 def test_the_guides_examples_run(device):
     with calls_from("transformers") as calls:
-        assert run_examples("switching.md", device)["o"].device.type == device
+        assert run_examples("guide/switching.md", device)["o"].device.type == device
     assert [call["window"] for call in calls] == [(31, 0)] * 2
 
 

@@ -100,6 +100,6 @@ assert dq.shape == q.shape and dq.any()
 
 
 def test_the_examples_of_the_manual_run_without_torch():
-    page = (ROOT / "docs/jax.md").read_text()
+    page = (ROOT / "docs/guide/jax.md").read_text()
     result = subprocess.run([sys.executable, "-c", EXAMPLES], input=page, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

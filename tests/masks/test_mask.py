@@ -18,8 +18,8 @@ from tests.masks.support import assert_attends, causal, check, documents, inputs
 
 
 def test_the_examples_run_and_print_what_the_page_shows(capsys):
-    assert run_examples("masks.md", "cpu")["o"].isfinite().all()
-    assert f"```text\n{capsys.readouterr().out}```" in (binding.ROOT / "docs/masks.md").read_text()
+    assert run_examples("guide/masks.md", "cpu")["o"].isfinite().all()
+    assert f"```text\n{capsys.readouterr().out}```" in (binding.ROOT / "docs/guide/masks.md").read_text()
 
 
 def sources():

@@ -1,4 +1,4 @@
-"""docs/python.md."""
+"""docs/reference/python.md."""
 
 import inspect
 import re
@@ -7,11 +7,11 @@ import regard
 from tests.harness.binding import ROOT
 from tests.integrations.support import run_examples
 
-PAGE = (ROOT / "docs/python.md").read_text()
+PAGE = (ROOT / "docs/reference/python.md").read_text()
 
 
 def test_the_examples_run(device):
-    assert run_examples("python.md", device)["o"].device.type == device
+    assert run_examples("reference/python.md", device)["o"].device.type == device
 
 
 def test_the_table_has_every_option():

@@ -31,7 +31,9 @@ def test_help_and_version(regard):
 
 def test_manual_lists_the_same_options_as_help(regard):
     helped = {option for command in COMMANDS for option in re.findall(r"  (--\S+)", regard(f"{command} --help"))}
-    assert helped | {"--help", "--version"} == set(re.findall(r"--[a-z][a-z-]+", (ROOT / "docs/cli.md").read_text()))
+    assert helped | {"--help", "--version"} == set(
+        re.findall(r"--[a-z][a-z-]+", (ROOT / "docs/reference/cli.md").read_text())
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-# The simulated GPU: one library that stands in for the CUDA driver and for NVRTC. See docs/simulator.md.
+# The simulated GPU: one library that stands in for the CUDA driver and for NVRTC. See docs/internals/simulator.md.
 
 # The headers that kernels compile against are embedded, so that a change to them changes the library's file, and with
 # it the key of every cached kernel.

@@ -1,4 +1,4 @@
-"""Controls the simulated GPU, build/sim/libcuda_sim.so. See docs/simulator.md."""
+"""Controls the simulated GPU, build/sim/libcuda_sim.so. See docs/internals/simulator.md."""
 
 import contextlib
 import ctypes
