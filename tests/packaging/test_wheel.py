@@ -60,7 +60,7 @@ def test_the_sdist_makes_a_wheel_that_works_elsewhere(tmp_path):
     run(*pip, "install", "--no-index", "--no-deps", "--target", site, wheel, cwd=tmp_path)
     assert run(sys.executable, "-c", JOB, site, cwd=tmp_path, PYTHONPATH=site).strip() == wheel.name.split("-")[1]
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "engine" in run(sys.executable, "-c", example, cwd=tmp_path, PYTHONPATH=site)
+    assert ": chosen" in run(sys.executable, "-c", example, cwd=tmp_path, PYTHONPATH=site)
     if find_spec("jax"):
         run(sys.executable, "-c", JAX_JOB, site, cwd=tmp_path, PYTHONPATH=site, JAX_PLATFORMS="cpu")
     assert wheel.name.split("-")[1] in run(site / "bin" / "regard", "info", cwd=tmp_path, PYTHONPATH=site)
