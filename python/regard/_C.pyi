@@ -14,7 +14,7 @@ BACKWARD_ARGUMENTS: tuple[tuple[str, str, str | None, int], ...]
 
 def add_nvrtc_folder(folder: bytes, /) -> None: ...
 def bind_jax(objects: ModuleType, /) -> dict[str, dict[str, Any]]:
-    """Takes `jax._objects`, and adds the next two functions. Returns XLA's handlers, by platform and pass."""
+    """Takes `jax._objects`, and adds the next three functions. Returns XLA's handlers, by platform and job."""
 
 def jax_check(*call: object) -> tuple[Any, Any]:
     """Judges a call of stand-ins, and returns the dtypes of o and lse."""
@@ -24,6 +24,9 @@ def jax_plan(*call_and_more: object) -> int:
 
     If only want_d_bias and want_d_sinks follow, it plans the forward and prepares for that backward.
     """
+
+def jax_mask_bytes(*numbers: int) -> int:
+    """A mask's memory, from its kind, flags and four sizes, a block's two, and the four of its source's arrays."""
 
 def bind_torch(objects: ModuleType, /) -> None:
     """Takes `torch_objects`, and adds the functions below to this module."""

@@ -23,12 +23,24 @@ def to_torch(array, device):
 
 
 def drawn(backend, seed, profiles=0):
-    """JAX's arrays have one layout, and its functions take no FP8 descales and no regard.Mask."""
+    """JAX's arrays have one layout, and its functions take no FP8 descales."""
     for attempt in range(100):
         case = random_case(backend, 100 * seed + attempt, profiles=profiles)
         if case.kv_type not in FP8 and not case.merged:
-            return case.but(views={}, fused=None, mask=None)
+            return case.but(views={}, fused=None)
     raise AssertionError("every draw has FP8")
+
+
+def mask_of(problem):
+    """A function's mask comes as the pairs that it shows."""
+    mask, source = problem.case.mask, problem.mask_source
+    parts = {name: to_numpy(part) for name, part in source.parts.items() if torch.is_tensor(part)}
+    seq_q, seq_kv = source.seen.shape[2:]
+    if mask.kind == "intervals":
+        return regard.jax.Mask.from_intervals(parts["begin"], parts["end"], seq_kv)
+    if mask.kind == "blocks":
+        return regard.jax.Mask.from_blocks(parts["chosen"], mask.block, seq_q, seq_kv)
+    return regard.jax.Mask.from_dense(to_numpy(source.seen))
 
 
 def check(case, device="cpu"):
@@ -36,6 +48,7 @@ def check(case, device="cpu"):
     problem = problem_on(device, case)
     given = {name: to_numpy(x) if torch.is_tensor(x) else x for name, x in arguments(problem).items()}
     del given["out_dtype"]
+    given["mask"] = mask_of(problem) if case.mask else None
     wanted = [name for name in GRADIENT_OF if name in problem.tensors]
     roots = [name for name in ("o", "lse") if f"d_{name}" in problem.tensors]
 

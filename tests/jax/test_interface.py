@@ -22,7 +22,7 @@ NUMBERS = {
         "UNIMPLEMENTED": "UNIMPLEMENTED",
         "INTERNAL": "INTERNAL",
     },
-    "XLA_FFI_AttrType_": {"SCALAR": "SCALAR", "TEXT": "STRING"},
+    "XLA_FFI_AttrType_": {"ARRAY": "ARRAY", "SCALAR": "SCALAR", "TEXT": "STRING"},
     "XLA_FFI_ExecutionStage_": {"INITIALIZE": "INITIALIZE", "EXECUTE": "EXECUTE"},
     "XLA_FFI_Extension_": {"ASKS_FOR_METADATA": "Metadata"},
     "XLA_FFI_HANDLER_TRAITS_": {"MAY_BE_CAPTURED": "COMMAND_BUFFER_COMPATIBLE"},
@@ -45,6 +45,7 @@ STRUCTS = {
     ("buffers", "Rets"): "count:size items:rets",
     ("text", "ByteSpan"): "start:ptr length:len",
     ("scalar", "Scalar"): "dtype value",
+    ("array", "Array"): "dtype count:size values:data",
     ("attributes", "Attrs"): "count:size kinds:types names values:attrs",
     ("frame", "CallFrame"): f"{HEAD} api context:ctx stage operands:args results:rets attributes:attrs",
 }
@@ -79,6 +80,7 @@ def test_the_declaration_agrees_with_the_header_of_jaxlib():
         ("attribute bias has the wrong type or value", {"bias": 4}),
         (r"out has shape \(1, 2, 5\), but it must be \(1, 5, 2, 8\)", {"out": 2}),
         (r"lse has dtype uint8, but it must be float32", {"lse": 3}),
+        ("attribute mask_shape has the wrong type", {"mask_shape": np.ones(5, np.int64)}),
         ("workspace", {}),
     ],
 )

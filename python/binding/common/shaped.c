@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 _Alignas(256) char rg_nowhere[1];
 
@@ -87,6 +88,13 @@ regard_status rg_row_tensor(const rg_shaped *view, regard_tensor *tensor) {
 rg_axes rg_row_strides(const regard_tensor *tensor, int rank) {
     if (rank == 2) return (rg_axes){2, {tensor->head_stride, tensor->token_stride}};
     return (rg_axes){3, {tensor->batch_stride, tensor->head_stride, tensor->token_stride}};
+}
+
+regard_array rg_array_of(const rg_shaped *view) {
+    regard_array array = {.data = view->data, .dtype = view->dtype, .rank = view->shape.rank};
+    memcpy(array.sizes, view->shape.at, sizeof array.sizes);
+    memcpy(array.strides, view->strides.at, sizeof array.strides);
+    return array;
 }
 
 regard_status rg_score_tensor(const rg_shaped *view, regard_tensor *tensor) {

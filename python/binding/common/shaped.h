@@ -76,6 +76,9 @@ rg_axes rg_token_strides(const regard_tensor *tensor, int rank);
 regard_status rg_row_tensor(const rg_shaped *view, regard_tensor *tensor);
 rg_axes rg_row_strides(const regard_tensor *tensor, int rank);
 
+/* For a function or a mask's source. */
+regard_array rg_array_of(const rg_shaped *view);
+
 /* Anything that broadcasts to [batch, head, query, key]. */
 regard_status rg_score_tensor(const rg_shaped *view, regard_tensor *tensor);
 

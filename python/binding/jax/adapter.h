@@ -23,9 +23,31 @@ typedef struct {
 /* Reads the attributes and the inputs. call.view then also takes the three indices above. */
 regard_status rg_jax_read_frame(const rg_xla_frame *frame, int device, rg_jax_request *request);
 
+/* Views a buffer under this name. */
+void rg_jax_view(rg_xla_buffer *buffer, const char *name, int device, rg_shaped *view);
+
+/* NULL unless the attribute is an array of `count` int64. */
+const int64_t *rg_jax_integers(int kind, const void *attribute, size_t count);
+
+/* ---- mask.c ---- */
+
+/* A mask's shape is its kind, flags and four sizes. A recipe is that, and then a block's rows and keys. */
+enum { RG_JAX_MASK_SHAPE = 6, RG_JAX_MASK_RECIPE = RG_JAX_MASK_SHAPE + 2 };
+
+void rg_jax_set_mask_shape(const int64_t *shape, regard_mask *mask);
+
+/* For a source whose arrays have these sizes. */
+regard_status rg_jax_size_mask(const int64_t *recipe, const rg_axes *sizes, size_t *bytes);
+
+/* The operands are the source's arrays, the result is the mask's memory, and the one attribute is the recipe. */
+regard_status rg_jax_build_mask(const rg_xla_frame *frame, int device, void *stream);
+
 /* ---- handlers.c ---- */
 
 /* Those of a GPU serve two stages: initialize makes the plan, and execute runs it. */
 rg_xla_handler rg_jax_cpu_forward, rg_jax_cpu_backward, rg_jax_gpu_forward, rg_jax_gpu_backward;
+
+/* These only execute. */
+rg_xla_handler rg_jax_cpu_mask, rg_jax_gpu_mask;
 
 #endif

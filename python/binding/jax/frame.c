@@ -43,24 +43,27 @@ static int dtype_of(const rg_xla_buffer *buffer) {
     return dtype;
 }
 
-static regard_status view_buffer(const rg_shaped_call *call, int arg, rg_shaped *view) {
+void rg_jax_view(rg_xla_buffer *buffer, const char *name, int device, rg_shaped *view) {
     static const rg_spelling spelling = {spell_property, spell_dtype};
+    *view = (rg_shaped){.object = buffer, .spelling = &spelling, .name = name, .device = device, .count = 1};
+    if (!buffer) return;
+    view->dtype = dtype_of(buffer);
+    for (int64_t axis = 0; axis < buffer->rank; axis++) rg_add_axis(view, buffer->sizes[axis], 0);
+    rg_make_contiguous(view);
+    view->data = view->count ? buffer->data : rg_nowhere;
+}
+
+static regard_status view_buffer(const rg_shaped_call *call, int arg, rg_shaped *view) {
     const rg_jax_request *request = call->arguments;
     rg_xla_buffer *buffer = request->buffers[arg];
-    *view = (rg_shaped){
-        .object = buffer, .spelling = &spelling, .name = name_of(arg), .device = request->device, .count = 1};
+    rg_jax_view(buffer, name_of(arg), request->device, view);
     if (!buffer) return rg_fail(REGARD_INVALID, "the custom call has no %s, but it needs one", view->name);
 
     /* JAX has no 64-bit integers by default, so the seed and the offset come as two words each. */
     if (arg == ARG_DROPOUT_STATE && buffer->dtype == RG_XLA_UINT32 && buffer->rank == 1) {
         view->dtype = RG_INT64;
-        rg_add_axis(view, buffer->sizes[0] / 2, 0);
-    } else {
-        view->dtype = dtype_of(buffer);
-        for (int64_t axis = 0; axis < buffer->rank; axis++) rg_add_axis(view, buffer->sizes[axis], 0);
+        view->count = view->shape.at[0] /= 2;
     }
-    rg_make_contiguous(view);
-    view->data = view->count ? buffer->data : rg_nowhere;
     return REGARD_OK;
 }
 
@@ -76,6 +79,11 @@ static bool read_scalar(int kind, const void *attribute, int dtype, void *value,
     if (kind != RG_XLA_SCALAR || scalar->dtype != dtype) return false;
     memcpy(value, scalar->value, bytes);
     return true;
+}
+
+const int64_t *rg_jax_integers(int kind, const void *attribute, size_t count) {
+    const rg_xla_array *array = attribute;
+    return kind == RG_XLA_ARRAY && array->dtype == RG_XLA_INT64 && array->count == count ? array->values : NULL;
 }
 
 static bool read_position(const rg_xla_frame *frame, int arg, int kind, const void *attribute,
@@ -117,6 +125,11 @@ static bool read_option(const rg_argument *option, int kind, const void *attribu
         return true;
     case RG_CHOICE:
     case RG_NAME: return kind == RG_XLA_TEXT && read_text(option, attribute, request);
+    case RG_MASK_SHAPE: {
+        const int64_t *shape = rg_jax_integers(kind, attribute, RG_JAX_MASK_SHAPE);
+        if (shape) rg_jax_set_mask_shape(shape, &request->call.problem.mask);
+        return shape != NULL;
+    }
     default: return false;
     }
 }

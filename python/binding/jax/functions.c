@@ -53,13 +53,32 @@ static PyObject *jax_plan(PyObject *module, PyObject *const *args, Py_ssize_t co
     return rg_py_succeeded(status) ? PyLong_FromSize_t(bytes) : NULL;
 }
 
-static PyMethodDef functions[] = {RG_PY_FAST_CALL(jax_check), RG_PY_FAST_CALL(jax_plan), {NULL, NULL, 0, NULL}};
+static PyObject *jax_mask_bytes(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    if (!rg_py_has_count(count, RG_JAX_MASK_RECIPE + RG_MAX_RANK)) return NULL;
+    int64_t recipe[RG_JAX_MASK_RECIPE];
+    rg_axes sizes = {.rank = RG_MAX_RANK};
+    for (int i = 0; i < count; i++) {
+        int64_t number = PyLong_AsLongLong(args[i]);
+        if (number == -1 && PyErr_Occurred()) return NULL;
+        *(i < RG_JAX_MASK_RECIPE ? &recipe[i] : &sizes.at[i - RG_JAX_MASK_RECIPE]) = number;
+    }
+    size_t bytes = 0;
+    return rg_py_succeeded(rg_jax_size_mask(recipe, &sizes, &bytes)) ? PyLong_FromSize_t(bytes) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    RG_PY_FAST_CALL(jax_check), RG_PY_FAST_CALL(jax_plan), RG_PY_FAST_CALL(jax_mask_bytes), {NULL, NULL, 0, NULL}};
 
 static PyObject *capsule_of(rg_xla_handler *handler) { return PyCapsule_New((void *)handler, NULL, NULL); }
 
+static PyObject *by_job(rg_xla_handler *forward, rg_xla_handler *backward, rg_xla_handler *mask) {
+    return Py_BuildValue("{sNsNsN}", "forward", capsule_of(forward), "backward", capsule_of(backward), "mask",
+                         capsule_of(mask));
+}
+
 PyObject *rg_py_bind_jax(PyObject *module, PyObject *objects) {
     if (!rg_py_connect_framework(objects, "dtype", &jax) || PyModule_AddFunctions(module, functions) < 0) return NULL;
-    return Py_BuildValue("{s{sNsN}s{sNsN}}", "cpu", "forward", capsule_of(rg_jax_cpu_forward), "backward",
-                         capsule_of(rg_jax_cpu_backward), "cuda", "forward", capsule_of(rg_jax_gpu_forward), "backward",
-                         capsule_of(rg_jax_gpu_backward));
+    return Py_BuildValue("{sNsN}", "cpu", by_job(rg_jax_cpu_forward, rg_jax_cpu_backward, rg_jax_cpu_mask), "cuda",
+                         by_job(rg_jax_gpu_forward, rg_jax_gpu_backward, rg_jax_gpu_mask));
 }

@@ -3,7 +3,7 @@
 
 #include "common/plans.h"
 
-typedef enum { FORWARD, BACKWARD } pass;
+typedef enum { FORWARD, BACKWARD, MASK } pass;
 
 /* ---- The results ---- */
 
@@ -42,6 +42,7 @@ static regard_status read_backward(const rg_jax_request *request, regard_backwar
 
 /* On the CPU the library uses its own threads: XLA's pool only queues tasks, and may be the thread that is here. */
 static regard_status serve(const rg_xla_frame *frame, pass which, int device, void *stream) {
+    if (which == MASK) return rg_jax_build_mask(frame, device, stream);
     rg_jax_request request;
     regard_forward_args forward;
     regard_backward_args backward;
@@ -88,7 +89,7 @@ static rg_xla_error *on_cpu(const rg_xla_frame *frame, pass which) {
 
 /* A run only launches, and what it launches depends on no value in device memory, so XLA may capture it. */
 static rg_xla_error *on_gpu(const rg_xla_frame *frame, pass which) {
-    if (answer_metadata(frame, RG_XLA_MAY_BE_CAPTURED)) return NULL;
+    if (answer_metadata(frame, which == MASK ? 0 : RG_XLA_MAY_BE_CAPTURED)) return NULL;
     rg_xla_device_query device = {.head.size = sizeof device, .context = frame->context};
     rg_xla_stream_query stream = {.head.size = sizeof stream, .context = frame->context};
     rg_xla_error *error = frame->api->find_device(&device);
@@ -102,3 +103,5 @@ rg_xla_error *rg_jax_cpu_forward(rg_xla_frame *frame) { return on_cpu(frame, FOR
 rg_xla_error *rg_jax_cpu_backward(rg_xla_frame *frame) { return on_cpu(frame, BACKWARD); }
 rg_xla_error *rg_jax_gpu_forward(rg_xla_frame *frame) { return on_gpu(frame, FORWARD); }
 rg_xla_error *rg_jax_gpu_backward(rg_xla_frame *frame) { return on_gpu(frame, BACKWARD); }
+rg_xla_error *rg_jax_cpu_mask(rg_xla_frame *frame) { return on_cpu(frame, MASK); }
+rg_xla_error *rg_jax_gpu_mask(rg_xla_frame *frame) { return on_gpu(frame, MASK); }

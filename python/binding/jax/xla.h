@@ -12,7 +12,7 @@ enum { RG_XLA_MAJOR_VERSION = 0, RG_XLA_MINOR_VERSION = 3 };
 enum { RG_XLA_BOOL = 1, RG_XLA_INT32 = 4, RG_XLA_INT64 = 5, RG_XLA_UINT8 = 6, RG_XLA_UINT32 = 8 };
 enum { RG_XLA_F16 = 10, RG_XLA_F32 = 11, RG_XLA_F64 = 12, RG_XLA_BF16 = 16, RG_XLA_E5M2 = 19, RG_XLA_E4M3 = 20 };
 enum { RG_XLA_INVALID = 3, RG_XLA_EXHAUSTED = 8, RG_XLA_UNIMPLEMENTED = 12, RG_XLA_INTERNAL = 13 };
-enum { RG_XLA_SCALAR = 3, RG_XLA_TEXT = 4 };
+enum { RG_XLA_ARRAY = 1, RG_XLA_SCALAR = 3, RG_XLA_TEXT = 4 };
 enum { RG_XLA_INITIALIZE = 2, RG_XLA_EXECUTE = 3 };
 enum { RG_XLA_ASKS_FOR_METADATA = 1 };
 enum { RG_XLA_MAY_BE_CAPTURED = 1 };
@@ -103,11 +103,17 @@ typedef struct {
 } rg_xla_scalar;
 
 typedef struct {
+    int32_t dtype;
+    size_t count;
+    const void *values;
+} rg_xla_array;
+
+typedef struct {
     rg_xla_head head;
     int64_t count;
     const int32_t *kinds;
     rg_xla_text **names;
-    void **values; /* by its kind, each is an rg_xla_scalar or an rg_xla_text */
+    void **values; /* by its kind, each is an rg_xla_array, an rg_xla_scalar or an rg_xla_text */
 } rg_xla_attributes;
 
 typedef struct {

@@ -50,9 +50,7 @@ static regard_status read_array(PyObject *tensor, int device, regard_array *arra
     rg_shaped view;
     if (!rg_py_view_tensor(tensor, "a tensor of the mask's source", &view)) return REGARD_INVALID;
     if (view.device != device) return rg_refuse(&view, RG_ITS_DEVICE, "it must be on the mask's");
-    *array = (regard_array){.data = view.data, .dtype = view.dtype, .rank = view.shape.rank};
-    memcpy(array->sizes, view.shape.at, sizeof array->sizes);
-    memcpy(array->strides, view.strides.at, sizeof array->strides);
+    *array = rg_array_of(&view);
     return REGARD_OK;
 }
 

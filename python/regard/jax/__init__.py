@@ -2,5 +2,6 @@
 
 from regard.jax._attention import attention
 from regard.jax._drop_ins import dot_product_attention, flax_attention
+from regard.jax._mask import Mask
 
-__all__ = ["attention", "dot_product_attention", "flax_attention"]
+__all__ = ["Mask", "attention", "dot_product_attention", "flax_attention"]

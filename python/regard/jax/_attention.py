@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from regard._arguments import window_bounds
 from regard.jax import _custom_call
-from regard.jax._custom_call import Arrays
+from regard.jax._custom_call import Arrays, as_array
+from regard.jax._mask import Mask
 from regard.jax._primitives import GRADIENT_OF, Settings, bind
 
 Outputs = tuple[jax.Array, jax.Array]  # o and lse
@@ -71,14 +71,8 @@ def _attend(arrays: Arrays, options: Settings) -> Outputs:
     return _differentiable(_varying_alike(arrays), options)
 
 
-def _as_array(name: str, value: Any) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray):
-        raise ValueError(f"{name} is a {type(value)}, but it must be an array")
-    return jnp.asarray(value)
-
-
 def _masked_bias(arrays: Arrays, mask: jax.Array) -> jax.Array:
-    """A kernel reads one array for the scores. To the library, a mask is a bool bias."""
+    """A kernel reads one array for the scores. To the library, an array of bools is a bias."""
     if mask.dtype != jnp.bool_:
         raise ValueError(f"mask has dtype {mask.dtype}, but it must be bool; an additive mask is a bias")
     try:
@@ -107,7 +101,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask | ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     dropout_p: float = 0.0,
@@ -126,12 +120,12 @@ def attention(
 ) -> Any:
     """Exact scaled dot-product attention, with gradients for q, k, v, bias and sinks.
 
-    The options are those of `regard.attention`, and two more. Those that are no arrays are static.
+    The options are those of `regard.attention`, and `dropout_key`. Those that are no arrays are static.
 
     Args:
         q: [batch, tokens, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`.
         k, v: The same forms, by `cu_seqlens_kv`, or [pages, page_size, heads, dim] with `page_table`.
-        mask: bool; broadcasts to [batch, heads, queries, keys], and keeps the keys where it is true.
+        mask: A `Mask`, or bools that broadcast to [batch, heads, queries, keys] and are true for the keys to keep.
         dropout_key: A key of `jax.random`, which a `dropout_p` above 0 needs.
 
     Returns:
@@ -152,13 +146,13 @@ def attention(
         "page_table": page_table,
     }
     given = {"q": q, "k": k, "v": v} | {name: x for name, x in optional.items() if x is not None}
-    arrays = {name: _as_array(name, x) for name, x in given.items()}
+    arrays = {name: as_array(name, x) for name, x in given.items()}
     for name in ("sinks", "alibi_slopes"):
         if name in arrays and jnp.issubdtype(arrays[name].dtype, jnp.floating):
             arrays[name] = arrays[name].astype(jnp.float32)
 
     left, right = window_bounds(window)
-    options = {
+    options: dict[str, Any] = {
         "causal": causal,
         "window_left": left,
         "window_right": right,
@@ -172,9 +166,11 @@ def attention(
         "batch_invariant": batch_invariant,
         "engine": engine,
     }
+    if isinstance(mask, Mask):
+        arrays["mask"], options["mask_shape"], mask = mask._data, mask._shape, None
     _custom_call.check(arrays, options)
     if mask is not None:
-        arrays["bias"] = _masked_bias(arrays, _as_array("mask", mask))
+        arrays["bias"] = _masked_bias(arrays, as_array("mask", mask))
     if dropout_p:
         if dropout_key is None:
             raise ValueError(f"dropout_key is None, but a dropout_p of {dropout_p} needs it")

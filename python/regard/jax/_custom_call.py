@@ -20,6 +20,7 @@ Options = Mapping[str, Any]
 
 CPU = -1  # any other device is a CUDA ordinal
 TARGETS = {"forward": "regard_attention", "backward": "regard_attention_backward"}
+MASK_TARGET = "regard_build_mask"
 HANDLERS = _C.bind_jax(_objects)
 
 _KINDS = {argument.name: argument.kind for argument in (*CALL, *BACKWARD)}
@@ -32,6 +33,14 @@ for _pass, _target in TARGETS.items():
     # Execute may run under capture, or beside another device's collective, so kernels are loaded before it.
     _stages = dict.fromkeys(("initialize", "execute"), HANDLERS["cuda"][_pass])
     jax.ffi.register_ffi_target(_target, _stages, platform="CUDA")
+jax.ffi.register_ffi_target(MASK_TARGET, HANDLERS["cpu"]["mask"], platform="cpu")
+jax.ffi.register_ffi_target(MASK_TARGET, HANDLERS["cuda"]["mask"], platform="CUDA")
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise ValueError(f"{name} is a {type(value)}, but it must be an array")
+    return jnp.asarray(value)
 
 
 class _StandIn(NamedTuple):
@@ -68,10 +77,12 @@ def plain_value(name: str, value: Any) -> Any:
     """An option that `check` has passed, as the Python type of its kind."""
     if _KINDS[name] == "integer":
         return min(int(value), np.iinfo(np.int64).max)
-    return {"flag": bool, "real": float}.get(_KINDS[name], str)(value)
+    return {"flag": bool, "real": float, "integers": tuple}.get(_KINDS[name], str)(value)
 
 
 def _attribute(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return np.array(value, np.int64)
     return value if isinstance(value, str) else {bool: np.bool_, int: np.int64, float: np.float64}[type(value)](value)
 
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from regard._arguments import window_bounds
 from regard.jax._attention import attention
+from regard.jax._mask import Mask
 
 _HIDDEN_LOGIT = -0.7 * float(np.finfo(np.float32).max)  # what JAX puts in place of a score that a mask hides
 
@@ -106,7 +107,7 @@ def flax_attention(
     key: jax.Array,
     value: jax.Array,
     bias: jax.Array | None = None,
-    mask: jax.Array | None = None,
+    mask: Mask | jax.Array | None = None,
     broadcast_dropout: bool = True,
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
@@ -156,7 +157,7 @@ def flax_attention(
         k,
         v,
         bias=_one_batch_axis(_additive(bias, dtype), batch),
-        mask=None if mask is None else _one_batch_axis(mask.astype(bool), batch),
+        mask=mask if mask is None or isinstance(mask, Mask) else _one_batch_axis(mask.astype(bool), batch),
         dropout_p=dropout_p,
         dropout_key=dropout_rng,
         return_lse=True,
