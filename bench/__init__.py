@@ -1,4 +1,4 @@
-"""Regard's benchmarks. docs/guide/benchmarking.md gives the method and the commands."""
+"""Regard's benchmarks. docs/reference/bench.md gives the commands, and docs/reference/performance.md the method."""
 
 import importlib.util
 import os

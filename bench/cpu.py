@@ -1,4 +1,4 @@
-"""The cpu engine against torch's fused CPU attention. docs/internals/cpu.md gives the method."""
+"""The cpu engine against torch's fused CPU attention. docs/reference/performance.md gives the method."""
 
 import argparse
 import math

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from regard import distributed
-from tests.integrations.support import assert_accurate, formula, normal, run_examples, with_gradients
+from tests.docs import pages
+from tests.integrations.support import assert_accurate, formula, normal, with_gradients
 
 CASES = [
     {},
@@ -95,8 +96,9 @@ def check_overlap():
 
 
 def check_the_manuals_example():
+    page = "docs/guide/distributed.md"
     with mock.patch.object(dist, "init_process_group"), mock.patch.object(dist, "destroy_process_group"):
-        names = run_examples("guide/distributed.md", "cpu")
+        names = pages.run_python(page, code=pages.files(page)["program.py"])
     torch.testing.assert_close(
         distributed.unshard(names["o"]).float(), formula(*names["whole"].float(), (127, 0)), rtol=0, atol=0.02
     )

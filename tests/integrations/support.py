@@ -1,8 +1,6 @@
 """A float64 formula in plain torch, the accuracy rule, and a record of the calls that reach Regard."""
 
-import re
 from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -62,14 +60,6 @@ def assert_matches(function, reference, inputs):
     results = with_gradients(function, inputs), with_gradients(reference, inputs), with_gradients(reference, doubles)
     for index, result in enumerate(zip(*results, strict=True)):
         assert_accurate(*result, 3 if index else 2, f"result {index}")
-
-
-def run_examples(page, device):
-    """Runs a page's Python blocks as one program, and returns its variables."""
-    text, names = (Path(__file__).parents[2] / "docs" / page).read_text(), {}
-    with mock.patch("torch.cuda.is_available", return_value=device == "cuda"):
-        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    return names
 
 
 @contextmanager

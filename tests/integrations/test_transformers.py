@@ -19,7 +19,7 @@ from tests.integrations.models import (
     build,
     compare,
 )
-from tests.integrations.support import calls_from, dtype_on, on_devices, run_examples
+from tests.integrations.support import calls_from, dtype_on, on_devices
 
 
 @on_devices
@@ -71,13 +71,6 @@ def test_a_window_on_both_sides(device):
         (calls,) = compare(models, batch(kind, device))
         assert calls[0]["window"] == (5, 5)
         assert_compact(calls)
-
-
-@on_devices
-def test_the_guides_examples_run(device):
-    with calls_from("transformers") as calls:
-        assert run_examples("guide/switching.md", device)["o"].device.type == device
-    assert [call["window"] for call in calls] == [(31, 0)] * 2
 
 
 def test_a_collators_boundaries_hold_even_with_a_cache():

@@ -1,7 +1,6 @@
 """Regard's declaration of XLA's binary interface, and custom calls that the package did not make."""
 
 import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -91,17 +90,3 @@ def test_a_custom_call_from_another_version_or_machine_is_refused(words, change)
     attributes = {"q": 0, "k": 0, "v": 0, "out": 1, "lse": 2, "workspace": 3} | change
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"INVALID_ARGUMENT: .*{words}"):
         jax.block_until_ready(jax.ffi.ffi_call("regard_attention", results)(q, **attributes))
-
-
-EXAMPLES = """
-import re, sys
-sys.modules["torch"] = None
-exec("\\n".join(re.findall(r"```python\\n(.*?)```", sys.stdin.read(), re.DOTALL)))
-assert dq.shape == q.shape and dq.any()
-"""
-
-
-def test_the_examples_of_the_manual_run_without_torch():
-    page = (ROOT / "docs/guide/jax.md").read_text()
-    result = subprocess.run([sys.executable, "-c", EXAMPLES], input=page, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr

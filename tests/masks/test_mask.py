@@ -13,13 +13,7 @@ import regard
 from regard import Mask
 from regard._mask.size import Shape, mask_bytes
 from tests.harness import binding, functions
-from tests.integrations.support import run_examples
 from tests.masks.support import assert_attends, causal, check, documents, inputs, pairs_of, shown_by
-
-
-def test_the_examples_run_and_print_what_the_page_shows(capsys):
-    assert run_examples("guide/masks.md", "cpu")["o"].isfinite().all()
-    assert f"```text\n{capsys.readouterr().out}```" in (binding.ROOT / "docs/guide/masks.md").read_text()
 
 
 def sources():

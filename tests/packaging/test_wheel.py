@@ -1,7 +1,6 @@
 """Builds the sdist, builds the wheel from that, installs it, and uses it away from the checkout."""
 
 import os
-import re
 import subprocess
 import sys
 import zipfile
@@ -9,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from tests.docs.pages import program
 
 ROOT = Path(__file__).parents[2]
 JOB = """
@@ -59,8 +60,7 @@ def test_the_sdist_makes_a_wheel_that_works_elsewhere(tmp_path):
     site = tmp_path / "site"
     run(*pip, "install", "--no-index", "--no-deps", "--target", site, wheel, cwd=tmp_path)
     assert run(sys.executable, "-c", JOB, site, cwd=tmp_path, PYTHONPATH=site).strip() == wheel.name.split("-")[1]
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert ": chosen" in run(sys.executable, "-c", example, cwd=tmp_path, PYTHONPATH=site)
+    assert ": chosen" in run(sys.executable, "-c", program("README.md"), cwd=tmp_path, PYTHONPATH=site)
     if find_spec("jax"):
         run(sys.executable, "-c", JAX_JOB, site, cwd=tmp_path, PYTHONPATH=site, JAX_PLATFORMS="cpu")
     assert wheel.name.split("-")[1] in run(site / "bin" / "regard", "info", cwd=tmp_path, PYTHONPATH=site)
