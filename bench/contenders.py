@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bench.baseline import import_build
 from bench.problem import Problem
+from bench.shapes import MASKS
 
 
 @dataclass
@@ -68,6 +69,9 @@ class Regard(Contender):
             sdpa, flags = regard.scaled_dot_product_attention, {"is_causal": shape.causal, "enable_gqa": True}
             return heads_first(problem, pass_, lambda q, k, v, bias=problem.bias: sdpa(q, k, v, bias, **flags))
         options: dict[str, Any] = features | {"window": shape.window, "bias": problem.bias, "engine": self._engine}
+        if shape.pattern in MASKS and hasattr(regard, "Mask"):  # a baseline without one gets the pairs as a bias
+            sizes = None, shape.heads_q, shape.seq_q, shape.seq_kv
+            options |= {"bias": None, "mask": regard.Mask.from_function(problem.visible, *sizes, problem.q.device)}
         if shape.lengths:
             cu_seqlens_kv = None if shape.page_size else problem.cu_seqlens
             options |= {"cu_seqlens_q": problem.cu_seqlens, "cu_seqlens_kv": cu_seqlens_kv}

@@ -124,7 +124,7 @@ typedef struct regard_mask {
     int32_t kind;   /* a regard_mask_kind */
     uint32_t flags; /* regard_mask_flag bits */
     int64_t batch, heads, seq_q, seq_kv;
-    int64_t bitmaps; /* room for this many partly visible cells, or 0 for the default; too little costs only time */
+    int64_t bitmaps; /* room for this many partly visible cells, or 0 for the default; a GPU needs it for all */
 } regard_mask;
 
 /* ---- The problem ---- */
@@ -397,7 +397,8 @@ typedef struct regard_mask_args {
 REGARD_API regard_status regard_mask_size(const regard_mask_args *args, size_t *bytes);
 
 /* Fills mask.data, which then holds all that calls need: the source may change or go. A mask must not be built again
- * between a forward and its backward. So far only the CPU builds masks. */
+ * between a forward and its backward. On a GPU the first build of a process compiles a kernel. After that it only
+ * launches on the stream, and can be captured in a graph. */
 REGARD_API regard_status regard_build_mask(const regard_mask_args *args);
 
 /* Counts the pairs that one head of one sequence sees. */

@@ -1,33 +1,18 @@
 /* The forward over a KV cache. spec.h explains items, workers and splits. */
 #include "decode/cache.h"
 #include "decode/faults.h"
+#include "decode/rows.h"
 #include "score/mask.h"
 #include "sum/rows_carry.h"
+#if MASKED
+#include "decode/masked.h"
+#endif
 
 #define HEADROOM 6.0f
 
 /* A split is summed in runs of so many keys: see sum/rows_carry.h. Each block may round a row's sum by 2^-24. */
 enum { RUN = 256 * KEYS < RUN_KEYS(KEYS) ? 256 * KEYS : RUN_KEYS(KEYS) };
 STATIC_ASSERT(RUN <= RUN_KEYS(KEYS) && (RUN & (RUN - 1)) == 0, "a run is short enough, and a mask finds its end");
-
-/* ---- Rows ---- */
-
-/* One of a thread's two rows. */
-typedef struct {
-    int is_real; /* the item has this row; the others hold zeros and are not stored */
-    int token, head;
-    u32 partial;
-} Row;
-
-INLINE Row row_of(const DecodeParams *p, const Split *split, int index) {
-    const Division *d = &p->division;
-    int token = quotient(index, d->tile_heads), head = rest(index, d->tile_heads);
-    int in_group = rest(split->item, d->head_tiles) * d->tile_heads.value + head;
-    Row row = {0, split->token + token, quotient(split->item, d->head_tiles) * p->call.group + in_group,
-               split->partial + (u32)token * d->token_step + (u32)head * d->head_step};
-    row.is_real = token < d->tile_tokens && row.token < split->sequence.q.length && in_group < p->call.group;
-    return row;
-}
 
 /* ---- Queries ---- */
 
@@ -119,6 +104,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     /* S = Q K^T, and from it masked logits */
     multiply_by_keys(s, queries->q, block, lane);
     make_row_logits(s, p, split, queries, key, lane);
+    WITH_MASK(mask_rows(s, p, split, 16 * (int)(thread_index() / 32 % WORKER_WARPS), key, lane);)
 
     /* Rarely, raise the reference and rescale o */
     float rise = max_float(largest_own_score(s, KEYS, 0) - rows->top[0], largest_own_score(s, KEYS, 1) - rows->top[1]);
@@ -189,18 +175,25 @@ typedef struct {
     u32 ring, block; /* the block is the next to be filled, and the oldest */
     int row, key;    /* the warp's first in that block */
     int page;
+    WITH_MASK(int next;) /* the block after that one */
 } Feed;
+
+#if MASKED
+#define NEXT_KEY(feed) ((feed)->next + (feed)->row)
+#else
+#define NEXT_KEY(feed) ((feed)->key + KEYS)
+#endif
 
 /* Loads return in order, so the next block's page is asked for before this block's keys. */
 INLINE void request_block(const DecodeParams *p, Feed *feed, int *kept_blocks, int lane) {
-    int next_page = look_up_page(&p->pages, &feed->source, feed->key + KEYS, lane);
+    int next_page = look_up_page(&p->pages, &feed->source, NEXT_KEY(feed), lane);
     if (feed->key - feed->row < feed->source.end) {
         u64 policy = copy_policy((*kept_blocks)-- <= 0);
         copy_block(p, &feed->source, feed->block, feed->row, feed->key, feed->page, policy, lane);
     }
     copy_commit();
     feed->page = next_page;
-    feed->key += KEYS;
+    feed->key = NEXT_KEY(feed);
     feed->block = feed->block + BLOCK_BYTES == feed->ring + RING_BYTES ? feed->ring : feed->block + BLOCK_BYTES;
 }
 
@@ -218,14 +211,41 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
                  own * WARP_KEYS,
                  split->keys.begin + own * WARP_KEYS,
                  0};
+#if MASKED
+    int cell = MANY_CELLS;
+    feed.key = block_below(p, split, split->keys.end, &cell, lane) + feed.row;
+#endif
     feed.page = look_up_page(&p->pages, &feed.source, feed.key, lane);
     Queries queries;
     load_queries(&queries, p, split, head_kv, 16 * own, own_rows, lane);
 
-    /* The first steps only fill the ring. Runs are counted from the end. */
     Rows rows = {{LOWEST_FLOAT, LOWEST_FLOAT}, {0, 0}};
     float o[DIM / 2];
     UNROLL for (int i = 0; i < DIM / 2; i++) o[i] = 0;
+#if MASKED
+    /* The steps of the other loop, down the blocks that are not hidden. `arriving` are those in the ring. */
+    STATIC_ASSERT(DECODE_STAGES == 3, "two blocks are on their way");
+    Carried carry[ROWS_CARRY_PIECES(DIM / 2, CARRY_STAGED)];
+    int arriving[2] = {NO_KEY, NO_KEY}, attended = 0;
+    sync_worker();
+    mark_bad_pages(&p->pages, split, mark, lane);
+    NO_UNROLL
+    do {
+        int key = arriving[0];
+        arriving[0] = arriving[1];
+        arriving[1] = feed.key - feed.row;
+        feed.next = block_below(p, split, arriving[1], &cell, lane);
+        COPY_WAIT(DECODE_STAGES - 2);
+        sync_worker();
+        request_block(p, &feed, kept_blocks, lane);
+        if (key == NO_KEY || own_rows <= 0) continue;
+        if (!USUALLY(attended == 0 || attended % RUN != 0)) end_run(carry, o, &rows, attended == RUN, 0);
+        take_block(o, &rows, p, split, &queries, feed.block, key, lane);
+        attended += KEYS;
+    } while (arriving[0] != NO_KEY || arriving[1] != NO_KEY);
+    if (!USUALLY(attended <= RUN)) end_run(carry, o, &rows, 0, 1);
+#else
+    /* The first steps only fill the ring. Runs are counted from the end. */
     int key = split->keys.begin - (DECODE_STAGES - 1) * KEYS;
     Carried carry[ROWS_CARRY_PIECES(DIM / 2, CARRY_STAGED)];
     NO_UNROLL for (;;) {
@@ -246,6 +266,7 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
         if (key > split->keys.begin && own_rows > 0) end_run(carry, o, &rows, is_first, is_last);
         if (is_last) break;
     }
+#endif
 
     /* The worker has met since its last copy began, so every warp sees the mark. */
     int is_marked = warp_any(*mark == sequence->index);

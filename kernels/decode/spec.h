@@ -7,6 +7,7 @@
 #define DECODE_SPEC_H
 
 #include "io/call.h"
+#include "mask/parameter.h"
 #include "math/dtypes.h"
 #include "math/fault.h"
 
@@ -121,6 +122,7 @@ typedef struct {
     u32 table_sectors, q_sectors; /* of 32 bytes; each thread asks for one while it waits for the lengths */
     Mailbox *mailbox;
     int answers_for_lengths; /* of a call's two launches, the first fills spoilt rows and reports bad lengths */
+    WITH_MASK(BuiltMask mask;)
 } DecodeParams;
 
 /* ---- combine: IN_DTYPE. Blends partial results, and fills the rows of o and lse that belong to no sequence. ---- */

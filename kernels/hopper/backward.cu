@@ -125,6 +125,37 @@ INLINE void send_gradients(Consumer *c, const BackwardParams *p) {
                   p->call.scale);
 }
 
+#if MASKED
+/* Passes the steps whose cell of these keys is hidden. True if it has come to one that is not, of those `left`. */
+INLINE int find_step(Consumer *c, const BackwardParams *p, int *left) {
+    NO_UNROLL while (--*left >= 0) {
+        take_next_step(&c->scores, p, &c->shared->control.notes, c->half);
+        if (c->scores.cell != CELL_HIDDEN) return 1;
+        skip_block(&c->stages);
+    }
+    return 0;
+}
+
+INLINE void run_item(Consumer *c, const BackwardParams *p, const Item *item) {
+    Carried carry[CARRY_PIECES(GRADIENTS, CARRY_STAGED)];
+    c->unmasked = uniform_unmasked_rows(item->band, item->key + 64 * c->half);
+    c->scores.item = item;
+    floats_clear(c->gradients, GRADIENTS);
+    u32 first = c->sent;
+    int left = warp_uniform(item->steps), has_step = find_step(c, p, &left);
+    take_keys(c);
+    NO_UNROLL
+    do {
+        NO_UNROLL for (int room = RUN_TERMS / 64; has_step && room > 0; room--) {
+            run_step(c, p);
+            has_step = find_step(c, p, &left);
+        }
+        end_steps(carry, c->gradients, GRADIENTS, c->sent - first, 64, !has_step);
+    } while (has_step);
+    pin_floats(c->gradients, GRADIENTS);
+    send_gradients(c, p);
+}
+#else
 INLINE int steps_after(const Consumer *c, const Item *item) {
     return warp_uniform(item->steps - item->active[c->half].end);
 }
@@ -157,6 +188,7 @@ INLINE void run_item(Consumer *c, const BackwardParams *p, const Item *item) {
     send_gradients(c, p);
     skip_steps(c, p, steps_after(c, item));
 }
+#endif
 
 INLINE void consume(const BackwardParams *p, Shared *shared, int warp) {
     Consumer consumer, *c = &consumer;
@@ -218,12 +250,21 @@ INLINE void multiply_panel(float *dq, Shared *shared, const Chain *chain, const 
 }
 
 INLINE void run_query_pass(const BackwardParams *p, Shared *shared, Chain *chain, u32 *taken, const Item *item) {
+#if MASKED
+    NO_UNROLL for (int left = warp_uniform(item->steps); left > 0; left--, chain_advance(chain, p)) {
+        chain->step = take_step(&shared->control.notes, chain->steps);
+#else
     Range ranges[2] = {uniform_range(item->active[0]), uniform_range(item->active[1])};
     NO_UNROLL for (int i = 0; i < max_int(ranges[0].end, ranges[1].end); i++, chain_advance(chain, p)) {
+#endif
         /* Wait for dS from the halves that see this step. */
         int active[2];
         UNROLL for (int half = 0; half < 2; half++) {
+#if MASKED
+            active[half] = warp_uniform(chain->step.cells[half] != CELL_HIDDEN);
+#else
             active[half] = i >= ranges[half].begin && i < ranges[half].end;
+#endif
             if (active[half]) await(full_of(ds_slot(shared, half, taken[half])), taken[half] / DS_STAGES);
         }
         fence_async_shared();

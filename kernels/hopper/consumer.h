@@ -37,6 +37,13 @@ typedef struct {
     float least;      /* what the thread's sums should be by now */
     int stop;         /* the value of `blocks` at which the stretch ends */
 #endif
+#if MASKED
+    const Params *params;
+    int token;                    /* of the thread's first row */
+    int keys[BLOCK_CELLS];        /* the first of each of the current block's cells */
+    u32 quarters[BLOCK_CELLS][2]; /* what those show of the thread's two rows */
+    u32 partial;                  /* a bit for each of them that is not full */
+#endif
 } Consumer;
 
 INLINE void consumer_init(Consumer *c, Shared *shared, int warp) {
@@ -55,7 +62,7 @@ INLINE int warp_row(const Consumer *c, const Params *p, const Tile *tile) {
 }
 
 INLINE Range own_unmasked_keys(const Consumer *c, const Params *p, const Tile *tile) {
-    return unmasked_keys(tile->band, warp_row(c, p, tile), 15 >> p->work.gqa_shift, BLOCK_N);
+    return unmasked_keys(tile->band, warp_row(c, p, tile), 15 >> p->work.gqa_shift, MASKED ? 64 : BLOCK_N);
 }
 
 INLINE float own_sink(const Consumer *c, const Params *p, const Tile *tile) {
@@ -79,10 +86,27 @@ INLINE void load_query_fragments(Consumer *c) {
     if (Q_IN_REGISTERS) fragments_load(c->q, 4 * Q_WORDS, query_matrix(c), c->warp % 4);
 }
 
+#if MASKED
+/* The bitmaps come from global memory while S is made. */
+INLINE void take_note(Consumer *c) {
+    BlockNote note = c->shared->notes[c->k_ring.stage][c->group];
+    c->partial = 0;
+    UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
+        c->keys[i] = note.keys[i];
+        c->partial |= (u32)(note.cells[i] != CELL_FULL) << i;
+        UNROLL for (int r = 0; r < 2; r++) {
+            int token = c->token + (8 * r >> c->params->work.gqa_shift);
+            c->quarters[i][r] = cell_quarter(&c->params->mask.by_query, note.cells[i], token, c->lane);
+        }
+    }
+}
+#endif
+
 INLINE void start_qk(Consumer *c) {
     u32 k = operand_of(shared_address(c->shared->k) + c->k_ring.stage * K_BYTES + c->k_skew, KV_ROWS);
     if (Q_IN_REGISTERS) pin_words(c->q, Q_WORDS);
     ring_wait_full(&c->k_ring);
+    WITH_MASK(take_note(c);)
     if (PING_PONG) ping_pong_wait(c->group);
     u32 q = Q_IN_REGISTERS ? 0 : fresh_operand(query_matrix(c), 64);
     wgmma_fence();

@@ -2,7 +2,8 @@
  *
  * The first key block that a query tile sees stores its part in fp32, the middle ones add theirs, and the last loads
  * the sum, adds its own and writes dQ. So nothing is zeroed and no pass converts. One counter for each tile keeps the
- * order, strictly so when deterministic. A CTA waits only for tickets drawn before its own.
+ * order, strictly so when deterministic. A CTA waits only for tickets drawn before its own. Under a mask,
+ * step_notes.h gives the order.
  *
  * A step's dQ travels one panel at a time, through boxes in shared memory. Two writers, one thread each, take
  * alternate steps, since making a sum visible to other CTAs takes longer than a step. */
@@ -89,7 +90,7 @@ INLINE void chain_begin_pass(Chain *c, const Item *item) {
 }
 
 INLINE void chain_advance(Chain *c, const BackwardParams *p) {
-    if (c->step.row < c->last_below && c->step.row < c->first_from) c->sums_got ^= 1 << c->steps % 2;
+    if (HAS_LAST_TURN(c->step, c) && !HAS_FIRST_TURN(c->step, c)) c->sums_got ^= 1 << c->steps % 2;
     c->steps++;
     c->step = next_step(p, c->step, c->stride);
 }
@@ -98,13 +99,13 @@ INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain
                        float *dq) {
     u32 box = box_of(boxes, c->steps, panel), writer = c->steps % 2;
     await_box(chain, c->steps, panel);
-    if (c->step.row >= c->last_below) {
+    if (!HAS_LAST_TURN(c->step, c)) {
         u32 first = first_piece(box, panel);
         UNROLL for (int i = 0; i < panel_width(panel) / 8; i++) {
             shared_store_floats(piece_address(first, i), &dq[4 * i]);
         }
     } else {
-        if (c->step.row < c->first_from) {
+        if (!HAS_FIRST_TURN(c->step, c)) {
             await(shared_address(&chain->sum_arrived[writer][panel]), c->sums_got >> writer);
             add_sum(dq, box, &chain->sources[writer][panel], panel);
         }
@@ -146,8 +147,12 @@ INLINE void fetch_sum(Boxes boxes, ChainControl *chain, Sum sum, u32 n) {
 INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, Step step, u32 n,
                     u32 counted) {
     u32 tile = step_tile(p, item, step);
+#if MASKED
+    u32 turn = step.turn;
+#else
     u32 turn = dq_turn((u32)item->key / ITEM_KEYS, ITEM_KEYS, item->band, step.row);
-    int is_last = step.row < item->last_below;
+#endif
+    int is_last = HAS_LAST_TURN(step, item);
     Sum sum = sum_of(p, item, step);
 
     /* Wait for the turn. Middle blocks need only the first one's store, unless the order is strict. */
@@ -184,6 +189,17 @@ INLINE u32 count_and_look(const BackwardParams *p, u32 tile, u32 other) {
 }
 
 /* `before` counts the CTA's steps before this pass. */
+#if MASKED
+INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item,
+                         const StepNotes *notes, u32 before, u32 writer) {
+    NO_UNROLL for (u32 own = before + (before + writer) % 2; (int)(before + (u32)item->steps - own) > 0; own += 2) {
+        Step step = await_step(notes, own);
+        mbarrier_arrive(note_release_barrier(notes, own));
+        deliver(p, boxes, chain, item, step, own, 0);
+        if (!step.is_last) count_and_look(p, step_tile(p, item, step), step_tile(p, item, step));
+    }
+}
+#else
 INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, int pass,
                          u32 before, u32 writer) {
     u32 own = before + (before + writer) % 2, end = before + (u32)item->steps, counted = 0;
@@ -197,6 +213,7 @@ INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *cha
         counted = is_last ? 0 : count_and_look(p, tile, end - own > 2 ? step_tile(p, item, step) : tile);
     }
 }
+#endif
 
 INLINE void run_dq_writer(const BackwardParams *p, Boxes boxes, ChainControl *chain, const ItemControl *control,
                           u32 writer) {
@@ -205,7 +222,11 @@ INLINE void run_dq_writer(const BackwardParams *p, Boxes boxes, ChainControl *ch
         const Item *item = await_item(control, n);
         if (item->steps < 0) return;
         NO_UNROLL for (int pass = 0; pass < item->passes; pass++, steps += (u32)item->steps) {
+#if MASKED
+            deliver_pass(p, boxes, chain, item, &control->notes, steps, writer);
+#else
             deliver_pass(p, boxes, chain, item, pass, steps, writer);
+#endif
         }
         mbarrier_arrive(item_release_barrier(control, n));
     }

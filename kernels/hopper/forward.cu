@@ -49,7 +49,11 @@ INLINE void take_tile(Consumer *c, const Params *p) {
     pin_words((u32 *)&skew, SKEW); /* loaded with the rest, not after the branch that follows */
     c->blocks = tile->seen[c->group];
     c->hidden = tile->blocks - c->blocks;
+#if MASKED
+    c->token = warp_row(c, p, tile) + (c->lane / 4 >> p->work.gqa_shift);
+#else
     c->key = tile->key + skew;
+#endif
     c->k_skew = (u32)skew * ROW_BYTES;
     c->unmasked = own_unmasked_keys(c, p, tile);
 }
@@ -59,6 +63,25 @@ INLINE void sign_queries(Consumer *c, const Params *p) {
 }
 
 /* The features that use a position have no pack GQA here. */
+#if MASKED
+INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
+    release_qk(c, is_first);
+    const Tile *tile = tile_back(c, 0);
+    ScoreHead head = head_of_tile(tile, tile->extras.head_value, 1);
+    c->kept = 0;
+    UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
+        float *s = &c->s[i * CELL / 2];
+        ScorePlace at = place_of(QUAD_ROWS, tile->row + 16 * c->warp, c->keys[i], CELL, c->lane);
+        c->kept |= (u64)(u32)kept_scores(&p->work.call, c->dropout, &head, at) << i * CELL / 2;
+        make_logits(s, s, &p->work.call, &head, at);
+        if (c->partial >> i & 1) {
+            UNROLL for (int r = 0; r < 2; r++) keep_scores(s, CELL, r, c->quarters[i][r], MINUS_INFINITY);
+        }
+        if (in_range(c->unmasked, c->keys[i])) continue;
+        mask_keys(s, CELL, tile->band, warp_row(c, p, tile), p->work.gqa_shift, c->keys[i], c->lane, MINUS_INFINITY);
+    }
+}
+#else
 INLINE void take_features(Consumer *c, const Params *p) {
     const Tile *tile = tile_back(c, 0);
     ScoreHead head = head_of_tile(tile, tile->extras.head_value, 1);
@@ -72,6 +95,7 @@ INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
     const Tile *tile = tile_back(c, 0);
     mask_keys(c->s, BLOCK_N, tile->band, warp_row(c, p, tile), p->work.gqa_shift, c->key, c->lane, MINUS_INFINITY);
 }
+#endif
 
 INLINE void start_products(Consumer *c, int early_keys) {
     pin_pv(c);
@@ -183,7 +207,9 @@ INLINE void joining_block(Consumer *c, const Params *p) {
 /* Any other block: the hot loop. */
 INLINE void next_block(Consumer *c, const Params *p) {
     float sums[2] = {0, 0};
+#if !MASKED
     c->key = next_key(tile_back(c, 0), c->key);
+#endif
     float limit = rows_are_large(&c->rows) ? -1 : P_LIMIT;
     pin_floats(&limit, 1); /* made here, where the warp has time */
 
@@ -279,6 +305,7 @@ INLINE void consume(const Params *p, Shared *shared, int warp) {
     consumer_init(c, shared, warp);
     c->dropout = call_dropout(&p->work.call);
     c->tiles = ~0u;
+    WITH_MASK(c->params = p;)
     c->q_ring = ring_make(shared->q_slots[c->group], Q_STAGES);
     c->k_ring = ring_make(shared->k_slots, KV_STAGES);
     c->v_ring = ring_make(shared->v_slots, KV_STAGES);
@@ -341,5 +368,5 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
     else if (warp == 1)
         run_loader(&params, shared);
     else
-        run_scheduler(&params.work, &shared->queue);
+        run_scheduler(&params.work, &shared->queue WITH_MASK(, &params.mask));
 }

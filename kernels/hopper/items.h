@@ -3,7 +3,9 @@
  * An item is ITEM_KEYS keys of one KV head. Persistent CTAs draw items by ticket, key blocks ascending. An item's
  * steps walk down the tiles of 64 queries that see it, for all query heads of the group, so dK and dV are complete when
  * they leave the registers. It makes either a pass down the tiles for each head, or one pass that takes each tile
- * through the heads: see key_order.h. With splits, a ticket takes every splits-th step of a pass. */
+ * through the heads: see key_order.h. With splits, a ticket takes every splits-th step of a pass.
+ *
+ * Under a mask it has a single pass, which goes down the tiles that are not hidden for one head after the other. */
 #ifndef HOPPER_ITEMS_H
 #define HOPPER_ITEMS_H
 
@@ -11,6 +13,9 @@
 #include "hopper/splits.h"
 #include "io/ring.h"
 #include "work/walk.h"
+#if MASKED
+#include "hopper/step_notes.h"
+#endif
 
 STATIC_ASSERT(DIM_QK % 16 == 0 && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
 STATIC_ASSERT(BACKWARD_IS_WIDE(DIM_QK) || DIM_V == DIM_QK, "narrow head dims share one width");
@@ -19,7 +24,7 @@ STATIC_ASSERT(BACKWARD_SHARED(DIM_QK, DIM_V) <= HOPPER_SHARED_LIMIT, "too much s
 #define WIDE BACKWARD_IS_WIDE(DIM_QK)
 
 enum {
-    ITEMS = 4,
+    ITEMS = MASKED ? 3 : 4, /* the notes need the room */
     ITEM_KEYS = BACKWARD_KEYS(DIM_QK),
     STATS_ROWS = BACKWARD_STATS_ROWS(DIM_QK),
     STAGES = BACKWARD_STAGES(DIM_QK),
@@ -29,9 +34,18 @@ enum {
     DO_BYTES = MATRIX_BYTES(64, DIM_V)
 };
 
+/* Of the turns at a step's sum of dQ. `of` is its Item, or has the same two fields. */
+#if MASKED
+#define HAS_FIRST_TURN(step, of) ((step).turn == 0)
+#define HAS_LAST_TURN(step, of) ((step).is_last)
+#else
+#define HAS_FIRST_TURN(step, of) ((step).row >= (of)->first_from)
+#define HAS_LAST_TURN(step, of) ((step).row < (of)->last_below)
+
 typedef struct {
     int row, head; /* `head` counts within the group */
 } Step;
+#endif
 
 typedef struct ALIGNED(16) {
     Band band;
@@ -63,6 +77,7 @@ typedef struct {
     Slot item_slots[ITEMS], q_slots[STAGES];
     Slot d_o_slots[STAGES];           /* if WIDE; otherwise dO comes with Q */
     Slot held_slots[HELD_SETS][HELD]; /* "empty" means that a gradient is in it */
+    WITH_MASK(StepNotes notes;)
 } ItemControl;
 
 /* Besides the loader and the K/V mover, `readers` warps release an item. Eight release a stage. */
@@ -71,6 +86,7 @@ INLINE void items_init(ItemControl *control, u32 readers) {
     slots_init(control->q_slots, STAGES, 1, 8);
     if (WIDE) slots_init(control->d_o_slots, STAGES, 1, 8);
     UNROLL for (int i = 0; i < HELD_SETS; i++) slots_init(control->held_slots[i], HELD, 1, 4);
+    WITH_MASK(notes_init(&control->notes, WIDE ? 4 : 12 + 1);) /* the warps that make P or dQ, and a dQ writer */
 }
 
 INLINE void items_prefetch_maps(const BackwardParams *p) {
@@ -111,6 +127,49 @@ INLINE Origin origin_at(Origin origin, Step step) {
 
 /* ---- The loader draws items, and streams Q, dO and their stats ---- */
 
+#if MASKED
+INLINE i64 plane_of_step(const BackwardParams *p, const Item *item, int head) {
+    return plane_of(&p->mask.shape, item->sequence, item->q.head + head);
+}
+
+/* The step that follows `step` and `*skipped` others. If there is none, that count has fallen by all that were left. */
+INLINE Step step_below(const BackwardParams *p, const Item *item, Step step, int *skipped) {
+    NO_UNROLL for (; step.head < p->call.group; step.head++, step.row = WALK_NEVER) {
+        Lines lines = lines_of_keys(&p->mask, plane_of_step(p, item, step.head), item->band, item->key, ITEM_KEYS);
+        step.row = CELL * seen_below(&lines, 0, step.row / CELL, skipped);
+        if (step.row >= 0) break;
+    }
+    return step;
+}
+
+INLINE Step step_of_split(const BackwardParams *p, const Item *item, Step step, u32 skipped) {
+    int left = (int)skipped;
+    return step_below(p, item, step, &left);
+}
+
+INLINE void describe_steps(Item *item, const BackwardParams *p, u32 split) {
+    Step above = {WALK_NEVER, 0, {0, 0}, 0, 0};
+    int left = MANY_CELLS;
+    step_below(p, item, above, &left);
+    item->passes = 1;
+    item->steps = (int)(((u32)(MANY_CELLS - left) + p->splits - 1 - split) / p->splits);
+    item->first = step_of_split(p, item, above, split);
+}
+
+/* Adds the step's cells and its turn. */
+INLINE Step complete_step(const BackwardParams *p, const Item *item, Step step) {
+    i64 plane = plane_of_step(p, item, step.head);
+    UNROLL for (int half = 0; half < ITEM_KEYS / CELL; half++) {
+        step.cells[half] = cell_at(&p->mask, &p->mask.by_key, plane, item->key + CELL * half, step.row);
+    }
+    if (WIDE) return step;
+    u32 turns = blocks_before_key(&p->mask, plane, item->band, step.row, 64, ITEM_KEYS, NO_KEY);
+    step.turn = p->deterministic ? blocks_before_key(&p->mask, plane, item->band, step.row, 64, ITEM_KEYS, item->key)
+                                 : atomic_add(&p->claims[step_tile(p, item, step)], 1);
+    step.is_last = step.turn + 1 == turns;
+    return step;
+}
+#else
 /* In a pass over so many heads, step tile * heads + head belongs to the split that is its remainder. This counts a
  * split's steps below a tile. */
 INLINE int steps_below(const BackwardParams *p, int heads, int tile, u32 split) {
@@ -139,6 +198,7 @@ INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int k
     item->first_from = dq_first_from(band, key);
     item->last_below = dq_last_below(band, later, 64);
 }
+#endif
 
 INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
     const Call *call = &p->call;
@@ -165,7 +225,11 @@ INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
     item->dv = origin_of(&call->dv, work.sequence, work.kv, work.head);
     Band band = band_of_work(call, &work);
     item->band = band;
+#if MASKED
+    describe_steps(item, p, ticket - whole * p->splits);
+#else
     describe_steps(item, p, band, work.rank * ITEM_KEYS, found.by_head ? 1 : call->group, ticket - whole * p->splits);
+#endif
 }
 
 /* Even the first item is drawn, so that an item's predecessors are always in CTAs that have started. */
@@ -196,8 +260,12 @@ INLINE void load_stats(u32 to, const char *stats, int row, u32 barrier) {
 
 INLINE void load_step(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control, const Item *item,
                       Step step, Ring *ring) {
+#if MASKED
+    step = complete_step(p, item, step);
+    post_step(&control->notes, step);
+#endif
     u32 stage = ring->stage, full = ring_full(ring), d_o_full = WIDE ? full_of(&control->d_o_slots[stage]) : full;
-    u64 policy = !WIDE && step.row < item->last_below ? evict_first() : evict_normal();
+    u64 policy = !WIDE && HAS_LAST_TURN(step, item) ? evict_first() : evict_normal();
     if (WIDE) {
         await(empty_of(&control->d_o_slots[stage]), ring->parity ^ 1);
         mbarrier_arrive_expect(d_o_full, DO_BYTES);
@@ -231,7 +299,12 @@ INLINE void run_loader(const BackwardParams *p, ItemMatrices *matrices, ItemCont
             Step step = pass_start(item->first, pass), stride = item->stride;
             NO_UNROLL for (int left = item->steps - (pass + 1 == item->passes); left > 0; left--) {
                 load_step(p, matrices, control, item, step, &ring);
+#if MASKED
+                (void)stride;
+                step = step_of_split(p, item, step, p->splits - 1);
+#else
                 step = next_step(p, step, stride);
+#endif
             }
             control->last_step = step;
         }

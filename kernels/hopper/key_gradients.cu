@@ -139,6 +139,7 @@ INLINE void consume(const BackwardParams *p, Shared *shared, Carried *carry, int
             int steps = steps_in_run(done, left, 64);
             done += (u32)steps;
             NO_UNROLL for (left -= steps; steps > 0; steps--, advance(&c->scores, p)) {
+                WITH_MASK(if (!is_keys) take_next_step(&c->scores, p, &control->notes, 0);)
                 if (is_keys)
                     key_step(c);
                 else

@@ -45,6 +45,12 @@ typedef struct {
     int key; /* the warp's first, within the item */
     float exponent_scale;
     Dropout dropout;
+#if MASKED
+    const MaskSide *side;
+    u32 taken;       /* the CTA's steps so far */
+    u32 cell;        /* of this one */
+    u32 quarters[2]; /* what that shows of the thread's two rows */
+#endif
 } ScoreState;
 
 /* `key` is the warp's first. The scale is pinned, or each step would begin by waiting for it from constant memory. */
@@ -63,6 +69,25 @@ INLINE void begin_pass(ScoreState *state, const Item *item, int pass) {
 INLINE void advance(ScoreState *state, const BackwardParams *p) {
     state->step = next_step(p, state->step, state->stride);
 }
+
+#if MASKED
+INLINE u32 own_quarter(const ScoreState *state, int r) {
+    int lane = (int)thread_index_anew() % 32;
+    return cell_quarter(state->side, state->cell, state->key + lane / 4 + 8 * r, lane);
+}
+
+/* The bitmap comes from global memory while S is made, unless a feature's own loads need the registers. */
+#define LOADS_BITMAP_LATE (SCORES & SCORE_READS_MEMORY)
+
+/* Takes the CTA's next step, in the place of `advance`. */
+INLINE void take_next_step(ScoreState *state, const BackwardParams *p, const StepNotes *notes, int half) {
+    Step step = take_step(notes, state->taken++);
+    state->side = &p->mask.by_key;
+    state->step = uniform_step(step);
+    state->cell = (u32)warp_uniform((int)(half ? step.cells[1] : step.cells[0]));
+    UNROLL for (int r = 0; r < 2 && !LOADS_BITMAP_LATE; r++) state->quarters[r] = own_quarter(state, r);
+}
+#endif
 
 /* The tiles that need no mask for the 64 keys from `key` on are those that start in this range. */
 INLINE Range uniform_unmasked_rows(Band band, int key) {
@@ -104,10 +129,13 @@ INLINE void weigh_slice(u32 *packed, float *s, float *lse, const ScoreState *sta
     float p[8];
     s += 8 * slice;
     packed += 4 * slice;
+    /* This changes no value. It keeps the choice of registers with which this width was tested and timed. */
+    if (DIM_QK == 192) at = place_of(QUAD_COLUMNS, at.query, at.key, 16, at.lane);
     make_logits(p, s, state->call, &head, at);
     u64 kept = kept_scores(state->call, state->dropout, &head, at);
     if (MAKES_LOGITS && masked && masked->large) take_large_stats(p, lse, state, masked->stats, slice);
     UNROLL for (int i = 0; i < 8; i++) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): make_logits has set all eight. */
         p[i] = weight_of(p[i], masked ? masked->exponent_scale : state->exponent_scale, lse[column_of(i)]);
         if (masked) p[i] = masked->visible[i / 2 % 2] & (1u << (4 * slice + column_of(i))) ? p[i] : 0;
         s[i] = kept >> i & 1 ? p[i] * logit_slope(state->call, s[i]) : -p[i] * logit_slope(state->call, s[i]);
@@ -142,7 +170,8 @@ INLINE void differentiate_slice(u32 *packed, const float *weights, const float *
 
 /* weigh_slice for all four slices, whose lse is loaded. */
 INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Range unmasked, u32 stats, int large) {
-    if (large || state->step.row < unmasked.begin || state->step.row >= unmasked.end) {
+    if (large || state->step.row < unmasked.begin ||
+        state->step.row >= unmasked.end WITH_MASK(|| state->cell != CELL_FULL)) {
         MaskedStep masked = {{0, 0}, stats, large, large ? LOG2_E : state->exponent_scale};
         if (!MAKES_LOGITS && !USUALLY(!large)) { /* all at once, so that no branch splits the slices */
             UNROLL for (int i = 0; i < 4; i++) take_large_stats(&s[8 * i], &lse[4 * i], state, stats, i);
@@ -150,6 +179,7 @@ INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Ra
         UNROLL for (int r = 0; r < 2; r++) {
             masked.visible[r] = visible_queries(state->item->band, state->item->key + state->key, state->step.row, r,
                                                 (int)thread_index() % 32);
+            WITH_MASK(masked.visible[r] &= LOADS_BITMAP_LATE ? own_quarter(state, r) : state->quarters[r];)
         }
         UNROLL for (int i = 0; i < 4; i++) weigh_slice(packed, s, &lse[4 * i], state, &masked, i);
     } else {

@@ -42,6 +42,7 @@ typedef struct {
     char v[KV_STAGES][V_BYTES];
     float lse[BLOCK_M];
     TileQueue queue;
+    WITH_MASK(BlockNote notes[KV_STAGES][CONSUMERS];)
     Slot q_slots[CONSUMERS][Q_STAGES]; /* each tile passes through these, with or without rows */
     Slot k_slots[KV_STAGES], v_slots[KV_STAGES];
     Slot o_slots[CONSUMERS]; /* for o and lse */

@@ -26,17 +26,20 @@ INLINE void feed_queries(const Params *p, Shared *shared, const Tile *tile, u32 
 
 /* It loads all in the order of use, which is also the order in which memory serves it. V runs a block behind. */
 INLINE void run_loader(const Params *p, Shared *shared) {
-    int rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift), v_key = -1;
+    int rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift);
+    BlockKey v_key = -1;
     KvSource keys = {ring_make(shared->k_slots, KV_STAGES), shared_address(shared->k), KV_ROWS, rows, DIM_QK, &p->k};
     KvSource values = {ring_make(shared->v_slots, KV_STAGES), shared_address(shared->v), KV_ROWS, rows, DIM_V, &p->v};
     Origin v = {0, 0, 0, 0};
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(&shared->queue, n);
-        int blocks = tile->blocks, asks_at = min_int(blocks, DRAW_AHEAD), key = tile->key;
+        int blocks = tile->blocks, asks_at = min_int(blocks, DRAW_AHEAD);
+        BlockKey key = tile->key;
         if (O_THROUGH_SHARED || blocks == 0) feed_queries(p, shared, tile, n);
         if (blocks == 0) break;
         NO_UNROLL for (; blocks > 0; blocks--, key = next_key(tile, key)) {
             if (blocks == asks_at) ask_for_tile(&shared->queue);
+            WITH_MASK(note_block(shared->notes, &keys, &p->mask, tile, p->work.gqa_shift, key);)
             kv_feed(&keys, tile->k, key);
             if (!O_THROUGH_SHARED && key == tile->key)
                 feed_queries(p, shared, tile, n); /* Q's buffer is the last to be free */

@@ -10,6 +10,7 @@
 
 STATIC_ASSERT(DIM_QK % 16 == 0 && BACKWARD_IS_WIDE(DIM_QK) && DIM_QK <= 256 && DIM_V % 16 == 0 && DIM_V <= 256,
               "unsupported head dim");
+STATIC_ASSERT(!MASKED || BLOCK_N == 64, "under a mask a block is one cell");
 STATIC_ASSERT(BLOCK_N % 16 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
 STATIC_ASSERT(QUERY_GRADIENTS_SHARED(DIM_QK, DIM_V, BLOCK_N) <= HOPPER_SHARED_LIMIT, "too much shared memory");
 
@@ -26,6 +27,7 @@ typedef struct {
     char k[K_STAGES][MATRIX_BYTES(BLOCK_N, DIM_QK)];
     char v[V_STAGES][MATRIX_BYTES(BLOCK_N, DIM_V)];
     TileQueue queue;
+    WITH_MASK(BlockNote notes[K_STAGES][CONSUMERS];)
     Slot q_slots[CONSUMERS], k_slots[K_STAGES], v_slots[V_STAGES];
 } Shared;
 
@@ -55,14 +57,15 @@ INLINE void load_queries(const QueryGradientsParams *p, TileQueue *queue, const 
     }
 }
 
-INLINE void load_blocks(TileQueue *queue, KvSource source, int of_keys) {
+INLINE void load_blocks(TileQueue *queue, KvSource source, int of_keys WITH_MASK(, const BuiltMask *mask)) {
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(queue, n);
         int blocks = tile->blocks, asks_at = min_int(blocks, DRAW_AHEAD);
         if (blocks == 0) return;
         Origin origin = of_keys ? tile->k : tile->v;
-        NO_UNROLL for (int key = tile->key; blocks > 0; blocks--, key = next_key(tile, key)) {
+        NO_UNROLL for (BlockKey key = tile->key; blocks > 0; blocks--, key = next_key(tile, key)) {
             if (of_keys && blocks == asks_at) ask_for_tile(queue);
+            WITH_MASK(if (of_keys) note_block(((Shared *)shared_memory())->notes, &source, mask, tile, 0, key);)
             kv_feed(&source, origin, key);
         }
         mbarrier_arrive(tile_release_barrier(queue, n));
@@ -73,13 +76,13 @@ INLINE void produce(const QueryGradientsParams *p, Shared *shared, int warp) {
     KvSource k = {ring_make(shared->k_slots, K_STAGES), shared_address(shared->k), BLOCK_N, BLOCK_N, DIM_QK, &p->k};
     KvSource v = {ring_make(shared->v_slots, V_STAGES), shared_address(shared->v), BLOCK_N, BLOCK_N, DIM_V, &p->v};
     if (warp == 0)
-        run_scheduler(&p->work, &shared->queue);
+        run_scheduler(&p->work, &shared->queue WITH_MASK(, &p->mask));
     else if (warp == 1)
         load_queries(p, &shared->queue, shared->q_slots);
     else if (warp == 2)
-        load_blocks(&shared->queue, k, 1);
+        load_blocks(&shared->queue, k, 1 WITH_MASK(, &p->mask));
     else
-        load_blocks(&shared->queue, v, 0);
+        load_blocks(&shared->queue, v, 0 WITH_MASK(, &p->mask));
 }
 
 /* ---- Consumers ---- */
@@ -155,6 +158,14 @@ INLINE void run_block(Consumer *c, const QueryGradientsParams *p, int is_last) {
     start_scores(dp, DIM_V, shared->d_o[c->group], shared->v[c->v_ring.stage]);
     ring_wait_full(&c->k_ring);
     start_scores(s, DIM_QK, shared->q[c->group], shared->k[c->k_ring.stage]);
+#if MASKED
+    BlockNote note = shared->notes[c->k_ring.stage][c->group];
+    u32 quarters[2];
+    c->key = note.keys[0];
+    UNROLL for (int r = 0; r < 2; r++) {
+        quarters[r] = cell_quarter(&p->mask.by_query, note.cells[0], c->row + c->lane / 4 + 8 * r, c->lane);
+    }
+#endif
     WGMMA_WAIT(1);
     pin_floats(dp, BLOCK_N / 2);
     ring_release(&c->v_ring);
@@ -164,6 +175,9 @@ INLINE void run_block(Consumer *c, const QueryGradientsParams *p, int is_last) {
 
     /* dS = P (dP - delta) */
     differentiate(c, &p->work.call, s, dp);
+#if MASKED
+    UNROLL for (int r = 0; r < 2; r++) keep_scores(dp, CELL, r, quarters[r], 0);
+#endif
     UNROLL for (int i = 0; i < BLOCK_N / 4; i++) ds[i] = pack_pair(dp[2 * i], dp[2 * i + 1]);
 
     /* dQ += dS K */
@@ -191,11 +205,15 @@ INLINE void run_blocks(Consumer *c, const QueryGradientsParams *p, int blocks) {
     Carried carry[CARRY_PIECES(DIM_QK / 2, CARRY_STAGED)];
     read_stats(c, p);
     ring_wait_full(&c->q_ring);
+#if !MASKED
     c->key = c->tile->key;
+#endif
     NO_UNROLL for (int done = 0; done < blocks;) {
         NO_UNROLL for (int steps = steps_in_run((u32)done, blocks - done, MOST_KEYS); steps > 0; steps--) {
             run_block(c, p, ++done == blocks);
+#if !MASKED
             c->key = next_key(c->tile, c->key);
+#endif
         }
         end_steps(carry, c->dq, DIM_QK / 2, (u32)done, MOST_KEYS, done == blocks);
     }
@@ -255,10 +273,10 @@ KERNEL(regard_hopper_query_gradients, TILES_THREADS(CONSUMERS), 1, QueryGradient
     sync_cta();
 
     if (warp < 4) {
-        REGISTERS_SHRINK_TO(24);
+        REGISTERS_SHRINK_TO(MASKED ? 40 : 24);
         if (elect_one()) produce(&params, shared, warp);
     } else {
-        REGISTERS_GROW_TO(240);
+        REGISTERS_GROW_TO(MASKED ? 232 : 240);
         consume(&params, shared, warp - 4);
         wait_for_previous_kernel(); /* so that this kernel's end stands for both */
     }

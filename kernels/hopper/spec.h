@@ -5,6 +5,7 @@
 #ifndef HOPPER_SPEC_H
 #define HOPPER_SPEC_H
 
+#include "mask/parameter.h"
 #include "math/tensor_map.h"
 #include "score/spec.h"
 #include "work/key_order.h"
@@ -57,6 +58,7 @@ typedef struct {
     char *records;  /* with splits: one for each consumer warp */
     float scale;    /* of what softmax is given; positive */
     float q_factor; /* the sign that this has taken from the call's scale: 1, -1 or 0 */
+    WITH_MASK(BuiltMask mask;)
 } ForwardParams;
 
 /* ---- sum_parts: IN_DTYPE ---- */
@@ -126,6 +128,7 @@ typedef struct {
     KeyOrder order;
     int deterministic;
     u32 stagger; /* clocks of delay for each ticket of the first wave, so that the CTAs do not all load at once */
+    WITH_MASK(BuiltMask mask; u32 * claims;) /* for each tile of stats, how many turns have been given out */
 } BackwardParams;
 
 /* ---- query_gradients: IN_DTYPE, DIM_QK, DIM_V, BLOCK_N, SCORES ---- */
@@ -140,6 +143,7 @@ typedef struct {
     TileWork work;
     const char *stats;
     char *records; /* with splits: one for each consumer warp */
+    WITH_MASK(BuiltMask mask;)
 } QueryGradientsParams;
 
 #endif

@@ -12,9 +12,14 @@
 #include "hopper/tile_extras.h"
 #include "io/ring.h"
 #include "work/walk.h"
+#if MASKED
+#include "hopper/tile_cells.h"
+#else
+typedef int BlockKey; /* a block's first key */
+#endif
 
 /* Where logits fall away from the diagonal, blocks that do the same keep softmax on its fast path. */
-#define WALKS_DOWN ((SCORES & SCORE_FAVOURS_DIAGONAL) != 0)
+#define WALKS_DOWN (!MASKED && (SCORES & SCORE_FAVOURS_DIAGONAL))
 
 enum {
     BLOCK_M = 64 * CONSUMERS,
@@ -25,7 +30,7 @@ enum {
 typedef struct ALIGNED(16) {
     Band band;
     int row;               /* the first token; may be negative, by whole warpgroups */
-    int key;               /* of the first warpgroup's first block */
+    BlockKey key;          /* of the first warpgroup's first block */
     int blocks;            /* 0 when no work is left */
     int skews[3];          /* by warpgroup: how far its blocks lie after the first warpgroup's */
     int seen[3];           /* by warpgroup: how many of the blocks it takes. The rest are hidden from it. */
@@ -34,9 +39,15 @@ typedef struct ALIGNED(16) {
     u32 ticket;
     Origin q, k, v;
     TileExtras extras;
+    WITH_MASK(KeyWalk walk; i64 plane;)
 } Tile;
 
-/* The first key of the block that the walk takes after the one at `key`. */
+/* The block that the walk takes after the one at `key`. */
+#if MASKED
+INLINE BlockKey next_key(const Tile *tile, BlockKey key) {
+    return block_from(&tile->walk, key_after(&tile->walk, key_of_cell(key, BLOCK_CELLS - 1)));
+}
+#else
 INLINE int next_key(const Tile *tile, int key) {
     return !WALKS_DOWN ? key + BLOCK_N : key == tile->low_key ? tile->high_key : key - BLOCK_N;
 }
@@ -46,6 +57,7 @@ INLINE int key_of_block(const Tile *tile, int i) {
     int down = tile->key - i * BLOCK_N;
     return !WALKS_DOWN ? tile->key + i * BLOCK_N : down < tile->low_key ? down + tile->blocks * BLOCK_N : down;
 }
+#endif
 
 /* The token of a warp's or a warpgroup's first row, which is the tile's row `row`. */
 INLINE int token_at(const Tile *tile, int row, int gqa_shift) { return tile->row + (row >> gqa_shift); }
@@ -64,12 +76,33 @@ INLINE char *tile_row(const Tile *tile, const View *view, char *first, int row, 
     return (first != 0) & ((u32)token < (u32)tile->band.rows) ? (char *)address : 0;
 }
 
-/* Tiles are laid from the sequence's end, so that under a causal mask the partial one is the shortest. */
-INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket) {
+#if MASKED
+/* Sets the tile's walk, and returns how many blocks that has; at least one. */
+INLINE int begin_walk(Tile *tile, const TileWork *w, const BuiltMask *mask, const Work *work, int row) {
+    Band band = band_of_work(&w->call, work);
+    int tokens = BLOCK_M >> w->gqa_shift, end = row + tokens + window_diagonal(w->call.window, band.rows, band.keys);
+    tile->plane = plane_of(&mask->shape, work->sequence, work->head);
+    tile->walk.lines = lines_of_queries(mask, tile->plane, band, row, tokens);
+    tile->walk.pivot = divide_up(max_int(end, 0), CELL);
+    return divide_up(max_int(count_seen(&tile->walk.lines, MANY_CELLS), 1), BLOCK_CELLS);
+}
+#endif
+
+/* Tiles are laid from the sequence's end, so that under a causal mask the partial one is the shortest. Under a built
+ * mask they are laid from its start, as cells are, and a warpgroup with rows takes every block. */
+INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, const BuiltMask *mask)) {
     const Call *call = &w->call;
     Work work = work_of_ticket(call, &w->list, w->splits > 1 ? ticket / w->splits : ticket);
     work.head <<= w->gqa_shift;
     Band band = band_of_work(call, &work);
+#if MASKED
+    int tokens = 64 >> w->gqa_shift, row = tile_of_work(&work, w->first_rows_first) * CONSUMERS * tokens;
+    int blocks = begin_walk(tile, w, mask, &work, row), each = divide_up(blocks, (int)w->splits);
+    int before = (int)(ticket % w->splits) * each;
+    BlockKey key = block_from(&tile->walk, key_below(&tile->walk, tile->walk.pivot, 0, before * BLOCK_CELLS));
+    blocks = clamp_int(blocks - before, 1, each);
+    UNROLL for (int i = 0; i < CONSUMERS; i++) tile->seen[i] = row + i * tokens < band.rows ? blocks : 0;
+#else
     int tokens = 64 >> w->gqa_shift, from_end = w->first_rows_first ? work.tiles - work.rank : work.rank + 1;
     int row = ((band.rows + tokens - 1) & -tokens) - from_end * CONSUMERS * tokens;
 
@@ -94,6 +127,7 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket) {
     UNROLL for (int i = 0; i < CONSUMERS; i++) {
         tile->seen[i] = seen[i] == 0 ? 0 : WALKS_DOWN ? blocks : clamp_int(seen[i] - before, 1, blocks);
     }
+#endif
     tile->band = band;
     tile->row = row;
     tile->key = key;
@@ -166,13 +200,13 @@ INLINE u32 next_ticket(TicketCounter *counter, u32 ticket, u32 tickets) {
     return cta_count() + draws;
 }
 
-INLINE void run_scheduler(const TileWork *w, TileQueue *queue) {
+INLINE void run_scheduler(const TileWork *w, TileQueue *queue WITH_MASK(, const BuiltMask *mask)) {
     u32 ticket = cta_index(), tickets = work_tickets(&w->list) * w->splits;
     for (u32 n = 0;; n++) {
         Tile *tile = &queue->tiles[n % TILES];
         await(tile_release_barrier(queue, n), n / TILES - 1);
         if (ticket < tickets)
-            describe_tile(tile, w, ticket);
+            describe_tile(tile, w, ticket WITH_MASK(, mask));
         else
             tile->blocks = tile->seen[0] = tile->seen[1] = tile->seen[2] = 0;
         mbarrier_arrive(full_of(&queue->slots[n % TILES]));

@@ -41,4 +41,13 @@ INLINE u64 from_quarters(u64 word) {
     return exchange_digits(exchange_digits(exchange_digits(exchange_digits(word, 1, 3), 1, 2), 2, 5), 1, 4);
 }
 
+/* In a transposition, bit j of word i becomes bit i of word j. Each of six rounds exchanges the off-diagonal squares of
+ * one size, in 32 pairs of words. */
+INLINE void transpose_pair(u64 words[64], int digit, int pair) {
+    int side = 1 << digit, i = pair + (pair & -side);
+    u64 different = ((words[i] >> side) ^ words[i + side]) & places_without(digit);
+    words[i] ^= different << side;
+    words[i + side] ^= different;
+}
+
 #endif

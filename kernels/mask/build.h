@@ -1,5 +1,7 @@
 /* The steps of a build, in order. Each is done for a number of items that the declared shapes give. The items of one
- * step write different memory, so any threads may take them. The head must be in place before the first. */
+ * step write different memory, so any threads may take them. The head must be in place before the first.
+ *
+ * src/mask/build.c deals them out to the CPU's threads, and build_mask.cu to a GPU's. */
 #ifndef MASK_BUILD_H
 #define MASK_BUILD_H
 
@@ -57,14 +59,14 @@ INLINE u64 pack_eight(const u8 *bytes) {
     return (tops >> 7) * 0x0102040810204080ull >> 56;
 }
 
-/* Dense bools are packed instead. An item is a row. */
-INLINE void pack_row(MaskHead *head, const GivenArray *given, i64 row) {
+/* Dense bools are packed instead: here the cells [first, end) of a row. */
+INLINE void pack_cells(MaskHead *head, const GivenArray *given, i64 row, int first, int end) {
     const Array *array = &head->source.function.arrays[0];
     int indices[ARRAY_RANK];
     indices_of(array, row * array->sizes[3], indices);
     const u8 *bytes = (const u8 *)given->data + given_element(given, indices);
     u64 *words = (u64 *)((char *)&head->source + array->data) + row * array->sizes[3];
-    for (int cell = 0; cell < array->sizes[3]; cell++) {
+    for (int cell = first; cell < end; cell++) {
         Range keys = cell_tokens(cell, 1, head->shape.seq_kv);
         int key = keys.begin;
         u64 word = 0;
@@ -93,82 +95,91 @@ INLINE void sort_blocks(MaskSource *source, i64 row) {
     }
 }
 
-/* ---- 3. Classify each patch, a square of RECORD_CELLS cells a side ---- */
+/* ---- 3. Classify each patch, a square of RECORD_CELLS cells a side, which holds whole records of both sides ---- */
 
 INLINE i64 patch_count(const BuiltMask *mask) {
-    return plane_count(&mask->shape) * divide_up(mask->rows, RECORD_CELLS) * mask->record_count;
+    return plane_count(&mask->shape) * mask->by_key.record_count * mask->by_query.record_count;
 }
 
-INLINE void classify_patch(const BuiltMask *mask, i64 patch, MaskScratch scratch) {
-    const MaskShape *shape = &mask->shape;
-    int across = mask->record_count, down = divide_up(mask->rows, RECORD_CELLS);
-    int first_column = (int)(patch % across) * RECORD_CELLS, first_row = (int)(patch / across % down) * RECORD_CELLS;
-    int rows = min_int(mask->rows - first_row, RECORD_CELLS);
-    int columns = min_int(mask->columns - first_column, RECORD_CELLS);
-    i64 plane = patch / across / down;
-    MaskBox box = cell_box(shape, plane, first_row, first_column);
-    box.rows = cell_tokens(first_row, rows, shape->seq_q);
-    box.keys = cell_tokens(first_column, columns, shape->seq_kv);
-    int guess = guess_box(&mask->head->source, &box, scratch);
-    for (int row = first_row; row < first_row + rows; row++) {
-        MaskRecord record = {guess == SOME_SEEN ? (u32)bits_below(columns) : 0, 0, 0};
-        box.rows = cell_tokens(row, 1, shape->seq_q);
-        if (guess == SOME_OF_EACH) record = classify_record(&mask->head->source, &box, scratch);
-        *record_of(mask, plane, row, first_column) = record;
+typedef struct {
+    i64 plane;
+    Range rows, columns; /* of cells */
+    MaskBox box;
+} Patch;
+
+INLINE Patch patch_at(const BuiltMask *mask, i64 index) {
+    int across = mask->by_query.record_count, down = mask->by_key.record_count;
+    int column = (int)(index % across) * RECORD_CELLS, row = (int)(index / across % down) * RECORD_CELLS;
+    Patch patch = {index / across / down,
+                   {row, min_int(row + RECORD_CELLS, mask->by_query.line_count)},
+                   {column, min_int(column + RECORD_CELLS, mask->by_key.line_count)},
+                   cell_box(&mask->shape, index / across / down, row, column)};
+    patch.box.rows = cell_tokens(row, RECORD_CELLS, mask->shape.seq_q);
+    patch.box.keys = cell_tokens(column, RECORD_CELLS, mask->shape.seq_kv);
+    return patch;
+}
+
+/* For each of the patch's rows. An undecided patch's cells all pass for partial. */
+INLINE MaskRecord record_of_guess(const Patch *patch, int guess) {
+    u32 all = (u32)bits_below(patch->columns.end - patch->columns.begin);
+    CellBits bits = {guess & SOME_SEEN ? all : 0, guess & SOME_HIDDEN ? all : 0};
+    return record_of_bits(bits);
+}
+
+/* The seen bits of the patch's i-th row, then its partial bits. The transpose of these words gives the side by key. */
+INLINE u64 patch_word(const BuiltMask *mask, const Patch *patch, int i) {
+    if (patch->rows.begin + i >= patch->rows.end) return 0;
+    const MaskRecord *record = record_of(&mask->by_query, patch->plane, patch->rows.begin + i, patch->columns.begin);
+    return record->seen | (u64)record->partial << RECORD_CELLS;
+}
+
+INLINE void store_patch_column(const BuiltMask *mask, const Patch *patch, const u64 transposed[64], int i) {
+    if (patch->columns.begin + i >= patch->columns.end) return;
+    MaskRecord record = {(u32)transposed[i], (u32)transposed[RECORD_CELLS + i], 0, 0};
+    *record_of(&mask->by_key, patch->plane, patch->columns.begin + i, patch->rows.begin) = record;
+}
+
+/* ---- 4. Count each line of each side. Here lines are numbered through all planes. ---- */
+
+INLINE i64 all_lines(const BuiltMask *mask, const MaskSide *side) {
+    return plane_count(&mask->shape) * side->line_count;
+}
+
+INLINE void count_line(const MaskSide *side, i64 line) {
+    MaskRecord *records = side->records + line * side->record_count;
+    MaskLine total = {0, 0, 0};
+    u32 pairs = 0;
+    for (int i = 0; i < side->record_count; i++) {
+        u32 seen = records[i].seen;
+        records[i].pairs_before = pairs;
+        if (!seen) continue;
+        total.seen += (u32)count_bits(seen);
+        total.slot += (u32)count_bits(records[i].partial);
+        total.busy |= 1ull << (i >> side->grain);
+        pairs += count_pairs(seen);
     }
+    side->lines[line] = total;
 }
 
-/* ---- 4. Count the seen cells of each column. An item is the columns of one record, in one plane. ---- */
+/* ---- 5. Give each line its first slot, and then each of its records. Slots stop rising where they end. ---- */
 
-INLINE i64 stripe_count(const BuiltMask *mask) { return plane_count(&mask->shape) * mask->record_count; }
-
-INLINE void count_stripe(const BuiltMask *mask, i64 stripe) {
-    i64 plane = stripe / mask->record_count;
-    int first = (int)(stripe % mask->record_count) * RECORD_CELLS;
-    u32 *counts = mask->column_cells + plane * mask->columns + first;
-    for (int i = 0; i < min_int(mask->columns - first, RECORD_CELLS); i++) counts[i] = 0;
-    for (int row = 0; row < mask->rows; row++)
-        for (u32 seen = record_of(mask, plane, row, first)->seen; seen; seen &= seen - 1) counts[first_bit(seen)]++;
+INLINE u32 slot_after(const MaskShape *shape, u32 slot, u32 partial) {
+    return (u32)min_i64((i64)slot + partial, shape->slots);
 }
 
-/* ---- 5. Count the partial cells of each line, in the place of its slot ---- */
-
-INLINE void count_line(const BuiltMask *mask, i64 line) {
-    const MaskRecord *records = mask->records + line * mask->record_count;
-    u32 count = 0;
-    for (int i = 0; i < mask->record_count; i++)
-        if (records[i].partial) count += (u32)count_bits(records[i].partial);
-    mask->line_slots[line] = count;
-}
-
-/* ---- 6. Give each line its first slot: a running sum, which stops growing where the slots end ---- */
-
-INLINE void place_lines(const BuiltMask *mask) {
-    u32 slot = 0;
-    for (i64 line = 0; line < line_count(mask); line++) {
-        u32 count = mask->line_slots[line];
-        mask->line_slots[line] = slot;
-        slot = (u32)min_i64((i64)slot + count, mask->shape.slots);
-    }
-}
-
-/* ---- 7. Give each record of a line its slot, and fill the bitmaps ---- */
-
-INLINE void fill_cell(const BuiltMask *mask, i64 line, int column, u32 slot, Strips strips) {
-    MaskBox box = cell_box(&mask->shape, line / mask->rows, (int)(line % mask->rows), column);
-    u64 words[CELL] = {0};
-    source_words(&mask->head->source, &box, strips, words);
-    for (int query = 0; query < CELL; query++) mask->bitmaps[(i64)slot * CELL + query] = to_quarters(words[query]);
-}
-
-INLINE void fill_line(const BuiltMask *mask, i64 line, Strips strips) {
-    MaskRecord *records = mask->records + line * mask->record_count;
-    u32 slot = mask->line_slots[line];
-    for (int i = 0; i < mask->record_count; i++) {
+INLINE void place_records(const BuiltMask *mask, const MaskSide *side, i64 line) {
+    MaskRecord *records = side->records + line * side->record_count;
+    u32 slot = side->lines[line].slot;
+    for (int i = 0; i < side->record_count; i++) {
         records[i].slot = slot;
-        for (u32 partial = records[i].partial; partial && slot < (u32)mask->shape.slots; partial &= partial - 1)
-            fill_cell(mask, line, i * RECORD_CELLS + first_bit(partial), slot++, strips);
+        if (records[i].partial) slot = slot_after(&mask->shape, slot, (u32)count_bits(records[i].partial));
     }
+}
+
+/* ---- 6. Evaluate each partial cell, and fill its bitmap on both sides ---- */
+
+INLINE void store_word(const BuiltMask *mask, const MaskSide *side, u32 slot, const u64 words[CELL], int token) {
+    if (slot < (u32)mask->shape.slots) side->bitmaps[(i64)slot * CELL + token] = to_quarters(words[token]);
 }
 
 #endif

@@ -1,10 +1,11 @@
 /* The format of a built mask.
  *
  * A plane is the cells of one batch entry and head. A cell is hidden, full or partial, by its pairs within the mask's
- * sizes alone: a call lays its own band and lengths over that. A line is one row of a plane's cells.
+ * sizes alone: a call lays its own band and lengths over that. Each plane is held twice, by rows of cells for walks
+ * over keys, and by columns for walks over queries. Either is a line.
  *
- * The memory holds the head, the arrays of BuiltMask in their order, and the source's arrays. All but the size of those
- * follows from the MaskShape. It holds no address, so it can be copied. */
+ * The memory holds the head, then the records, lines and bitmaps by query, the same by key, and the source's arrays.
+ * All but the arrays' size follows from the MaskShape. It holds no address, so it can be copied. */
 #ifndef MASK_CELLS_H
 #define MASK_CELLS_H
 
@@ -14,12 +15,12 @@ enum { MASK_BY_BATCH = 1, MASK_BY_HEAD = 2 }; /* the values of regard_mask_flag 
 enum { RECORD_CELLS = 32, MASK_HEAD_BYTES = 8192 };
 
 /* Marks memory that a build has filled. A change of the format needs a new value. */
-#define MASK_SEAL 0x31304B53414D4752ull
+#define MASK_SEAL 0x32304B53414D4752ull
 
 typedef struct {
     int kind, flags;
     int batch, heads, seq_q, seq_kv;
-    int slots; /* the bitmaps that it has room for */
+    int slots; /* the bitmaps that each side has room for */
     int reserved;
 } MaskShape;
 
@@ -27,30 +28,43 @@ typedef struct {
     u64 seal;
     i64 bytes; /* in use */
     MaskShape shape;
+    u32 partial_cells[2]; /* as each side has counted them; beyond 2^32 they are only a hint */
+    int has_spilled, reserved;
     MaskSource source;
 } MaskHead;
 
 STATIC_ASSERT(sizeof(MaskHead) <= MASK_HEAD_BYTES, "the head fits");
 
 /* RECORD_CELLS cells of a line, the first in bit 0. */
-typedef struct {
-    u32 seen;    /* the cells that are not hidden */
-    u32 partial; /* those of them that are not full */
-    u32 slot;    /* of the first partial one's bitmap; the others follow it */
+typedef struct ALIGNED(16) {
+    u32 seen;         /* the cells that are not hidden */
+    u32 partial;      /* those of them that are not full */
+    u32 slot;         /* of the first partial one's bitmap; the others follow it */
+    u32 pairs_before; /* in the line: the seen pairs of cells 2 i and 2 i + 1, which are 128 tokens each */
 } MaskRecord;
 
-/* A bitmap has a word for each query of its cell, with the keys in the order of to_quarters. Tokens past the mask's
- * sizes are 0. Slots are dealt out in the order of planes, lines and cells. A partial cell whose slot is not below
- * shape.slots has spilled: it has no bitmap, and the source is evaluated in its place. */
+typedef struct ALIGNED(16) {
+    u32 seen; /* how many of its cells are not hidden */
+    u32 slot; /* of its first partial cell; until it has that, how many those are */
+    u64 busy; /* bit i is set if one of the 2^grain records from i 2^grain on has a seen cell */
+} MaskLine;
+
+/* A bitmap has a word for each token of its line, with the other side's tokens in the order of to_quarters. Tokens past
+ * the mask's sizes are 0. A line's partial cells have adjacent slots. One whose slot is not below shape.slots has
+ * spilled, and has no bitmap on that side. The CPU then evaluates the source, and a GPU fails the call. */
+typedef struct {
+    MaskRecord *records; /* [plane][line][record] */
+    MaskLine *lines;     /* [plane][line] */
+    u64 *bitmaps;        /* [slot][CELL] */
+    int line_count;      /* of a plane */
+    int record_count;    /* of a line */
+    int grain;           /* see MaskLine */
+} MaskSide;
+
 typedef struct {
     MaskShape shape;
-    int rows, columns; /* of a plane's cells */
-    int record_count;  /* of a line */
     MaskHead *head;
-    u64 *bitmaps;        /* [slot][CELL] */
-    MaskRecord *records; /* [plane][row][record] */
-    u32 *line_slots;     /* [plane][row]: the slot of the line's first partial cell */
-    u32 *column_cells;   /* [plane][column]: how many of them are not hidden */
+    MaskSide by_query, by_key;
 } BuiltMask;
 
 INLINE int plane_heads(const MaskShape *shape) { return shape->flags & MASK_BY_HEAD ? shape->heads : 1; }
@@ -64,38 +78,51 @@ INLINE i64 plane_of(const MaskShape *shape, int batch, int head) {
            (shape->flags & MASK_BY_HEAD ? head : 0);
 }
 
-/* Of all that comes before the source's arrays, which start at a multiple of 8. */
-INLINE i64 cells_bytes(const MaskShape *shape) {
-    i64 line_bytes = divide_up(shape->seq_kv, CELL * RECORD_CELLS) * (i64)sizeof(MaskRecord) + (i64)sizeof(u32);
-    i64 plane_bytes = divide_up(shape->seq_q, CELL) * line_bytes + divide_up(shape->seq_kv, CELL) * (i64)sizeof(u32);
-    return MASK_HEAD_BYTES + shape->slots * (i64)sizeof(u64[CELL]) + (plane_count(shape) * plane_bytes + 7) / 8 * 8;
+INLINE i64 side_bytes(const MaskShape *shape, int own_tokens, int other_tokens) {
+    i64 line_bytes = divide_up(other_tokens, CELL * RECORD_CELLS) * (i64)sizeof(MaskRecord) + (i64)sizeof(MaskLine);
+    return plane_count(shape) * divide_up(own_tokens, CELL) * line_bytes + shape->slots * (i64)sizeof(u64[CELL]);
 }
 
-/* Lines are numbered through all planes. */
-INLINE i64 line_count(const BuiltMask *mask) { return plane_count(&mask->shape) * mask->rows; }
+/* Of all that comes before the source's arrays. */
+INLINE i64 cells_bytes(const MaskShape *shape) {
+    return MASK_HEAD_BYTES + side_bytes(shape, shape->seq_q, shape->seq_kv) +
+           side_bytes(shape, shape->seq_kv, shape->seq_q);
+}
+
+INLINE MaskSide side_at(char *memory, const MaskShape *shape, int own_tokens, int other_tokens) {
+    MaskSide side = {
+        (MaskRecord *)memory, 0, 0, divide_up(own_tokens, CELL), divide_up(other_tokens, CELL * RECORD_CELLS), 0};
+    while (side.record_count > 64 << side.grain) side.grain++;
+    i64 lines = plane_count(shape) * side.line_count;
+    side.lines = (MaskLine *)(side.records + lines * side.record_count);
+    side.bitmaps = (u64 *)(side.lines + lines);
+    return side;
+}
 
 /* Reads no memory, so a host can do it for a GPU. */
 INLINE BuiltMask mask_at(void *memory, MaskShape shape) {
-    BuiltMask mask = {.shape = shape,
-                      .rows = divide_up(shape.seq_q, CELL),
-                      .columns = divide_up(shape.seq_kv, CELL),
-                      .record_count = divide_up(shape.seq_kv, CELL * RECORD_CELLS),
-                      .head = (MaskHead *)memory,
-                      .bitmaps = (u64 *)((char *)memory + MASK_HEAD_BYTES)};
-    mask.records = (MaskRecord *)(mask.bitmaps + (i64)shape.slots * CELL);
-    mask.line_slots = (u32 *)(mask.records + line_count(&mask) * mask.record_count);
-    mask.column_cells = mask.line_slots + line_count(&mask);
+    char *by_query = (char *)memory + MASK_HEAD_BYTES;
+    char *by_key = by_query + side_bytes(&shape, shape.seq_q, shape.seq_kv);
+    BuiltMask mask = {shape, (MaskHead *)memory, side_at(by_query, &shape, shape.seq_q, shape.seq_kv),
+                      side_at(by_key, &shape, shape.seq_kv, shape.seq_q)};
     return mask;
 }
 
 /* ---- Reading ---- */
 
-INLINE MaskRecord *record_of(const BuiltMask *mask, i64 plane, int row, int column) {
-    return mask->records + (plane * mask->rows + row) * mask->record_count + column / RECORD_CELLS;
+INLINE MaskLine *line_of(const MaskSide *side, i64 plane, int line) {
+    return side->lines + plane * side->line_count + line;
+}
+
+INLINE MaskRecord *record_of(const MaskSide *side, i64 plane, int line, int cell) {
+    return side->records + (plane * side->line_count + line) * side->record_count + cell / RECORD_CELLS;
 }
 
 /* In its record's words. */
 INLINE u32 cell_bit(int cell) { return 1u << cell % RECORD_CELLS; }
+
+/* Of the pairs of cells 2 i and 2 i + 1, those that have one of these. */
+INLINE u32 count_pairs(u32 cells) { return (u32)count_bits((cells | cells >> 1) & 0x55555555u); }
 
 /* Of a partial cell. */
 INLINE u32 cell_slot(const MaskRecord *record, int cell) {

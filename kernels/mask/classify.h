@@ -109,15 +109,19 @@ INLINE int classify_cell(const MaskSource *source, const MaskBox *cell, Strips s
     return found;
 }
 
-/* Leaves the record's slot to a later step. */
+/* Leaves the record's slot and count to a later step. */
+INLINE MaskRecord record_of_bits(CellBits bits) {
+    MaskRecord record = {bits.some_seen, bits.some_seen & bits.some_hidden, 0, 0};
+    return record;
+}
+
 INLINE MaskRecord classify_record(const MaskSource *source, const MaskBox *box, MaskScratch scratch) {
     CellBits bits = guess_cells(source, box, scratch);
     for (u32 undecided = bits.some_seen & bits.some_hidden; undecided; undecided &= undecided - 1) {
         MaskBox cell = cell_of_box(box, first_bit(undecided));
         bits = with_cell(bits, first_bit(undecided), classify_cell(source, &cell, scratch.strips));
     }
-    MaskRecord record = {bits.some_seen, bits.some_seen & bits.some_hidden, 0};
-    return record;
+    return record_of_bits(bits);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* A bad offset, length or page id, and the form in which a kernel leaves one for the host. */
+/* A bad offset, length, page id or mask, and the form in which a kernel leaves one for the host. */
 #ifndef MATH_FAULT_H
 #define MATH_FAULT_H
 
@@ -11,10 +11,12 @@ enum {
     FAULT_CU_SEQLENS_KV,
     FAULT_SEQLENS_KV,
     FAULT_PAGE_TABLE,
+    FAULT_MASK_SIZE,    /* the value is a length: of the keys if the slot is 1, and else of the queries */
+    FAULT_MASK_BITMAPS, /* the value counts the partial cells */
     FAULT_ARGUMENTS
 };
 
-/* Where a value lies in its array, and what it may be. Only a page table has slots. */
+/* Where a value lies in its array, and what it may be. */
 typedef struct {
     int index, slot, least, most;
 } FaultPlace;

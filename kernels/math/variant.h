@@ -7,6 +7,7 @@
  *     IN_DTYPE   of q; 0 in a kernel that has no such constant
  *     KV_DTYPE   of an FP8 cache under a 16-bit q; otherwise 0
  *     SCORES     the features of score/features.h that are compiled in
+ *     MASKED     the call has a built mask
  *     STRIDED    some tensor cannot be moved 16 bytes at a time
  *     SKEW       each consumer of a query tile starts at the first key that it sees
  *     MAKES_DQ   the walk over keys is the backward's */
@@ -23,6 +24,9 @@
 #endif
 #ifndef SCORES
 #define SCORES 0
+#endif
+#ifndef MASKED
+#define MASKED 0
 #endif
 #ifndef STRIDED
 #define STRIDED 0

@@ -6,6 +6,9 @@
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "score/gradient.h"
+#if MASKED
+#include "score/cell_mask.h"
+#endif
 
 STATIC_ASSERT((SCORES & SCORE_BIAS) != 0, "dBias needs a bias");
 
@@ -74,6 +77,10 @@ INLINE RowStats row_stats(const DbiasParams *p, const Place *at, int row) {
 
 INLINE void add_tile(float *sums, const DbiasParams *p, const Place *at, Band band, Dropout dropout) {
     const Call *call = &p->call;
+#if MASKED
+    u32 cell = cell_at(&p->mask, &p->mask.by_query, plane_of(&p->mask.shape, at->sequence, at->head), at->row, at->key);
+    if (cell == CELL_HIDDEN) return;
+#endif
     ScoreHead head = score_head(call, at->sequence, at->head, band.rows, band.keys);
     ScorePlace place = place_of(QUAD_ROWS, at->row + warp_row(), at->key, TILE, (int)own_lane());
     RowStats rows[2] = {row_stats(p, at, query_of_score(place, 0)), row_stats(p, at, query_of_score(place, 2))};
@@ -87,6 +94,7 @@ INLINE void add_tile(float *sums, const DbiasParams *p, const Place *at, Band ba
                               row.delta, kept, i);
     }
     mask_scores(s, band, place, 0);
+    WITH_MASK(mask_by_cell(s, &p->mask, cell, place, 0);)
     UNROLL for (int i = 0; i < SCORES_EACH; i++) sums[i] += s[i];
 }
 

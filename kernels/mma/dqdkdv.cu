@@ -22,6 +22,10 @@
 #include "score/gradient.h"
 #include "sum/runs.h"
 #include "work/walk.h"
+#if MASKED
+#include "score/cell_mask.h"
+#include "work/mask_walk.h"
+#endif
 
 STATIC_ASSERT(DIM_QK % 32 == 0 && DIM_QK <= 256 && DIM_V % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
 STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
@@ -46,7 +50,7 @@ enum {
     HELD_OF_V = STAGES == 1 ? (TARGET < 90 ? 96 : 128) : DIM_V - ASIDE,
 
     /* A step's scores are made SLICE queries at a time. Before sm_90, addresses take more of a thread's registers. */
-    SLICE = FILLS_REGISTERS && (SCORES || TARGET < 90) ? 16 : 32,
+    SLICE = FILLS_REGISTERS && (SCORES || MASKED || TARGET < 90) ? 16 : 32,
     SLICES = QUERIES / SLICE,
 
     /* dQ's fragments are shared out in a grid, among the last DQ_WARPS warps. */
@@ -101,6 +105,11 @@ typedef struct {
     u32 tile_before;   /* of the step before */
     u32 large;         /* the step's tile has large logits */
     Range seen, clear; /* the first rows of the steps that see some, and all, of the pair's keys */
+#if MASKED
+    const BuiltMask *mask;
+    Step before;
+    u32 cell; /* of the step and the pair's keys */
+#endif
 } Warp;
 
 /* ---- Shared memory. `n` is the number of a step, and of its round. ---- */
@@ -147,6 +156,39 @@ INLINE Range outer_tiles(const Warp *w) {
 INLINE int bottom_row(const Warp *w) { return TARGET < 90 ? notes()->outer.begin : outer_tiles(w).begin; }
 INLINE int top_row(const Warp *w) { return TARGET < 90 ? notes()->outer.end : outer_tiles(w).end; }
 
+#if MASKED
+INLINE i64 plane_of_step(const Warp *w, Step step) {
+    return plane_of(&w->mask->shape, w->work.sequence, w->head + step.head);
+}
+
+/* The walk goes down the tiles that are not hidden, for one head after the other. After the last, `head` is `heads`. */
+INLINE Step step_below(const Warp *w, const DqdkdvParams *p, Range outer, Step step) {
+    NO_UNROLL for (; step.head < w->heads; step.head++, step.row = outer.end + QUERIES) {
+        Lines lines = lines_of_keys(w->mask, plane_of_step(w, step), w->band, w->key, KEYS);
+        int cell = step.row > outer.begin ? last_seen(&lines, divide_up(step.row, CELL)) : -1;
+        step.row = min_int((cell + 1) * CELL, step.row) - QUERIES;
+        if (cell >= 0) break;
+    }
+    step.tile =
+        (w->work.first_query_tile + (u32)(step.row / QUERIES)) * (u32)p->call.heads_q + (u32)(w->head + step.head);
+    return step;
+}
+
+INLINE Step step_after(const Warp *w, const DqdkdvParams *p) { return step_below(w, p, notes()->outer, w->step); }
+
+INLINE Step step_before(const Warp *w, const DqdkdvParams *p) {
+    (void)p;
+    return w->before;
+}
+
+/* The walk tells that an item ends only when it gets there. A pair sits out its hidden cells. */
+INLINE void enter_step(Warp *w, Step next, u32 n) {
+    if (next.head == w->heads) w->steps = (int)n + 1;
+    w->cell = cell_at(w->mask, &w->mask->by_key, plane_of_step(w, w->step), w->key + w->pair * PAIR_KEYS, w->step.row);
+    w->seen.begin = 0;
+    w->seen.end = w->cell == CELL_HIDDEN ? 0 : WALK_NEVER;
+}
+#else
 INLINE Step step_after(const Warp *w, const DqdkdvParams *p) {
     Step step = w->step;
     int wraps = p->by_head ? step.row == bottom_row(w) : step.head + 1 == w->heads, rows, heads;
@@ -168,6 +210,7 @@ INLINE Step step_before(const Warp *w, const DqdkdvParams *p) {
     Step beside = {step.row + (wrapped ? QUERIES : 0), (wrapped ? w->heads : step.head) - 1, w->tile_before};
     return p->by_head ? lower : beside;
 }
+#endif
 
 INLINE const char *global_stats(const DqdkdvParams *p, Step step) {
     return p->stats + (u64)step.tile * STATS_BYTES(QUERIES);
@@ -264,6 +307,11 @@ INLINE void add_to_dv(Warp *w, const Call *call, u32 n, int slice, int steady) {
             mask_scores(&p[t * SLICE / 2], w->band, place_of(QUAD_COLUMNS, row, key + 16 * t, SLICE, lane), 0);
         }
     }
+#if MASKED
+    UNROLL for (int t = 0; t < STRIPS; t++) {
+        mask_by_cell(&p[t * SLICE / 2], w->mask, w->cell, place_of(QUAD_COLUMNS, row, key + 16 * t, SLICE, lane), 0);
+    }
+#endif
 
     /* The weights go to the dK warp, and P is packed */
     UNROLL for (int t = 0; t < STRIPS; t++) {
@@ -378,7 +426,12 @@ INLINE void add_to_dq(const Warp *w, const DqdkdvParams *p, u32 n, int steady) {
 
 /* A barrier must follow this, and one must come before pass_turn. */
 INLINE void await_turn(const Warp *w, const DqdkdvParams *p) {
+#if MASKED
+    u32 earlier =
+        blocks_before_key(w->mask, plane_of_step(w, w->before), w->band, w->before.row, QUERIES, KEYS, w->key);
+#else
     u32 earlier = dq_turn((u32)w->key / KEYS, KEYS, w->band, step_before(w, p).row);
+#endif
     if (earlier && thread_index() == THREADS - 32)
         while (load_acquire(&p->turns[w->tile_before]) < earlier) {
         }
@@ -441,7 +494,9 @@ INLINE void begin_round(const Warp *w, const DqdkdvParams *p, int role, u32 n, u
 
 INLINE void run_round(Warp *w, const DqdkdvParams *p, int role, u32 n) {
     Step next = step_after(w, p);
-    int is_last = (int)n + 1 == w->steps, may_be_steady = !SCORES && n > 0 && w->step.row + 2 * QUERIES <= w->band.rows;
+    WITH_MASK(enter_step(w, next, n);)
+    int is_last = (int)n + 1 == w->steps,
+        may_be_steady = !(SCORES || MASKED) && n > 0 && w->step.row + 2 * QUERIES <= w->band.rows;
     u32 large = role == MAKES_DV && !is_last ? is_large(p, next) : 0;
     if (role == MAKES_DK && may_be_steady && !is_last && in_range(w->seen, w->step.row))
         dk_round(w, p, n, next, 1);
@@ -452,6 +507,7 @@ INLINE void run_round(Warp *w, const DqdkdvParams *p, int role, u32 n) {
     else
         dv_round(w, p, n, 0);
     w->tile_before = w->step.tile;
+    WITH_MASK(w->before = w->step;)
     w->step = next;
     w->large = large;
 }
@@ -502,6 +558,11 @@ INLINE int take_item(Warp *w, const DqdkdvParams *p, int role, u32 ticket) {
     w->head = warp_uniform(work->head * call->group + (int)(split * each) + min_int((int)split, (int)larger));
     w->heads = warp_uniform((int)each + (split < larger));
     describe_steps(w, call);
+#if MASKED
+    w->step.row += QUERIES;
+    w->step = step_below(w, p, outer_tiles(w), w->step);
+    w->steps = w->step.head < w->heads ? MANY_CELLS : 0;
+#endif
     if (role == MAKES_DK && STAGES == 2 && w->steps > 0) load_step(w, p, w->step, 0);
     w->large = role == MAKES_DV && w->steps > 0 ? is_large(p, w->step) : 0;
     return 1;
@@ -574,6 +635,7 @@ KERNEL(regard_mma_dqdkdv, THREADS, 1, DqdkdvParams) {
     u32 ticket = share_ticket(draw_ticket(&params));
 
     /* Warps i and i + 4 share a tensor core. They get distant keys, so that at a mask's edge it serves just one. */
+    WITH_MASK(w->mask = &params.mask;)
     w->warp = warp_uniform((int)(thread_index() / 32));
     if (w->warp < PAIRS) {
         w->pair = w->warp;

@@ -9,8 +9,13 @@
 #include "mma/spec.h"
 #include "score/hook.h"
 #include "sum/rows_carry.h"
+#if MASKED
+#include "score/cell_mask.h"
+#include "work/mask_walk.h"
+#endif
 
 STATIC_ASSERT(DIM_QK % 32 == 0 && DIM_QK <= 256 && DIM_V % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
+STATIC_ASSERT(!MASKED || BLOCK_N == 64, "under a mask a block is one cell");
 STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
 STATIC_ASSERT((WARP_ROWS == 16 || WARP_ROWS == 32) && WARP_ROWS * DIM_V <= 4096,
               "a warp's rows of o must fit in its registers");
@@ -29,8 +34,8 @@ enum {
     STAGE_BYTES = 2 * BLOCK_N * (DIM_QK + DIM_V),
     CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE), /* of a strip; a staged one makes the main loop spill */
     SUMS = STRIPS * (DIM_V + BLOCK_N) / 2,                /* registers for o and S */
-    HOLDS_Q = SUMS + STRIPS * DIM_QK / 4 <= (SCORES ? 160 : 184),
-    CTAS = SUMS + STRIPS * DIM_QK / 4 <= (SCORES ? 88 : 120) ? 3 : 2
+    HOLDS_Q = SUMS + STRIPS * DIM_QK / 4 <= (SCORES || MASKED ? 160 : 184),
+    CTAS = SUMS + STRIPS * DIM_QK / 4 <= (SCORES || MASKED ? 88 : 120) ? 3 : 2
 };
 
 STATIC_ASSERT((BLOCK_N & (BLOCK_N - 1)) == 0, "attend_until finds the end of a run by a mask");
@@ -52,6 +57,11 @@ typedef struct {
     int first, row;  /* the warp's first row, in the tile and in the sequence */
     int key, end;    /* of the current block, and of the tile's keys */
     u32 stage;
+#if MASKED
+    const Call *call;
+    int next; /* the first key of the block after the current one */
+    u32 cell; /* of the warp's rows and the current block */
+#endif
 } Warp;
 
 INLINE Matrix queries(void) { return matrix_at(shared_address(shared_memory()), BLOCK_M, DIM_QK); }
@@ -68,10 +78,22 @@ INLINE void finish_loads(void) {
     barrier_sync(1, THREADS);
 }
 
+#if MASKED
+/* Blocks do not follow each other, so each load finds its rows anew. */
+INLINE GlobalRows rows_of_block(const Warp *w, int of_keys, int key) {
+    const Call *call = w->call;
+    Span kv = {w->work.kv.start, w->end};
+    GlobalRows rows = global_rows(of_keys ? &call->k : &call->v, w->work.sequence, kv, key,
+                                  kv_head_of(call, w->work.head), of_keys ? call->dim_qk : call->dim_v);
+    return own_part(of_keys ? keys(0) : values(0), rows, THREADS);
+}
+#endif
+
 /* Every warp calls these two for every block, whether it sees the block or not. After the last block they load zeros,
  * which spares the hot loop a register. */
 INLINE void await_keys(Warp *w) {
     finish_loads();
+    WITH_MASK(w->k = rows_of_block(w, 1, w->next); w->v = rows_of_block(w, 0, STAGES == 1 ? w->key : w->next);)
     if (STAGES == 1) {
         load_block(values(0), &w->v);
     } else {
@@ -83,6 +105,7 @@ INLINE void await_keys(Warp *w) {
 INLINE void await_values(Warp *w) {
     if (STAGES == 2) return;
     finish_loads();
+    WITH_MASK(w->k = rows_of_block(w, 1, w->next);)
     load_block(keys(0), &w->k);
 }
 
@@ -203,6 +226,12 @@ INLINE void attend(Warp *w, const MmaForwardParams *p) {
     /* S = Q K^T, and from it masked logits */
     await_keys(w);
     make_scores(w, call);
+#if MASKED
+    UNROLL for (int t = 0; t < STRIPS; t++) {
+        ScorePlace at = strip_place(w, t, (int)(thread_index_anew() % 32));
+        mask_by_cell(scores_of(w, t), &p->mask, w->cell, at, MINUS_INFINITY);
+    }
+#endif
 
     /* Rarely, raise the reference and rescale o */
     if (outgrows_reference(w)) raise_reference(w, MAKES_LOGITS ? logit_scale(call) : p->scale);
@@ -235,6 +264,39 @@ INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
     }
     w->large = 1;
 }
+
+#if MASKED
+INLINE i64 own_plane(const Warp *w, const MmaForwardParams *p) {
+    return plane_of(&p->mask.shape, w->work.sequence, w->work.head);
+}
+
+/* The walk goes down the cells that some row of the tile sees. After the last it gives the end of the tile's keys. */
+INLINE int block_below(const Warp *w, const MmaForwardParams *p, int key) {
+    Lines lines = lines_of_queries(&p->mask, own_plane(w, p), w->band, w->row - w->first, BLOCK_M);
+    int cell = last_seen(&lines, key / CELL);
+    return cell < 0 ? w->end : cell * CELL;
+}
+
+INLINE void attend_to_cells(Warp *w, const MmaForwardParams *p) {
+    enum { RUN = RUN_KEYS(BLOCK_N) / BLOCK_N };
+    Carried carry[STRIPS * CARRY];
+    int attended = 0;
+    w->call = &p->call;
+    NO_UNROLL for (; w->key < w->end; w->key = w->next, w->stage ^= STAGES - 1) {
+        w->next = block_below(w, p, w->key);
+        w->cell = cell_at(&p->mask, &p->mask.by_query, own_plane(w, p), w->row, w->key);
+        if (w->cell == CELL_HIDDEN || w->row >= w->band.rows) {
+            await_keys(w);
+            await_values(w);
+            continue;
+        }
+        if (!USUALLY(attended == 0 || attended % RUN != 0)) end_run(w, carry, attended == RUN, 0);
+        attend(w, p);
+        attended++;
+    }
+    if (!USUALLY(attended <= RUN)) end_run(w, carry, 0, 1);
+}
+#endif
 
 /* The blocks that start before `end`, in runs that are counted from there. */
 INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
@@ -292,12 +354,16 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
         UNROLL for (int k = 0; k < DIM_QK / 16; k++) take_queries(w, k);
     }
 
+#if MASKED
+    attend_to_cells(w, p);
+#else
     Range own = band_keys(w->band, w->row, w->row + WARP_ROWS);
     if (w->row < w->band.rows && own.begin < own.end) {
         skip_blocks(w, own.begin - BLOCK_N + 1);
         attend_until(w, p, own.end);
     }
     skip_blocks(w, w->end);
+#endif
     copy_commit();
     COPY_WAIT(0);
 }
@@ -314,6 +380,7 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     Range seen = band_keys(w->band, row, row + BLOCK_M);
     w->key = seen.begin / 16 * 16; /* as dropout needs it */
     w->end = seen.end;
+    WITH_MASK(seen.begin = w->key = block_below(w, p, WALK_NEVER);)
     w->stage = 0;
     floats_clear(w->o, STRIPS * DIM_V / 2);
     floats_clear(w->sums, 2 * STRIPS);

@@ -26,6 +26,7 @@ typedef struct {
     float scale;          /* positive */
     float q_factor;       /* the sign of the call's scale: 1, -1 or 0 */
     Fp8Call fp8;
+    WITH_MASK(BuiltMask mask;)
 } MmaForwardParams;
 
 /* ---- forward_fp8: DIM_QK, DIM_V, BLOCK_N (keys). It takes MmaForwardParams, but makes its own scale. ---- */
@@ -69,6 +70,7 @@ typedef struct {
      * leaves a record: dK and dV before their scales, each DIM_QK wide and laid out like the sums. */
     u32 splits;
     float *records;
+    WITH_MASK(BuiltMask mask;)
 } DqdkdvParams;
 
 /* ---- convert_dq: DIM_QK, QUERIES. A CTA takes QUERIES rows of a ticket's tile at a time. ---- */
@@ -96,6 +98,7 @@ typedef struct {
     int stats_rows;               /* of a tile of stats */
     u32 stats_tiles;              /* of a sequence, without lengths */
     const u32 *first_query_tiles; /* with lengths */
+    WITH_MASK(BuiltMask mask;)
 } DbiasParams;
 
 #endif

@@ -3,6 +3,9 @@
 #include "score/reweigh.h"
 #include "score/spec.h"
 #include "work/walk.h"
+#if MASKED
+#include "work/mask_walk.h"
+#endif
 
 STATIC_ASSERT(TILE_ROWS == 32 || TILE_ROWS == 64 || TILE_ROWS == 128, "unsupported height of a tile of stats");
 
@@ -143,7 +146,8 @@ INLINE int write_stats(const OgradParams *p, const Tile *tile) {
 INLINE void write_large_stats(const OgradParams *p, const Tile *tile) {
     int row = stats_row();
     float lse = row_lse(&p->call, &tile->work, tile->first_row + row);
-    RowWeight weight = reweigh(&p->call, &tile->work, tile->first_row + warp_uniform(row / 16 * 16), row % 16, lse);
+    RowWeight weight = reweigh(&p->call, &tile->work, tile->first_row + warp_uniform(row / 16 * 16), row % 16,
+                               lse WITH_MASK(, &p->mask));
     float *stats = stats_of(p, tile) + stats_slot(stats_row());
     LargeRows rows = {tile->rows, 0, p->excess + entry_of(p, tile)};
     if (thread_index() == 0) *(LargeRows *)&stats_of(p, tile)[2 * TILE_ROWS] = rows;
@@ -157,12 +161,20 @@ INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
     if (thread_index() == 0) p->turns[tile->index] = 0;
     for (u32 at = 16 * thread_index_anew(); at < (u32)tile->rows * p->zeroed_bytes; at += 16 * OGRAD_THREADS(TILE_ROWS))
         global_store_words(p->zeroed + entry_of(p, tile) * p->zeroed_bytes + at, zeros);
+#if MASKED
+    if (!p->claims) return; /* the main kernels then write all of dQ */
+    if (thread_index() == 0) p->claims[tile->index] = 0;
+    i64 plane = plane_of(&p->mask.shape, tile->work.sequence, tile->work.head);
+    Band band = band_of_work(&p->call, &tile->work);
+    if (blocks_before_key(&p->mask, plane, band, tile->first_row, TILE_ROWS, 2 * CELL, NO_KEY) == 0)
+#else
     if (dq_has_no_turn(band_of_work(&p->call, &tile->work), tile->first_row, TILE_ROWS))
+#endif
         zero_dq(&p->call, &tile->work, tile->first_row);
 }
 
-/* Of an SM. Addresses take more registers where they are strided, and before sm_90. */
-#define RESIDENT_THREADS (STRIDED ? 512 : TARGET < 90 ? 640 : 1024)
+/* Of an SM. Addresses take more registers where they are strided, under a mask, and before sm_90. */
+#define RESIDENT_THREADS (STRIDED || MASKED ? 512 : TARGET < 90 ? 640 : 1024)
 
 KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_THREADS(TILE_ROWS), OgradParams) {
     let_next_kernel_start();

@@ -7,6 +7,9 @@
 
 #include "score/hook.h"
 #include "score/softmax.h"
+#if MASKED
+#include "score/cell_mask.h"
+#endif
 
 STATIC_ASSERT(SCORES == SCORE_ANY, "one kernel serves every call, so it asks the call for its features");
 
@@ -44,7 +47,8 @@ INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, i
 }
 
 /* Of a thread's two rows, over the keys that they see and the sink. A float would drift over very many keys. */
-INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *work, int row, int lane) {
+INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *work, int row,
+                     int lane WITH_MASK(, const BuiltMask *mask)) {
     Band band = band_of_work(call, work);
     Range keys = band_keys(band, row, row + 16);
     ScoreHead head = score_head(call, work->sequence, work->head, band.rows, band.keys);
@@ -53,13 +57,19 @@ INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *wo
         tops[r] = max_float(sink, LOWEST_FLOAT);
         sums[r] = sink != MINUS_INFINITY && lane % 4 == 0;
     }
+    WITH_MASK(keys.begin &= -REWEIGH_KEYS;) /* so that a step lies in one cell */
     NO_UNROLL for (int key = keys.begin; key < keys.end; key += REWEIGH_KEYS) {
+#if MASKED
+        u32 cell = cell_at(mask, &mask->by_query, plane_of(&mask->shape, work->sequence, work->head), row, key);
+        if (cell == CELL_HIDDEN) continue;
+#endif
         float s[REWEIGH_KEYS / 2];
         multiply_from_memory(s, call, work, row, key, lane);
         UNROLL for (int i = 0; i < REWEIGH_KEYS; i += 16) {
             make_logits(&s[i / 2], &s[i / 2], call, &head, place_of(QUAD_ROWS, row, key + i, 16, lane));
         }
         mask_scores(s, band, place_of(QUAD_ROWS, row, key, REWEIGH_KEYS, lane), MINUS_INFINITY);
+        WITH_MASK(mask_by_cell(s, mask, cell, place_of(QUAD_ROWS, row, key, REWEIGH_KEYS, lane), MINUS_INFINITY);)
         UNROLL for (int r = 0; r < 2; r++) {
             float top = max_float(tops[r], quad_max(largest_own_score(s, REWEIGH_KEYS, r))), sum = 0;
             UNROLL for (int j = 0; j < REWEIGH_KEYS / 4; j++) sum += fast_exp2((s[score_index(r, j)] - top) * LOG2_E);
@@ -75,13 +85,14 @@ INLINE int is_large(float lse) { return abs_float(lse) > LARGE_LOGIT && abs_floa
  *
  * An lse that is above the row's own by more than its rounding comes from a merge over keys that this call lacks. It
  * then stays the reference. */
-INLINE RowWeight reweigh(const Call *call, const Work *work, int row, int own, float lse) {
+INLINE RowWeight reweigh(const Call *call, const Work *work, int row, int own,
+                         float lse WITH_MASK(, const BuiltMask *mask)) {
     RowWeight given = {lse, 0};
     if (!warp_any(is_large(lse))) return given;
     int lane = (int)thread_index_anew() % 32, source = own % 8 * 4 + own / 8;
     float tops[2];
     double sums[2];
-    sum_rows(tops, sums, call, work, row, lane);
+    sum_rows(tops, sums, call, work, row, lane WITH_MASK(, mask));
     float upper = quad_sum((float)sums[0]), lower = quad_sum((float)sums[1]);
     RowWeight found = {float_of_bits(warp_read(bits_of_float(lane % 2 ? tops[1] : tops[0]), source)),
                        fast_log2(float_of_bits(warp_read(bits_of_float(lane % 2 ? lower : upper), source)))};

@@ -2,6 +2,7 @@
 #ifndef SCORE_SPEC_H
 #define SCORE_SPEC_H
 
+#include "mask/parameter.h"
 #include "math/dtypes.h"
 #include "score/stats.h"
 
@@ -26,6 +27,7 @@ typedef struct {
     const u32 *first_query_tiles; /* with lengths */
     char *zeroed;                 /* an engine's own `zeroed_bytes` for each entry_of_tile; set to 0 */
     u32 zeroed_bytes;
+    WITH_MASK(BuiltMask mask; u32 * claims;) /* NULL, or as `turns`, for a backward whose key blocks are two cells */
 } OgradParams;
 
 /* ---- sum_sinks: one CTA for each head adds up sink_terms in a fixed order. It takes OgradParams. ---- */

@@ -1,6 +1,7 @@
 /* Which key blocks a query tile visits, which query tiles a key block visits, and which of those steps need a mask.
  *
- * Today the band alone decides. Apart from the element mask, only this file and math/band.h read its edges. */
+ * Here the band alone decides, and in mask_walk.h a built mask too. Apart from the element mask, only this file and
+ * math/band.h read its edges. */
 #ifndef WORK_WALK_H
 #define WORK_WALK_H
 
@@ -41,7 +42,7 @@ INLINE int end_of_unmasked_rows(Band band, int key, int rows) { return key - ban
 /* ---- The order of dQ ----
  *
  * The key blocks that a query tile sees take turns at its sum of dQ, in ascending order. All that follows holds because
- * a band gives a tile adjacent blocks. A walk with holes must count its turns here, or a block would wait for ever. */
+ * a band gives a tile adjacent blocks. A walk with holes must count its turns, as mask_walk.h does. */
 
 /* How many blocks of `keys` keys come before block number `block`, at the tile that starts at `row`. */
 INLINE u32 dq_turn(u32 block, u32 keys, Band band, int row) { return block - (u32)max_int(row + band.first, 0) / keys; }

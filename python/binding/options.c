@@ -73,13 +73,14 @@ static bool read_dtype(rg_py_request *request, const rg_argument *option, PyObje
 }
 
 bool rg_py_read_mask_shape(PyObject *shape, regard_mask *mask) {
-    long long batch = 0, heads = 0, seq_q = 0, seq_kv = 0;
-    if (!PyArg_Parse(shape, "(iILLLL)", &mask->kind, &mask->flags, &batch, &heads, &seq_q, &seq_kv))
-        return refuse(&rg_arguments[ARG_MASK_SHAPE], shape, "a mask's kind, flags and four sizes");
+    long long batch = 0, heads = 0, seq_q = 0, seq_kv = 0, bitmaps = 0;
+    if (!PyArg_Parse(shape, "(iILLLLL)", &mask->kind, &mask->flags, &batch, &heads, &seq_q, &seq_kv, &bitmaps))
+        return refuse(&rg_arguments[ARG_MASK_SHAPE], shape, "a mask's kind, flags, four sizes and bitmaps");
     mask->batch = batch;
     mask->heads = heads;
     mask->seq_q = seq_q;
     mask->seq_kv = seq_kv;
+    mask->bitmaps = bitmaps;
     return true;
 }
 

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "gpu/mask/build.h"
 #include "mask/read.h"
 #include "mask/recipe.h"
 #include "problem/error.h"
@@ -22,10 +23,9 @@ regard_status regard_build_mask(const regard_mask_args *args) {
     rg_recipe recipe;
     rg_views views;
     RG_TRY(rg_read_recipe(args, &recipe, &views));
-    if (recipe.args.device_type != REGARD_CPU)
-        return rg_fail(REGARD_UNSUPPORTED, "the mask's device is CUDA; so far only the CPU builds and runs masks");
     RG_TRY(rg_add_mask_memory(&views, &recipe.args.mask, recipe.head.bytes, RG_WRITTEN));
     RG_TRY(rg_check_memory(&recipe.args.run, &views, 0));
+    if (recipe.args.device_type == REGARD_CUDA) return rg_build_mask_on_gpu(&recipe);
     rg_build_mask_on_host(&recipe);
     return REGARD_OK;
 }

@@ -21,7 +21,7 @@ static CellBits cells_of_rows(const rg_job *job, const rg_block *block, int row,
     CellBits bits = {0, 0};
     for (int64_t plane = own.first; plane < own.first + own.count; plane++) {
         for (int line = tokens.begin / CELL; line * CELL < tokens.end; line++) {
-            const MaskRecord *record = record_of(&job->mask, plane, line, column);
+            const MaskRecord *record = record_of(&job->mask.by_query, plane, line, column);
             bits.some_seen |= record->seen;
             bits.some_hidden |= ~record->seen | record->partial;
         }
@@ -43,7 +43,7 @@ int64_t rg_cells_that_see(const rg_job *job, const rg_block *block, Range tile) 
     planes own = planes_of(job, block);
     int64_t cells = 0;
     for (int64_t plane = own.first; plane < own.first + own.count; plane++)
-        cells += job->mask.column_cells[plane * job->mask.columns + tile.begin / CELL];
+        cells += line_of(&job->mask.by_key, plane, tile.begin / CELL)->seen;
     return cells;
 }
 

@@ -13,6 +13,7 @@ static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
                         .out_dtype = facts->o_dtype,
                         .scores = rg_scores_of(facts),
                         .strided = facts->layout_class == RG_STRIDED,
+                        .masked = (facts->features & RG_MASK) != 0,
                         .dim_qk = facts->dim_qk,
                         .dim_v = facts->dim_v,
                         .only_for = (facts->band_class == RG_NARROW ? RG_NARROW_BAND : 0) |
@@ -83,7 +84,8 @@ regard_status rg_gpu_load(const rg_facts *facts, const rg_device *device, void *
     plan->device = *device;
     RG_TRY(rg_load_stages(plan, facts->device_index));
     Mailbox *mailbox;
-    return facts->features & (RG_PADDED | RG_PACKED) ? rg_gpu_mailbox(facts->device_index, &mailbox) : REGARD_OK;
+    return facts->features & (RG_PADDED | RG_PACKED | RG_MASK) ? rg_gpu_mailbox(facts->device_index, &mailbox)
+                                                               : REGARD_OK;
 }
 
 regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,

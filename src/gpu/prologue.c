@@ -1,5 +1,6 @@
 #include "gpu/prologue.h"
 
+#include "gpu/mask/guard.h"
 #include "gpu/schedule.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
@@ -12,7 +13,7 @@ static rg_cta ograd_cta(const rg_variant *v) { return (rg_cta){.threads = OGRAD_
 
 const rg_family rg_ograd_family = {
     RG_GPU_KERNEL("score", ograd_dot_o),
-    .axes = {&rg_half_axis, &tile_rows_axis, &rg_strided_axis, &any_scores_axis},
+    .axes = {&rg_half_axis, &tile_rows_axis, &rg_mask_axis, &rg_strided_axis, &any_scores_axis},
     RG_SHAPES(ograd_shapes),
     .cta_of = ograd_cta,
 };
@@ -24,7 +25,8 @@ regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tilin
     if (facts->features & (RG_PADDED | RG_PACKED) || rg_is_fp8(facts->q_dtype))
         RG_TRY(rg_add_stages(plan, &rg_schedule_family, facts));
     if (facts->pass == RG_BACKWARD) RG_TRY(rg_add_stages(plan, &rg_ograd_family, facts));
-    return facts->features & RG_D_SINKS ? rg_add_stages(plan, &rg_sum_sinks_family, facts) : REGARD_OK;
+    if (facts->features & RG_D_SINKS) RG_TRY(rg_add_stages(plan, &rg_sum_sinks_family, facts));
+    return rg_add_mask_guard(plan, facts);
 }
 
 static regard_status launch(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl) {
@@ -37,7 +39,9 @@ static regard_status launch(const rg_run *run, const Call *c, const rg_family *f
                           .sink_terms = run->sink_terms,
                           .first_query_tiles = run->first_query_tiles,
                           .zeroed = run->zeroed,
-                          .zeroed_bytes = run->zeroed_bytes};
+                          .zeroed_bytes = run->zeroed_bytes,
+                          .mask = run->mask,
+                          .claims = run->claims};
     params.list.section_heads = (u32)c->heads_q; /* the heads of a token are usually adjacent in memory */
     return rg_run_stage(run, rg_stage_of(run->plan, family), ctas, pdl, &params);
 }

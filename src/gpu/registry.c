@@ -5,6 +5,8 @@
 #include "gpu/blackwell/blackwell.h"
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
+#include "gpu/mask/build.h"
+#include "gpu/mask/guard.h"
 #include "gpu/mma/mma.h"
 #include "gpu/prologue.h"
 #include "gpu/schedule.h"
@@ -28,6 +30,8 @@ const rg_family *const rg_families[] = {
     &rg_decode_family,
     &rg_combine_family,
     &rg_merge_family,
+    &rg_build_mask_family,
+    &rg_guard_mask_family,
     &rg_blackwell_100_family,
     &rg_blackwell_107_family,
     NULL,

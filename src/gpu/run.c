@@ -1,5 +1,6 @@
 #include "gpu/run.h"
 
+#include "problem/built_mask.h"
 #include "problem/integers.h"
 
 /* A capacity too large for tickets is refused by the run. */
@@ -22,11 +23,16 @@ static WorkList lay_out_list(const regard_problem *p, bool on_keys, int tile_siz
 
 rg_run rg_start_run(const rg_gpu_plan *plan, const rg_call *call) {
     const regard_problem *p = &call->problem;
-    int rows = plan->tiling.query_rows;
-    rg_run run = {.plan = plan, .call = call, .arena = rg_arena_over(call->run.workspace)};
+    rg_run run = {.plan = plan, .call = call, .tiling = plan->tiling, .arena = rg_arena_over(call->run.workspace)};
+    if (p->mask.kind) run.mask = rg_built_mask(&p->mask);
+    if (run.mask.shape.flags & MASK_BY_HEAD) {
+        run.tiling.query_rows <<= run.tiling.gqa_shift;
+        run.tiling.gqa_shift = 0;
+    }
+    int rows = run.tiling.query_rows;
     rg_arena *arena = &run.arena;
     run.query_list = lay_out_list(p, false, rows, arena);
-    run.query_list.heads >>= plan->tiling.gqa_shift;
+    run.query_list.heads >>= run.tiling.gqa_shift;
     if (rg_has_lengths(p) || call->pass == RG_BACKWARD) run.ticket = rg_arena_take(arena, 1, sizeof(u32));
     if (rg_has_lengths(p)) run.first_query_tiles = rg_arena_take(arena, (uint64_t)p->batch, sizeof(u32));
     if (call->pass == RG_FORWARD) return run;
@@ -56,7 +62,7 @@ uint32_t rg_persistent_ctas(const rg_run *run, uint64_t tickets) {
 WorkList rg_query_sections(const rg_run *run, int l2_divisor, int element_bytes) {
     const regard_problem *p = &run->call->problem;
     WorkList list = run->query_list;
-    list.section_heads = (u32)(p->heads_q / p->heads_kv) >> run->plan->tiling.gqa_shift;
+    list.section_heads = (u32)(p->heads_q / p->heads_kv) >> run->tiling.gqa_shift;
     list.section_keys = (u32)(run->plan->device.l2_bytes / l2_divisor / (element_bytes * (p->dim_qk + p->dim_v)));
     return list;
 }

@@ -9,7 +9,9 @@
 typedef struct {
     const rg_gpu_plan *plan;
     const rg_call *call;
-    rg_arena arena; /* has given out what follows; the path takes its own after that */
+    rg_tiling tiling; /* the plan's, but with no pack GQA where each head has its own mask */
+    BuiltMask mask;   /* zeros if there is none */
+    rg_arena arena;   /* has given out what follows; the path takes its own after that */
 
     /* By query head, and by KV head; the second only in a backward. They come with sections of one head. */
     WorkList query_list, key_list;
@@ -20,8 +22,9 @@ typedef struct {
     float *excess;
     u32 *turns;
     float *sink_terms;
-    char *zeroed; /* the path sets these two, if it wants them */
+    char *zeroed; /* the path sets these three, if it wants them */
     u32 zeroed_bytes;
+    u32 *claims;
 } rg_run;
 
 /* Lays out the workspace that all paths have. Needs only call->pass and call->problem. */

@@ -15,6 +15,7 @@ const rg_axis rg_dim_qk_axis = RG_NUMBER_AXIS(DIM_QK, dim_qk, "d", 1);
 const rg_axis rg_dim_v_axis = RG_NUMBER_AXIS(DIM_V, dim_v, "v", 1);
 const rg_axis rg_block_n_axis = RG_NUMBER_AXIS(BLOCK_N, block_n, "n", 1);
 const rg_axis rg_strided_axis = RG_NAMED_AXIS(STRIDED, strided, {0, ""}, {1, "strided"});
+const rg_axis rg_mask_axis = RG_NAMED_AXIS(MASKED, masked, {0, ""}, {1, "mask"});
 const rg_axis rg_scores_axis = RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"},
                                              {SCORE_ALIBI, "alibi"}, {SCORE_DROPOUT, "dropout"}, {SCORE_ANY, "any"});
 
@@ -58,7 +59,7 @@ static bool is_enough(int size, int needed) { return size == 0 || size >= needed
 static bool serves(const rg_variant *shape, const rg_variant *wanted) {
     return is_enough(shape->dim_qk, wanted->dim_qk) && is_enough(shape->dim_v, wanted->dim_v) &&
            is_enough(shape->query_rows, wanted->query_rows) && !(shape->without & wanted->scores) &&
-           !(shape->only_for & ~wanted->only_for) &&
+           !(shape->only_for & ~wanted->only_for) && shape->masked <= wanted->masked &&
            (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
 
@@ -87,6 +88,7 @@ bool rg_choose_variant(rg_variant wanted, rg_variant *chosen) {
     chosen->out_dtype = wanted.out_dtype;
     chosen->scores = wanted.scores;
     chosen->strided = wanted.strided;
+    chosen->masked = wanted.masked;
     for (const rg_axis *const *axis = axes; *axis; axis++)
         if ((*axis)->choices && !token_of(chosen, *axis)) return false;
     return true;

@@ -21,6 +21,7 @@ typedef struct {
     /* From the call. kv_dtype is that of an FP8 cache, or 0. */
     const rg_family *family;
     int in_dtype, kv_dtype, out_dtype, scores, strided;
+    int masked; /* in a table, a shape that only a call with a mask gets */
 
     /* The shape. It serves calls that need no more than its first three, where it has them. */
     int dim_qk, dim_v, query_rows;
@@ -59,7 +60,7 @@ typedef struct {
 /* Those that several families have. With rg_scores_axis one feature has a variant of its own, and several share the one
  * that asks the call. */
 extern const rg_axis rg_half_axis, rg_fp8_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis, rg_scores_axis,
-    rg_strided_axis;
+    rg_strided_axis, rg_mask_axis;
 
 typedef struct {
     int threads, shared_bytes;

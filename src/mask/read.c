@@ -17,12 +17,12 @@ static __attribute__((noinline)) void evaluate(const MaskSource *source, const M
 
 void rg_read_cell(const BuiltMask *mask, int64_t plane, Range queries, int column, u64 *words) {
     int row = queries.begin / CELL, count = queries.end - queries.begin;
-    const MaskRecord *record = record_of(mask, plane, row, column);
+    const MaskRecord *record = record_of(&mask->by_query, plane, row, column);
     if (!(record->partial & cell_bit(column))) {
         u64 word = record->seen & cell_bit(column) ? bits_below(mask->shape.seq_kv - column * CELL) : 0;
         for (int i = 0; i < count; i++) words[i] = word;
     } else if (cell_slot(record, column) < (u32)mask->shape.slots) {
-        const u64 *bitmap = mask->bitmaps + (int64_t)cell_slot(record, column) * CELL + queries.begin % CELL;
+        const u64 *bitmap = mask->by_query.bitmaps + (int64_t)cell_slot(record, column) * CELL + queries.begin % CELL;
         for (int i = 0; i < count; i++) words[i] = from_quarters(bitmap[i]);
     } else {
         MaskBox box = cell_box(&mask->shape, plane, row, column);
@@ -51,7 +51,7 @@ static void add_to_tiles(const regard_survey *survey, int query, int first_key, 
 static int survey_cell(const BuiltMask *mask, int64_t plane, Band band, Range queries, Range keys,
                        const regard_survey *survey) {
     int rows = queries.end - queries.begin, count = keys.end - keys.begin, column = keys.begin / CELL;
-    bool is_full = !(record_of(mask, plane, queries.begin / CELL, column)->partial & cell_bit(column)) &&
+    bool is_full = !(record_of(&mask->by_query, plane, queries.begin / CELL, column)->partial & cell_bit(column)) &&
                    band_covers(band, queries.begin, rows, keys.begin, count);
     int64_t *tile = survey->tiles ? tile_of(survey, queries.begin, keys.begin) : NULL;
     if (is_full && (!tile || tile == tile_of(survey, queries.end - 1, keys.end - 1))) {
@@ -76,7 +76,7 @@ void rg_survey_mask(const BuiltMask *mask, Band band, regard_survey *survey) {
     for (int row = 0; row * CELL < band.rows; row++) {
         Range queries = cell_tokens(row, 1, band.rows), reach = band_keys(band, queries.begin, queries.end);
         for (int column = reach.begin / CELL; column * CELL < reach.end; column++) {
-            u32 ahead = record_of(mask, plane, row, column)->seen >> column % RECORD_CELLS;
+            u32 ahead = record_of(&mask->by_query, plane, row, column)->seen >> column % RECORD_CELLS;
             if (!ahead) column |= RECORD_CELLS - 1;
             if (!(ahead & 1)) continue;
             Range keys = cell_tokens(column, 1, band.keys);

@@ -2,6 +2,8 @@
 #ifndef RG_BUILT_MASK_H
 #define RG_BUILT_MASK_H
 
+#include <stdbool.h>
+
 #include "mask/cells.h"
 #include "regard.h"
 
@@ -16,5 +18,10 @@ static inline MaskShape rg_mask_shape(const regard_mask *mask) {
 }
 
 static inline BuiltMask rg_built_mask(const regard_mask *mask) { return mask_at(mask->data, rg_mask_shape(mask)); }
+
+/* Whether the declared sizes leave no room for a sequence that is longer than the mask. */
+static inline bool rg_mask_covers_any_lengths(const regard_problem *p) {
+    return p->mask.seq_q >= p->seq_q && p->mask.seq_kv >= p->seq_kv;
+}
 
 #endif

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "math/sequence.h"
+#include "mask/fault.h"
 #include "problem/error.h"
 #include "problem/integers.h"
 #include "problem/validate.h"
@@ -16,7 +16,7 @@ _Static_assert(SAME(MASK_FUNCTION, REGARD_MASK_FUNCTION) && SAME(MASK_DENSE, REG
 
 enum {
     KNOWN_FLAGS = REGARD_MASK_BY_BATCH | REGARD_MASK_BY_HEAD,
-    USUAL_BITMAPS = 1 << 16, /* 32 MiB */
+    USUAL_BITMAPS = 1 << 16, /* 64 MiB on both sides together */
     BITMAPS_FOR_A_LINE = 8,  /* documents need about 3 */
     MOST_BITMAPS = 1 << 30
 };
@@ -110,19 +110,11 @@ regard_status rg_check_mask_is_built(const regard_mask *mask) {
     return REGARD_OK;
 }
 
-static regard_status check_side(const char *name, int64_t covered, const char *tokens, Lengths lengths, int batch) {
-    for (int b = 0; covered < lengths.tokens && b < batch; b++) {
-        int length = sequence_span(&lengths, b).length;
-        if (length > covered)
-            return rg_fail(REGARD_INVALID, "mask.%s is %" PRId64 "; it must cover sequence %d, which has %d %s", name,
-                           covered, b, length, tokens);
-    }
-    return REGARD_OK;
-}
-
 regard_status rg_check_mask_covers(const regard_problem *problem) {
     Lengths queries = {problem->cu_seqlens_q, problem->seqlens_q, (int)problem->seq_q};
     Lengths keys = {problem->cu_seqlens_kv, problem->seqlens_kv, (int)problem->seq_kv};
-    RG_TRY(check_side("seq_q", problem->mask.seq_q, "queries", queries, (int)problem->batch));
-    return check_side("seq_kv", problem->mask.seq_kv, "keys", keys, (int)problem->batch);
+    MaskShape shape = rg_mask_shape(&problem->mask);
+    for (int b = 0; !rg_mask_covers_any_lengths(problem) && b < problem->batch; b++)
+        RG_TRY(rg_refuse_fault(mask_size_fault(&shape, &queries, &keys, b)));
+    return REGARD_OK;
 }

@@ -64,7 +64,9 @@ const char *rg_fault_argument(int argument) {
                                                        [FAULT_SEQLENS_Q] = "seqlens_q",
                                                        [FAULT_CU_SEQLENS_KV] = "cu_seqlens_kv",
                                                        [FAULT_SEQLENS_KV] = "seqlens_kv",
-                                                       [FAULT_PAGE_TABLE] = "page_table"};
+                                                       [FAULT_PAGE_TABLE] = "page_table",
+                                                       [FAULT_MASK_SIZE] = "mask",
+                                                       [FAULT_MASK_BITMAPS] = "mask"};
     return names[argument];
 }
 
@@ -75,6 +77,14 @@ regard_status rg_refuse_fault(Fault fault) {
     if (fault.argument == FAULT_PAGE_TABLE)
         return rg_fail(REGARD_INVALID, "%s[%d, %d] is %d; it must be at least 0 and less than page_count, which is %d",
                        name, at.index, at.slot, fault.value, at.most + 1);
+    if (fault.argument == FAULT_MASK_SIZE)
+        return rg_fail(REGARD_INVALID, "mask.%s is %d; it must cover sequence %d, which has %d %s",
+                       at.slot ? "seq_kv" : "seq_q", at.most, at.index, fault.value, at.slot ? "keys" : "queries");
+    if (fault.argument == FAULT_MASK_BITMAPS)
+        return rg_fail(
+            REGARD_INVALID,
+            "the mask has room for %d bitmaps; on a GPU, `bitmaps` must be at least its %d partly visible cells",
+            at.most, fault.value);
     bool is_length = fault.argument == FAULT_SEQLENS_Q || fault.argument == FAULT_SEQLENS_KV;
     return rg_fail(
         REGARD_INVALID, "%s[%d] is %d; it must be from %d to %d, %s", name, at.index, fault.value, at.least, at.most,

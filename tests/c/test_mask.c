@@ -98,7 +98,7 @@ static void test_bad_tables(void) {
     BUILD_REFUSES((args.mask.kind = REGARD_MASK_BLOCKS, args.block_rows = 2), "they must be [1, 1, 2, 2]");
 }
 
-static void test_a_gpu_gets_a_size_and_no_build(void) {
+static void test_a_size_needs_no_data_and_no_gpu(void) {
     size_t on_cpu = 0, on_gpu = 0;
     reset();
     CHECK_FAILS(regard_mask_size(&args, NULL), REGARD_INVALID, "bytes is NULL");
@@ -108,7 +108,7 @@ static void test_a_gpu_gets_a_size_and_no_build(void) {
     array.data = NULL;
     CHECK_OK(regard_mask_size(&args, &on_gpu));
     CHECK(on_cpu > 0 && on_cpu == on_gpu);
-    CHECK_FAILS(regard_build_mask(&args), REGARD_UNSUPPORTED, "only the CPU builds");
+    CHECK_FAILS(regard_build_mask(&args), REGARD_INVALID, "is NULL");
 }
 
 static void use_mask(void) {
@@ -134,7 +134,7 @@ static void test_bad_calls(void) {
     CALL_REFUSES(problem.mask.data = NULL, "mask.data is NULL");
     CALL_REFUSES(memset(bytes, 0, 8), "holds no mask");
     CALL_REFUSES(problem.mask.bytes = 100, "mask.bytes is 100");
-    CALL_REFUSES(problem.mask.bytes = 8192 + 512 + 24, "this mask was built in");
+    CALL_REFUSES(problem.mask.bytes = 8192 + 2 * (32 + 512), "this mask was built in");
     CALL_REFUSES(forward.o.data = backward.dq.data = bytes + 1024, "overlaps mask");
 
     const int32_t pages[B * 3] = {0, 1, 2, 2, 3, 4}, lengths[B] = {SKV, SKV + 1};
@@ -193,7 +193,7 @@ int main(void) {
     test_bad_masks();
     test_bad_functions();
     test_bad_tables();
-    test_a_gpu_gets_a_size_and_no_build();
+    test_a_size_needs_no_data_and_no_gpu();
     test_bad_calls();
     test_a_mask_outlives_its_source_and_its_place();
     test_surveys();

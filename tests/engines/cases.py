@@ -193,6 +193,12 @@ def built_masks():
     yield "masked-no-keys", masked.but(kv=0)
     yield "masked-no-queries", masked.but(q=0)
     yield "masked-no-batch", masked.but(batch=0)
+    yield "masked-large-lse-bf16", masked.but(data=Data(offset=1e4), sinks=True, d_sinks=True)
+    tiles = Case(q=270, kv=400, heads=4, heads_kv=1, mask=Masked(pattern="tiles"), seed=4)
+    for dim, dim_v in ((128, 128), (192, 128), (256, 256)):
+        yield f"masked-dims-{dim}-{dim_v}", tiles.but(dim=dim, dim_v=dim_v, heads=2, deterministic=True)
+    yield "masked-packed-heads", tiles.but(dim=64, causal=True, left=150)
+    yield "masked-decode", tiles.but(q=5, kv=700, heads=8, heads_kv=2, left=333, mask=tiles.mask.but(axes="h"))
 
 
 GROUPS = (

@@ -91,6 +91,9 @@ class Backend:
         assert plan.engine == self.engine, f"{plan.engine} took a problem that was pinned to {self.engine}"
         return plan
 
+    def build_mask(self, args):
+        self.library.call("build_mask", ctypes.byref(args))
+
     def stream(self):
         return None
 
@@ -177,6 +180,12 @@ class Simulated(Backend):
         simulator.pose(self.target, self.multiprocessors)
         with mock.patch.dict(os.environ, simulator.environment()):
             return super().plan(problem, args)
+
+    def build_mask(self, args):
+        from tests.sim import simulator
+
+        with mock.patch.dict(os.environ, simulator.environment()):
+            super().build_mask(args)
 
     def watch(self, launch, buffers, seed):
         from tests.sim import simulator

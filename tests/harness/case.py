@@ -109,7 +109,8 @@ class Masked(Record):
     pattern: str = "documents"  # of a function or a dense mask: a name in masks.PATTERNS
     count: int = 2  # intervals or blocks in a list
     block: tuple = (64, 64)
-    bitmaps: int = 0  # a few make the other partial cells spill
+    bitmaps: int = 0  # a few make the other partial cells spill; a GPU, which cannot, then gets no more than it needs
+    may_fail: bool = False  # a GPU gets those few too
     spare: int = 0  # tokens past the longest sequence, on a side that is packed or paged
 
 

@@ -102,7 +102,7 @@ def convert(x, dtype):
     return torch.where(x >= 2.0**63, limits.max, torch.where(x <= -(2.0**63), limits.min, fitting)).to(dtype)
 
 
-def apply(result, *at):
+def apply(result, *at, device="cpu"):
     """To tensors of the four indices."""
     values = {}
     for term in in_order(result):
@@ -113,7 +113,8 @@ def apply(result, *at):
             value = torch.tensor(term.constant, dtype=dtype)
         elif term.op == "load":
             axes = zip(args, term.constant.shape, strict=True)
-            value = term.constant[tuple(torch.where(i < 0, i.long() + size, i).clamp(0, size - 1) for i, size in axes)]
+            inside = tuple(torch.where(i < 0, i.long() + size, i).clamp(0, size - 1) for i, size in axes)
+            value = term.constant.to(device)[inside]
         else:
             value = convert(args[0], dtype) if term.op == "convert" else OPERATIONS[term.op](*args)
         assert value.dtype == dtype, term
@@ -127,13 +128,13 @@ def evaluate(result, shape):
     return apply(result, *at).expand(shape)
 
 
-def describe_array(tensor):
+def describe_array(tensor, address_of=torch.Tensor.data_ptr):
     return binding.Array(
-        tensor.data_ptr(), binding.DTYPES[NAMES[tensor.dtype]], tensor.ndim, tuple(tensor.shape), tensor.stride()
+        address_of(tensor), binding.DTYPES[NAMES[tensor.dtype]], tensor.ndim, tuple(tensor.shape), tensor.stride()
     )
 
 
-def describe(result):
+def describe(result, address_of=torch.Tensor.data_ptr):
     """The regard_function. `result` keeps its tensors alive."""
     numbers = in_order(result)
     nodes, scalars, arrays = [], [], {}
@@ -146,5 +147,9 @@ def describe(result):
             index = arrays.setdefault(term.constant, len(arrays))
         args = tuple(numbers[arg] for arg in term.args)
         nodes.append(binding.Node(OPS[term.op], binding.DTYPES[term.dtype], args, index))
-    lists = ((binding.Node, nodes), (binding.Scalar, scalars), (binding.Array, [*map(describe_array, arrays)]))
+    lists = (
+        (binding.Node, nodes),
+        (binding.Scalar, scalars),
+        (binding.Array, [describe_array(array, address_of) for array in arrays]),
+    )
     return binding.Function(*((kind * len(items))(*items) for kind, items in lists), *(len(x) for _, x in lists))

@@ -9,7 +9,7 @@ import torch
 from tests.harness import binding, functions
 from tests.harness.functions import Term, load
 from tests.harness.layout import Place, mask_shape
-from tests.harness.memory import Buffer
+from tests.harness.memory import GUARD_BYTES, Buffer
 
 
 class Canvas:
@@ -118,24 +118,44 @@ def draw_source(case):
     return source_of(case.mask, shape, case.seed)
 
 
-def describe(source, mask):
+def describe(source, mask, address_of=torch.Tensor.data_ptr):
     def field(part):
         if isinstance(part, Term):
-            return functions.describe(part)
-        return functions.describe_array(part) if isinstance(part, torch.Tensor) else part
+            return functions.describe(part, address_of)
+        return functions.describe_array(part, address_of) if isinstance(part, torch.Tensor) else part
 
     return binding.MaskArgs(mask=mask, **{name: field(part) for name, part in source.parts.items()})
 
 
-def build(source, mask, threads=1):
+def count_partial_cells(seen):
+    if not seen.numel():
+        return 0
+    shown, hidden = (torch.nn.functional.max_pool2d(x.float(), 64, ceil_mode=True) for x in (seen, ~seen))
+    return int((shown * hidden).sum())
+
+
+def build(source, mask, backend, threads=1, seed=0):
     """Points `mask` at new memory of exactly the size that it needs, builds it there, and returns the Buffer."""
-    library, args, size = binding.Library(), describe(source, mask), ctypes.c_size_t()
-    library.call("mask_size", ctypes.byref(args), ctypes.byref(size))
-    buffer = Buffer(size.value, "cpu")
+    buffers = {}
+
+    def address_of(tensor):
+        """Of a copy on the backend's device."""
+        stored = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        buffer = buffers[f"source {len(buffers)}"] = Buffer(len(stored), backend.device)
+        buffer.raw[GUARD_BYTES : GUARD_BYTES + len(stored)] = stored
+        return buffer.address + tensor.storage_offset() * tensor.element_size()
+
+    args, size = describe(source, mask, address_of), ctypes.c_size_t()
+    backend.library.call("mask_size", ctypes.byref(args), ctypes.byref(size))
+    buffer = buffers["mask"] = Buffer(size.value, backend.device)
     mask.data, mask.bytes = buffer.address, buffer.size
-    args.mask, args.run.threads = mask, threads
-    buffer.remember()
-    library.call("build_mask", ctypes.byref(args))
+    args.mask, args.device_type = mask, backend.device_type
+    args.run.threads, args.run.stream = threads, backend.stream()
+    for each in buffers.values():
+        each.remember()
+    faults = backend.watch(lambda: backend.build_mask(args), buffers, seed)
+    assert not faults, f"the build of the mask: {faults[0]}"
     buffer.allow(Place("mask", "bool", (1, 1, 1, buffer.size), (0, 0, 0, 1)))
-    assert not buffer.changed(), f"the build wrote outside the mask: {buffer.describe_change()}"
+    for name, each in buffers.items():
+        assert not each.changed(), f"the build wrote outside the mask, in the {name}: {each.describe_change()}"
     return buffer

@@ -49,7 +49,9 @@ class Problem:
 
     def make_mask(self):
         source = masks.draw_source(self.case)
-        self.buffers["mask"] = masks.build(source, self.struct.mask, self.case.threads)
+        if self.backend.target and self.case.mask.bitmaps and not self.case.mask.may_fail:
+            self.struct.mask.bitmaps = max(masks.count_partial_cells(source.seen), 1)
+        self.buffers["mask"] = masks.build(source, self.struct.mask, self.backend, self.case.threads, self.case.seed)
         return source
 
     def make_other_keys(self):

@@ -79,7 +79,7 @@ def gpu_promises(engine, target, case, which):
     options = options_of(case, which)
     scores = options & {"softcap", "bias", "alibi", "dropout"}
     multiple = 16 if options & {"fp8", "fp8_cache"} else 8
-    if "mask" in options or any(dim % multiple or dim > 256 for dim in (case.dim, case.v_dim)):
+    if any(dim % multiple or dim > 256 for dim in (case.dim, case.v_dim)):
         return False
     if "fp8" in options:
         return target >= 89 and options <= {"fp8", "dim_v", "softcap", "alibi"}

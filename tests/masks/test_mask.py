@@ -163,25 +163,25 @@ def test_a_bad_argument_is_named(words):
         BAD_SOURCES[words]()
 
 
-@pytest.mark.parametrize("target", [80, 90, 100])
-@pytest.mark.parametrize(("rows", "dtype"), [(70, torch.bfloat16), (1, torch.bfloat16), (70, torch.float8_e4m3fn)])
-def test_every_gpu_path_declines_a_mask_by_name(target, rows, dtype):
-    k, mask = torch.zeros(1, 70, 2, 128, dtype=dtype), Mask.from_function(causal, 1, 1, rows, 70)
-    served = 0
-    for engine in ("hopper", "blackwell", "mma"):
-        explain = partial(regard.explain, k[:, :rows], k, k, target=target, engine=engine)
-        plain, masked = explain(), explain(mask=mask)
-        assert masked.engine is None and masked.backward_engine is None
-        passes = (plain.engine is not None) + (plain.backward_engine is not None)
-        assert str(masked).count(f"{engine}: declines: it does not support mask") >= passes
-        served += passes
-    assert served or (target, dtype) == (80, torch.float8_e4m3fn)
+@pytest.mark.parametrize(("target", "engine"), [(80, "mma"), (90, "hopper"), (100, "mma")])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_gpu_takes_a_mask_in_16_bits_alone(target, engine, rows):
+    k, mask = torch.zeros(1, 70, 2, 128, dtype=torch.bfloat16), Mask.from_function(causal, 1, 1, rows, 70)
+    route = regard.explain(k[:, :rows], k, k, mask=mask, target=target)
+    assert (route.engine, route.backward_engine) == (engine, engine)
+    k = k.to(torch.float8_e4m3fn)
+    route = regard.explain(k[:, :rows], k, k, mask=mask, target=target)
+    assert route.engine is None
+    assert ("needs sm_89" if target == 80 else "it does not support mask") in str(route)
 
 
-@pytest.mark.gpu
-def test_a_gpu_builds_no_mask():
-    with pytest.raises(NotImplementedError, match="only the CPU builds"):
-        Mask.from_function(causal, 1, 1, 70, 70, "cuda")
+def test_bitmaps_set_the_room_and_change_no_result_on_a_cpu():
+    (q, k, v), seen = inputs(1, 300, 300), pairs_of(causal, 1, 1, 300, 300)
+    usual, small = (Mask.from_function(causal, None, None, 300, 300, bitmaps=count) for count in (None, 2))
+    assert usual.nbytes - small.nbytes == (25 - 2) * 1024
+    check(small.update(), q, k, v, seen)
+    with pytest.raises(ValueError, match="bitmaps is 0, but it must be from 1"):
+        Mask.from_intervals(*torch.zeros(2, 1, 1, 5, 1, dtype=torch.int32), 5, bitmaps=0)
 
 
 def test_it_prints_and_draws_itself():

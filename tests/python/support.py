@@ -54,8 +54,11 @@ def as_argument(problem, name):
 def mask_of(problem):
     """The problem's mask, built again from its source."""
     kind, parts, shape = problem.case.mask.kind, problem.mask_source.parts, mask_shape(problem.case)
+    device = problem.backend.device
+    parts = {name: part.to(device) if isinstance(part, torch.Tensor) else part for name, part in parts.items()}
     if kind == "function":
-        return regard.Mask.from_function(functools.partial(functions.apply, parts["function"]), *shape)
+        function = functools.partial(functions.apply, parts["function"], device=device)
+        return regard.Mask.from_function(function, *shape, device)
     if kind == "dense":
         return regard.Mask.from_dense(parts["seen"].expand(shape))
     if kind == "intervals":

@@ -37,7 +37,7 @@ def test_case(name):
 
 
 @pytest.mark.parametrize("seed", range(round(8 * suites.SCALE)))
-@pytest.mark.parametrize("kind", ["dense", "packed"])
+@pytest.mark.parametrize("kind", ["dense", "packed", "masked"])
 def test_random(kind, seed):
     case = suites.drawn(BACKENDS["sim-hopper"], kind, seed)
     assert check(case, large()) == list(case.passes)

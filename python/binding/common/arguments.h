@@ -20,7 +20,7 @@ typedef enum {
     RG_CHOICE, /* one of two words */
     RG_NAME,
     RG_DTYPE,
-    RG_MASK_SHAPE /* the kind, flags and four sizes of a regard_mask */
+    RG_MASK_SHAPE /* the kind, flags, four sizes and bitmaps of a regard_mask */
 } rg_argument_kind;
 
 typedef struct {

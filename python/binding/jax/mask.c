@@ -10,6 +10,7 @@ void rg_jax_set_mask_shape(const int64_t *shape, regard_mask *mask) {
     mask->heads = shape[3];
     mask->seq_q = shape[4];
     mask->seq_kv = shape[5];
+    mask->bitmaps = shape[6];
 }
 
 /* The kind says which of the sources is read. */

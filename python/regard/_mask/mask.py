@@ -42,6 +42,7 @@ class Mask:
         device: torch.device | str | None = None,
         *,
         q_offset: Tensor | int | None = None,
+        bitmaps: int | None = None,
     ) -> "Mask":
         """From FlexAttention's kind of mask function.
 
@@ -52,11 +53,15 @@ class Mask:
             seq_q, seq_kv: The call's sizes. For packed or paged tensors, at least the longest sequence's.
             device: By default that of the captured tensors, or else torch's default.
             q_offset: Added to `q`, as for decoding: a number, or an integer tensor of [batch] or of no axes.
+            bitmaps: Room for so many partly visible cells of 64 by 64 pairs, at 1 KiB each. A GPU needs room for all
+                of them, and says how many those are if the default is too few.
 
         Raises:
             NotImplementedError: `fn` uses an operation that cannot be traced. The message names it.
         """
-        return _built(sources.function, fn, batch, heads, seq_q, seq_kv, device, q_offset)
+        return _built(
+            sources.with_bitmaps, sources.function, bitmaps, fn, batch, heads, seq_q, seq_kv, device, q_offset
+        )
 
     @staticmethod
     def from_dense(seen: Tensor) -> "Mask":
@@ -64,20 +69,22 @@ class Mask:
         return _built(sources.dense, seen)
 
     @staticmethod
-    def from_intervals(begin: Tensor, end: Tensor, seq_kv: int) -> "Mask":
+    def from_intervals(begin: Tensor, end: Tensor, seq_kv: int, *, bitmaps: int | None = None) -> "Mask":
         """A query sees the keys in any of its `[begin, end)`, which may overlap or be empty.
 
         Both are integers of [batch or 1, heads or 1, queries, intervals].
         """
-        return _built(sources.intervals, begin, end, seq_kv)
+        return _built(sources.with_bitmaps, sources.intervals, bitmaps, begin, end, seq_kv)
 
     @staticmethod
-    def from_blocks(chosen: Tensor, block_size: tuple[int, int], seq_q: int, seq_kv: int) -> "Mask":
+    def from_blocks(
+        chosen: Tensor, block_size: tuple[int, int], seq_q: int, seq_kv: int, *, bitmaps: int | None = None
+    ) -> "Mask":
         """Each block of `block_size[0]` queries sees the blocks of `block_size[1]` keys that it lists.
 
         `chosen` is integers of [batch or 1, heads or 1, query blocks, n], in any order. -1 is no block.
         """
-        return _built(sources.blocks, chosen, block_size, seq_q, seq_kv)
+        return _built(sources.with_bitmaps, sources.blocks, bitmaps, chosen, block_size, seq_q, seq_kv)
 
     def update(self) -> "Mask":
         """Builds the mask again in its own memory, from its source as that now is. A function is traced again.
@@ -101,7 +108,7 @@ class Mask:
     @property
     def shape(self) -> tuple[int, ...]:
         """(batch, heads, queries, keys), with 1 for None."""
-        return self._shape[2:]
+        return self._shape[2:6]
 
     @property
     def device(self) -> torch.device:

@@ -11,7 +11,7 @@ FUNCTION, DENSE, INTERVALS, BLOCKS = range(1, 5)  # regard_mask_kind
 BY_BATCH, BY_HEAD = 1, 2  # regard_mask_flag
 
 _CELL, _RECORD_CELLS, _GROUP = 64, 32, 64
-_HEAD_BYTES, _RECORD_BYTES, _COUNT_BYTES, _BITMAP_BYTES, _BOUNDS_BYTES = 8192, 12, 4, 512, 24
+_HEAD_BYTES, _RECORD_BYTES, _BITMAP_BYTES, _BOUNDS_BYTES = 8192, 16, 512, 24
 _USUAL_BITMAPS, _BITMAPS_FOR_A_LINE, _MOST_BITMAPS = 2**16, 8, 2**30
 
 
@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     heads: int
     seq_q: int
     seq_kv: int
+    bitmaps: int = 0
 
 
 def divide_up(count: int, step: int) -> int:
@@ -46,11 +47,13 @@ def _array_bytes(kind: int, array: Tensor) -> int:
 def mask_bytes(shape: Shape, arrays: list[Tensor]) -> int:
     planes = (shape.batch if shape.flags & BY_BATCH else 1) * (shape.heads if shape.flags & BY_HEAD else 1)
     rows, columns = divide_up(shape.seq_q, _CELL), divide_up(shape.seq_kv, _CELL)
-    plane_bytes = rows * divide_up(columns, _RECORD_CELLS) * _RECORD_BYTES + (rows + columns) * _COUNT_BYTES
+    records = rows * (divide_up(columns, _RECORD_CELLS) + 1) + columns * (divide_up(rows, _RECORD_CELLS) + 1)
     bitmaps = min(planes * rows * columns, _MOST_BITMAPS)
-    if shape.kind != DENSE:
+    if shape.bitmaps:
+        bitmaps = min(bitmaps, shape.bitmaps)
+    elif shape.kind != DENSE:
         bitmaps = min(bitmaps, max(_USUAL_BITMAPS, _BITMAPS_FOR_A_LINE * planes * max(rows, columns)))
-    total: int = _HEAD_BYTES + bitmaps * _BITMAP_BYTES + divide_up(planes * plane_bytes, 8) * 8
+    total: int = _HEAD_BYTES + planes * records * _RECORD_BYTES + 2 * bitmaps * _BITMAP_BYTES
     for array in arrays:
         total = total + _array_bytes(shape.kind, array)
     return total

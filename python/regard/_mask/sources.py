@@ -1,5 +1,6 @@
 """Checks each kind of source, and turns it into the arguments of a build."""
 
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -28,6 +29,12 @@ def _size(name: str, size: Any, least: int = 0) -> Any:
     if number < least or number > _MOST_SIZE:
         raise ValueError(f"{name} is {size}, but it must be from {least} to 2^29")
     return number
+
+
+def with_bitmaps(source: Callable[..., Recipe], bitmaps: int | None, *args: Any) -> Recipe:
+    recipe = source(*args)
+    shape = Shape(*recipe.shape[:6], 0 if bitmaps is None else _size("bitmaps", bitmaps, 1))
+    return Recipe(shape, recipe.device, recipe.program, recipe.block)
 
 
 def _check_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], ranks: tuple[int, ...], axes: str) -> None:

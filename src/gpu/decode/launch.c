@@ -3,6 +3,8 @@
 
 #include "gpu/decode/decode.h"
 #include "gpu/faults.h"
+#include "gpu/mask/guard.h"
+#include "problem/built_mask.h"
 #include "problem/error.h"
 
 typedef struct {
@@ -63,6 +65,7 @@ static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const 
                            .v_descale = rg_gpu_head_values(p->v_descale),
                            .partials = l->partials};
     rg_gpu_call(call, &decode.call);
+    if (p->mask.kind) decode.mask = rg_built_mask(&p->mask);
     if (p->batch) count_sectors(&decode, p);
     decode.answers_for_lengths = rg_has_lengths(p);
     if (decode.answers_for_lengths) RG_TRY(rg_gpu_mailbox(p->device_index, &decode.mailbox));
@@ -92,5 +95,6 @@ regard_status rg_decode_run(const void *plan, const rg_call *call) {
                        "o has %" PRIu64 " rows, with %" PRIu64
                        " partial results; a GPU call must have fewer than 2^30 of each",
                        l.rows, l.partial_count);
-    return launch(plan, call, &l);
+    RG_TRY(launch(plan, call, &l));
+    return rg_guard_mask(plan, call);
 }

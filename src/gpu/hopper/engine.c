@@ -26,7 +26,7 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
     return rg_add_prologue(plan, facts, facts->pass == RG_FORWARD ? rg_hopper_forward_tiling(v, facts) : backward);
 }
 
-enum { FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED };
+enum { FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK };
 
 static const rg_path general = {
     .name = "general",

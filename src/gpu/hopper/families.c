@@ -11,15 +11,25 @@ static const rg_axis scores_axis =
     RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"}, {SCORE_ALIBI, "alibi"},
                   {SCORE_DROPOUT, "dropout"});
 
-#define COMMON_AXES &rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &scores_axis
+#define COMMON_AXES &rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &scores_axis, &rg_mask_axis
 
 /* Features that load for each score, or that act after the logits are made, need many registers of their own. */
 enum { LOADS = SCORE_READS_MEMORY, HEAVY = LOADS | (SCORE_ANY & ~SCORE_MAKES_LOGITS) };
 
 /* Below width 128 softmax takes as long as the products, and a third consumer hides it. Key blocks are as large as the
  * registers, and from width 192 on the shared memory, allow. A second shape has smaller ones, for rows that see few
- * keys. Skew spares each consumer the keys that only the others see, for shared memory that only width 64 has. */
+ * keys. Skew spares each consumer the keys that only the others see, for shared memory that only width 64 has.
+ * Under a mask a block is two cells or one. */
 static const rg_variant forward_shapes[] = {
+    {RG_DIMS(64, 64), .block_n = 128, .consumers = 2, .masked = 1, .without = LOADS},
+    {RG_DIMS(64, 64), .block_n = 64, .consumers = 2, .masked = 1},
+    {RG_DIMS(96, 96), .block_n = 128, .consumers = 2, .masked = 1, .without = LOADS},
+    {RG_DIMS(128, 128), .block_n = 128, .consumers = 2, .masked = 1, .without = LOADS},
+    {RG_DIMS(128, 128), .block_n = 64, .consumers = 2, .masked = 1},
+    {RG_DIMS(192, 128), .block_n = 64, .consumers = 2, .masked = 1},
+    {RG_DIMS(192, 192), .block_n = 64, .consumers = 2, .masked = 1},
+    {RG_DIMS(256, 256), .block_n = 64, .consumers = 2, .masked = 1},
+
     {RG_DIMS(64, 64), .block_n = 96, .consumers = 3, .skew = 1, .without = SCORE_ANY, .only_for = RG_NARROW_BAND},
     {RG_DIMS(64, 64), .block_n = 80, .consumers = 3, .skew = 1, .second = true},
     {RG_DIMS(64, 64), .block_n = 128, .consumers = 3, .without = HEAVY},
@@ -60,6 +70,8 @@ static const rg_variant backward_shapes[] = {
 
 /* Wider heads take two passes: key_gradients, and query_gradients, whose key blocks and consumers these are. */
 static const rg_variant two_pass_shapes[] = {
+    {RG_DIMS(192, 128), .block_n = 64, .consumers = 2, .makes_dq = 1, .masked = 1},
+    {RG_DIMS(192, 192), .block_n = 64, .consumers = 2, .makes_dq = 1, .masked = 1},
     {RG_DIMS(192, 128), .block_n = 96, .consumers = 2, .makes_dq = 1},
     {RG_DIMS(192, 192), .block_n = 80, .consumers = 2, .makes_dq = 1},
     {RG_DIMS(256, 256), .block_n = 64, .consumers = 2, .makes_dq = 1},

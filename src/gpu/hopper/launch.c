@@ -1,5 +1,6 @@
 /* Lays out a run's workspace, fills the kernels' parameters, and launches. */
 #include "gpu/hopper/hopper.h"
+#include "gpu/mask/guard.h"
 #include "gpu/scores.h"
 #include "problem/error.h"
 
@@ -47,6 +48,7 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
         rg_hopper_order_key_blocks(&l->run, two_passes ? &rg_hopper_key_gradients_family : &rg_hopper_backward_family);
     int keys = plan->tiling.key_rows, width = l->key_blocks.order.stage->variant.dim_qk;
     lay_out_parts(&l->key_blocks, keys / 8, width, arena);
+    if (!two_passes && call->problem.mask.kind) l->run.claims = rg_arena_take(arena, l->run.stats_tiles, sizeof(u32));
     if (!two_passes && call->problem.seq_kv > keys)
         l->sums = rg_arena_take(arena, count_sum_pairs(&call->problem),
                                 (size_t)call->problem.heads_q * BACKWARD_PAIR_BYTES((size_t)width));
@@ -89,16 +91,16 @@ static void describe_tiles(const layout *l, TileWork *work) {
 static regard_status run_forward(const layout *l) {
     const rg_run *run = &l->run;
     const rg_variant *v = &l->tiles.order.stage->variant;
-    ForwardParams p = {.records = l->tiles.sum.records};
+    ForwardParams p = {.records = l->tiles.sum.records, .mask = run->mask};
     const Call *c = &p.work.call;
     describe_tiles(l, &p.work);
     if (!c->q.data) return REGARD_OK;
     rg_take_sign(rg_scale_after_hook(c), &p.scale, &p.q_factor);
 
-    int shift = p.work.gqa_shift;
+    int shift = p.work.gqa_shift, box = v->masked ? CELL : FORWARD_KV_ROWS(v->consumers, v->block_n, v->skew, shift);
     RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk, 64, shift, &p.q));
     RG_TRY(rg_hopper_map(c, c->o, c->heads_q, c->dim_v, 64, shift, &p.o));
-    RG_TRY(map_keys_and_values(c, c->k, c->v, FORWARD_KV_ROWS(v->consumers, v->block_n, v->skew, shift), &p.k, &p.v));
+    RG_TRY(map_keys_and_values(c, c->k, c->v, box, &p.k, &p.v));
     RG_TRY(rg_run_prologue(run, c));
     RG_TRY(launch(run, &l->tiles, run->ticket != NULL, &p));
     return sum_parts(run, &l->tiles);
@@ -107,7 +109,7 @@ static regard_status run_forward(const layout *l) {
 static regard_status run_backward(const layout *l) {
     const rg_run *run = &l->run;
     const rg_hopper_order *order = &l->key_blocks.order;
-    QueryGradientsParams second = {.stats = run->stats, .records = l->tiles.sum.records};
+    QueryGradientsParams second = {.stats = run->stats, .records = l->tiles.sum.records, .mask = run->mask};
     BackwardParams p = {.list = order->list,
                         .stats = run->stats,
                         .sums = l->sums,
@@ -117,7 +119,9 @@ static regard_status run_backward(const layout *l) {
                         .splits = order->splits,
                         .order = order->keys,
                         .deterministic = (run->call->problem.flags & REGARD_DETERMINISTIC) != 0,
-                        .stagger = order->stagger};
+                        .stagger = order->stagger,
+                        .mask = run->mask,
+                        .claims = run->claims};
     const Call *c = &p.call;
     rg_gpu_call(run->call, &p.call);
 
@@ -143,5 +147,6 @@ static regard_status run_backward(const layout *l) {
 regard_status rg_hopper_run(const void *plan, const rg_call *call) {
     layout l;
     lay_out(plan, call, &l);
-    return call->pass == RG_FORWARD ? run_forward(&l) : run_backward(&l);
+    RG_TRY(call->pass == RG_FORWARD ? run_forward(&l) : run_backward(&l));
+    return rg_guard_mask(plan, call);
 }

@@ -102,13 +102,13 @@ TileWork rg_hopper_tile_work(const rg_run *run) {
     const regard_problem *p = &run->call->problem;
     return (TileWork){.list = query_sections(run),
                       .first_rows_first = rg_first_rows_first(p, no_bound(p)),
-                      .gqa_shift = run->plan->tiling.gqa_shift};
+                      .gqa_shift = run->tiling.gqa_shift};
 }
 
 rg_hopper_order rg_hopper_order_tiles(const rg_run *run, const rg_family *family) {
     const rg_gpu_plan *plan = run->plan;
     const regard_problem *p = &run->call->problem;
-    int rows = 64 >> plan->tiling.gqa_shift, keys = band_width(p, rows, weighty_keys(p));
+    int rows = 64 >> run->tiling.gqa_shift, keys = band_width(p, rows, weighty_keys(p));
     rg_hopper_order order = {.stage = rg_stage_of(plan, family), .list = query_sections(run)};
 
     /* Where a row sees few keys, the run takes the size of key block that fits them better. */
@@ -180,7 +180,7 @@ rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *f
     if (BACKWARD_IS_WIDE(width)) { /* there are no sums of dQ to wait for */
         order.list.section_heads = hides_nothing(p, p->window_left) ? 2 : 1;
         order.keys.least_sliding = 1;
-    } else if (hides_nothing(p, p->window_left)) {
+    } else if (p->mask.kind || hides_nothing(p, p->window_left)) {
         order_causal(p, &order);
     } else {
         order_sliding(plan, p, band, &order);

@@ -8,7 +8,7 @@ static const rg_axis queries_axis = RG_NUMBER_AXIS(QUERIES, query_rows, "m", 1);
 static const rg_axis stages_axis = RG_NUMBER_AXIS(STAGES, stages, "s", 1);
 static const rg_axis dbias_scores_axis = RG_NAMED_AXIS(SCORES, scores, {SCORE_BIAS, "bias"}, {SCORE_ANY, "any"});
 
-/* ---- Forward. A warp has warp_rows queries. Score features need registers of their own. ---- */
+/* ---- Forward. A warp has warp_rows queries. Score features and masks need registers of their own. ---- */
 
 static const rg_variant forward_shapes[] = {
     {RG_DIMS(32, 32), .warp_rows = 32, .block_n = 64, .stages = 2, .without = SCORE_ANY},
@@ -17,6 +17,7 @@ static const rg_variant forward_shapes[] = {
     {RG_DIMS(64, 64), .warp_rows = 16, .block_n = 64, .stages = 2},
     {RG_DIMS(96, 96), .warp_rows = 32, .block_n = 64, .stages = 1, .without = SCORE_ANY},
     {RG_DIMS(96, 96), .warp_rows = 16, .block_n = 64, .stages = 1},
+    {RG_DIMS(128, 128), .warp_rows = 16, .block_n = 64, .stages = 1, .masked = 1},
     {RG_DIMS(128, 128), .warp_rows = 32, .block_n = 64, .stages = 1, .without = SCORE_ANY},
     {RG_DIMS(128, 128), .warp_rows = 16, .block_n = 64, .stages = 1},
     {RG_DIMS(192, 128), .warp_rows = 16, .block_n = 64, .stages = 1},
@@ -32,7 +33,7 @@ static rg_cta forward_cta(const rg_variant *v) {
 const rg_family rg_mma_forward_family = {
     RG_ENGINE_KERNEL(mma, forward),
     .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &warp_rows_axis, &rg_block_n_axis, &stages_axis,
-             &rg_scores_axis, &rg_strided_axis},
+             &rg_scores_axis, &rg_mask_axis, &rg_strided_axis},
     RG_SHAPES(forward_shapes),
     .cta_of = forward_cta,
 };
@@ -56,12 +57,14 @@ const rg_family rg_mma_fp8_family = {
     .cta_of = fp8_cta,
 };
 
-/* ---- Backward. A pair of warps has warp_rows keys, and takes a query tile at a time. ---- */
+/* ---- Backward. A pair of warps has warp_rows keys, and takes a query tile at a time. A mask needs
+ * registers of its own. ---- */
 
 static const rg_variant backward_shapes[] = {
     {RG_DIMS(32, 32), .warp_rows = 32, .query_rows = 64, .stages = 2},
     {RG_DIMS(64, 64), .warp_rows = 32, .query_rows = 64, .stages = 2},
     {RG_DIMS(96, 96), .warp_rows = 32, .query_rows = 32, .stages = 2},
+    {RG_DIMS(128, 128), .warp_rows = 16, .query_rows = 32, .stages = 2, .masked = 1},
     {RG_DIMS(128, 128), .warp_rows = 32, .query_rows = 32, .stages = 2},
     {RG_DIMS(192, 128), .warp_rows = 16, .query_rows = 32, .stages = 2},
     {RG_DIMS(192, 192), .warp_rows = 16, .query_rows = 32, .stages = 2},
@@ -76,7 +79,7 @@ static rg_cta dqdkdv_cta(const rg_variant *v) {
 const rg_family rg_mma_dqdkdv_family = {
     RG_ENGINE_KERNEL(mma, dqdkdv),
     .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &pair_keys_axis, &queries_axis, &stages_axis,
-             &rg_scores_axis, &rg_strided_axis},
+             &rg_scores_axis, &rg_mask_axis, &rg_strided_axis},
     RG_SHAPES(backward_shapes),
     .cta_of = dqdkdv_cta,
 };
@@ -90,6 +93,6 @@ const rg_family rg_mma_convert_family = {
 
 const rg_family rg_mma_dbias_family = {
     RG_ENGINE_KERNEL(mma, dbias),
-    .axes = {&rg_half_axis, &dbias_scores_axis, &rg_strided_axis},
+    .axes = {&rg_half_axis, &dbias_scores_axis, &rg_mask_axis, &rg_strided_axis},
     .cta = {DBIAS_THREADS, DBIAS_SHARED},
 };

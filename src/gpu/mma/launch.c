@@ -1,5 +1,6 @@
 /* Lays out a run's workspace, orders its work, fills the kernels' parameters, and launches. */
 #include "gpu/fp8.h"
+#include "gpu/mask/guard.h"
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
 #include "problem/error.h"
@@ -21,7 +22,8 @@ static void lay_out_backward(rg_run *run, DqdkdvParams *p) {
                         .sums = (float *)run->zeroed,
                         .turns = run->turns,
                         .ticket = run->ticket,
-                        .splits = count_splits(run->plan, &run->call->problem, key_blocks)};
+                        .splits = count_splits(run->plan, &run->call->problem, key_blocks),
+                        .mask = run->mask};
     if (p->splits > 1)
         p->records = rg_arena_take(&run->arena, key_blocks * p->splits * 2 * (u32)p->list.tile_size, run->zeroed_bytes);
 }
@@ -38,7 +40,8 @@ static regard_status run_forward(const rg_run *run) {
     const rg_call *call = run->call;
     MmaForwardParams p = {.list = rg_query_sections(run, 3, 2),
                           .first_rows_first = rg_first_rows_first(&call->problem, BAND_UNBOUNDED),
-                          .fp8 = rg_fp8_call(call)};
+                          .fp8 = rg_fp8_call(call),
+                          .mask = run->mask};
     const Call *c = &p.call;
     rg_gpu_call(call, &p.call);
     if (!c->q.data && !call->out_amax) return REGARD_OK;
@@ -69,7 +72,8 @@ static regard_status describe_dbias(const rg_run *run, const Call *c, DbiasParam
                        .stats = run->stats,
                        .stats_rows = run->query_list.tile_size,
                        .stats_tiles = run->query_list.tiles,
-                       .first_query_tiles = run->first_query_tiles};
+                       .first_query_tiles = run->first_query_tiles,
+                       .mask = run->mask};
     double tiles = out->data ? (double)p->key_tiles * p->query_tiles * p->heads * (out->batch ? c->batch : 1) : 0;
     if (tiles >= 0x1p30)
         return rg_fail(REGARD_UNSUPPORTED, "d_bias has %.0f tiles; a GPU call must have fewer than 2^30", tiles);
@@ -110,5 +114,6 @@ static regard_status run_backward(rg_run *run) {
 
 regard_status rg_mma_run(const void *plan, const rg_call *call) {
     rg_run run = rg_start_run(plan, call);
-    return call->pass == RG_FORWARD ? run_forward(&run) : run_backward(&run);
+    RG_TRY(call->pass == RG_FORWARD ? run_forward(&run) : run_backward(&run));
+    return rg_guard_mask(plan, call);
 }
