@@ -3,6 +3,8 @@
 # make test       every test that needs no GPU
 # make test-cpu-long   the CPU engine under sanitizers, emulation and the fuzzer, at length
 # make test-gpu   the GPU tests, with the python3 on PATH and no network
+# make test-vllm  the vLLM plug-in, inside vLLM on the CPU; installs 9 GB into .venv-vllm
+# make test-vllm-gpu  the same on a GPU, with CUDA graphs
 # make check-blackwell  checks the blackwell engine on an sm_100, sm_103 or sm_107 GPU, then times it beside mma
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make format     rewrites the code as they want it
@@ -39,7 +41,7 @@ endef
 for_tests = -DREGARD_TESTS=ON -DPython_EXECUTABLE="$$(command -v $(1))"
 
 .PHONY: all run test test-c test-python test-build test-cpu-long test-gpu gpu-suite memcheck format clean
-.PHONY: check-blackwell lint lint-format lint-ruff lint-mypy lint-tidy
+.PHONY: test-vllm test-vllm-gpu vllm-wheel check-blackwell lint lint-format lint-ruff lint-mypy lint-tidy
 
 all:
 	$(call build)
@@ -80,6 +82,25 @@ test-gpu:
 	$(call build,$(call for_tests,$(GPU_PYTHON)))
 	$(MAKE) gpu-suite
 	$(if $(shell command -v compute-sanitizer),$(MAKE) memcheck,@echo 'memcheck SKIPPED: no compute-sanitizer on PATH')
+
+.venv-vllm/ready: tests/vllm/requirements.txt
+	python3 -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet uv
+	.venv-vllm/bin/uv pip install --quiet --python .venv-vllm/bin/python -r $<
+	touch $@
+
+# vLLM finds a plug-in by its package's metadata, so these tests use an installed wheel and not build/.
+vllm-wheel: .venv-vllm/ready
+	.venv-vllm/bin/uv pip install --quiet --python .venv-vllm/bin/python --reinstall-package regard \
+		--config-setting build-dir=$(abspath $(BUILD))/vllm-wheel .
+
+VLLM_TESTS = .venv-vllm/bin/python -m pytest -q -rsfE --tb short --timeout 900 --confcutdir tests/vllm tests/vllm
+
+test-vllm: vllm-wheel test-build
+	CUDA_VISIBLE_DEVICES= $(CORES_SHARED) $(VLLM_TESTS) -m 'not gpu' $(PYTEST_ARGS)
+
+test-vllm-gpu: vllm-wheel
+	$(VLLM_TESTS) -m gpu $(PYTEST_ARGS)
 
 check-blackwell:
 	$(call build,$(call for_tests,$(GPU_PYTHON)))

@@ -20,6 +20,7 @@ MARKERS = (
     "sim: runs GPU kernels on the simulator",
     "memcheck: the sample that runs under compute-sanitizer",
 )
+collect_ignore = ["vllm"]  # it has an environment of its own: make test-vllm
 totals = collections.Counter()
 gpu_is_lost = False
 

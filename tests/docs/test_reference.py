@@ -12,7 +12,7 @@ from tests.docs.pages import read
 
 PAGE = read("docs/reference/python.md")
 FLAT = " ".join(PAGE.split())
-MODULES = ("regard", "regard.distributed", "regard.flash_attn", "regard.jax", "regard.transformers")
+MODULES = ("regard", "regard.distributed", "regard.flash_attn", "regard.jax", "regard.transformers", "regard.vllm")
 WITH_A_TABLE = ("regard.attention", "regard.jax.attention")
 
 

@@ -90,5 +90,7 @@ def test_a_block_that_cannot_run_here_is_well_formed(page, block, folder, monkey
                 assert result.returncode == 0, result.stderr
             case ["regard", "compile", *arguments]:  # `variants` takes the same target and filter
                 assert run(COMMAND, "variants", *arguments).returncode == 0
+            case ["vllm", "serve", _, flag, backend, *_]:  # tests/vllm gives this flag to vLLM's parser
+                assert (flag, backend) == ("--attention-backend", "REGARD")
             case words:  # tests/packaging and tests/c/test_install.sh install the project
                 assert words[0] in ("pip", "cmake", "export"), f"nothing checks this line: {line}"

@@ -52,6 +52,8 @@ def test_the_sdist_makes_a_wheel_that_works_elsewhere(tmp_path):
 
     with zipfile.ZipFile(wheel) as archive:
         files = {name for name in archive.namelist() if ".dist-info/" not in name and not name.endswith("/")}
+        (entry_points,) = (archive.read(name) for name in archive.namelist() if name.endswith("/entry_points.txt"))
+    assert b"[vllm.general_plugins]\nregard = regard.vllm:register\n" in entry_points
     sources = {str(path.relative_to(ROOT / "python")) for path in ROOT.glob("python/regard/**/*.py")}
     types = {"regard/py.typed", "regard/_C.pyi"}
     built = {"regard/_C.abi3.so", "regard/bin/regard", "regard/bin/libregard.so.0", "_regard_command.py"}
