@@ -98,6 +98,92 @@ typedef struct regard_head_values {
     int64_t batch_stride, head_stride;
 } regard_head_values;
 
+/* ---- Functions ---- */
+
+#define REGARD_MAX_RANK 4
+#define REGARD_MAX_NODES 256 /* of a mask's function */
+#define REGARD_MAX_SCORE_NODES 1024
+#define REGARD_MAX_ARRAYS 16
+
+/* Strides count elements and are not negative. In the score function of an F64 q, arrays and nodes may be F64 wherever
+ * they may be F32. */
+typedef struct regard_array {
+    const void *data;
+    int32_t dtype; /* BOOL, I32, I64 or F32 */
+    int32_t rank;
+    int64_t sizes[REGARD_MAX_RANK], strides[REGARD_MAX_RANK];
+} regard_array;
+
+/* Each has torch's meaning, and integers wrap. Arguments have the node's own dtype unless a comment says otherwise. */
+typedef enum regard_op {
+    REGARD_OP_BATCH, /* these four are the indices, I32 or I64 */
+    REGARD_OP_HEAD,
+    REGARD_OP_QUERY,
+    REGARD_OP_KEY,
+    REGARD_OP_SCALAR,  /* scalars[index] */
+    REGARD_OP_LOAD,    /* arrays[index] at integer arguments, which count from the end if negative, and are clamped */
+    REGARD_OP_CONVERT, /* from any dtype */
+    REGARD_OP_SELECT,  /* the second argument where the first, a BOOL, is true, and else the third */
+
+    REGARD_OP_ADD, /* these six take integers or F32 */
+    REGARD_OP_SUBTRACT,
+    REGARD_OP_MULTIPLY,
+    REGARD_OP_MINIMUM,
+    REGARD_OP_MAXIMUM,
+    REGARD_OP_ABS,
+
+    REGARD_OP_LESS, /* these three take two of any one dtype, and are BOOL */
+    REGARD_OP_LESS_EQUAL,
+    REGARD_OP_EQUAL,
+
+    REGARD_OP_FLOOR_DIVIDE, /* these four take integers; the first two round down, and give 0 for a divisor of 0 */
+    REGARD_OP_REMAINDER,
+    REGARD_OP_SHIFT_LEFT,
+    REGARD_OP_SHIFT_RIGHT,
+
+    REGARD_OP_AND, /* these three take integers or BOOL */
+    REGARD_OP_OR,
+    REGARD_OP_XOR,
+
+    REGARD_OP_DIVIDE, /* these three take F32 */
+    REGARD_OP_FLOOR,
+    REGARD_OP_SQRT,
+
+    REGARD_OP_SCORE,  /* this and the rest are F32, and only for score functions; the score is F64 if q is */
+    REGARD_OP_DETACH, /* its argument, with no gradient */
+    REGARD_OP_EXP,
+    REGARD_OP_EXPM1,
+    REGARD_OP_LOG,
+    REGARD_OP_LOG1P,
+    REGARD_OP_TANH,
+    REGARD_OP_ERF,
+    REGARD_OP_SIN,
+    REGARD_OP_COS,
+    REGARD_OP_POW
+} regard_op;
+
+typedef struct regard_node {
+    int32_t op;                    /* a regard_op */
+    int32_t dtype;                 /* BOOL, I32, I64 or F32 */
+    int32_t args[REGARD_MAX_RANK]; /* earlier nodes, as many as the operation takes */
+    int32_t index;                 /* of a scalar or an array */
+} regard_node;
+
+/* An F32 node takes `real`, and the others `integer`. */
+typedef union regard_scalar {
+    int64_t integer;
+    double real;
+} regard_scalar;
+
+/* The last node is the result. The three lists are in the host's memory, and the arrays' data in the device's. */
+typedef struct regard_function {
+    const regard_node *nodes;
+    const regard_scalar *scalars;
+    const regard_array *arrays;
+    int32_t node_count, scalar_count, array_count;
+    int32_t reserved; /* 0 */
+} regard_function;
+
 /* ---- Masks ---- */
 
 typedef enum regard_mask_kind {
@@ -141,9 +227,9 @@ typedef enum regard_flag {
     REGARD_BATCH_INVARIANT = 1 << 6   /* a sequence's o and lse have the same bits whatever else is in the batch */
 } regard_flag;
 
-/* The inputs and options, the same for the forward and its backward. All pointers but `engine` point to memory of the
- * device. Only a run follows them: planning looks at whether they are NULL and at their alignment, and there the
- * `data` of a regard_tensor may be NULL, which stands for an aligned address. */
+/* The inputs and options, the same for the forward and its backward. All pointers but `engine` and the lists of
+ * `score` point to memory of the device. Only a run follows them: planning looks at whether they are NULL and at their
+ * alignment, and there the `data` of a regard_tensor may be NULL, which stands for an aligned address. */
 typedef struct regard_problem {
     size_t size;
 
@@ -188,6 +274,10 @@ typedef struct regard_problem {
     regard_head_values q_descale, k_descale, v_descale; /* by KV head; only for FP8 tensors */
 
     regard_mask mask; /* optional; a key must pass both it and the window */
+
+    /* Optional: replaces each score, after the scale and the softcap and before the bias and ALiBi. Its result has the
+     * score's dtype. Queries and keys count from their sequence's start. What it gives at a hidden pair is ignored. */
+    regard_function score;
 } regard_problem;
 
 /* ---- Arguments ---- */
@@ -211,10 +301,11 @@ typedef struct regard_resources {
 typedef struct regard_forward_args {
     size_t size;
     regard_resources run;
-    regard_tensor o;        /* q's dtype; for an FP8 q, BF16, F16, E4M3 or E5M2 */
-    regard_tensor lse;      /* optional; F32 */
-    const float *out_scale; /* optional, with an FP8 q: o is multiplied by this one value before it is stored */
-    float *out_amax;        /* optional, with an FP8 q: receives the largest |o| before out_scale */
+    regard_tensor o;         /* q's dtype; for an FP8 q, BF16, F16, E4M3 or E5M2 */
+    regard_tensor lse;       /* optional; F32 */
+    const float *out_scale;  /* optional, with an FP8 q: o is multiplied by this one value before it is stored */
+    float *out_amax;         /* optional, with an FP8 q: receives the largest |o| before out_scale */
+    regard_tensor max_logit; /* optional, like lse: each row's largest logit, sinks aside, or -inf if it sees no key */
 } regard_forward_args;
 
 typedef struct regard_backward_args {
@@ -226,6 +317,10 @@ typedef struct regard_backward_args {
     regard_tensor dq, dk, dv; /* outputs, each in its input's dtype */
     regard_tensor d_bias;     /* optional output, in the bias's dtype */
     float *d_sinks;           /* optional output: [heads_q] */
+    float *d_alibi_slopes;    /* optional output: [batch, heads_q], even if the batch shares its slopes */
+    /* Optional: a list in the host's memory, with an entry for each of score.arrays. An entry is NULL, or receives that
+     * array's gradient: contiguous, with its sizes and dtype. A plan fixes which are NULL. */
+    void *const *d_arrays;
 } regard_backward_args;
 
 /* ---- Output layout ---- */
@@ -303,78 +398,6 @@ typedef struct regard_merge_args {
 /* Needs no plan. On a GPU the first call compiles or loads a small kernel, even if it has no rows; apart from that it
  * only launches on the stream. Any call can be captured in a graph. */
 REGARD_API regard_status regard_merge(const regard_merge_args *args);
-
-/* ---- Functions ---- */
-
-#define REGARD_MAX_RANK 4
-#define REGARD_MAX_NODES 256
-#define REGARD_MAX_ARRAYS 16
-
-/* Strides count elements and are not negative. */
-typedef struct regard_array {
-    const void *data;
-    int32_t dtype; /* BOOL, I32, I64 or F32 */
-    int32_t rank;
-    int64_t sizes[REGARD_MAX_RANK], strides[REGARD_MAX_RANK];
-} regard_array;
-
-/* Each has torch's meaning, and integers wrap. Arguments have the node's own dtype unless a comment says otherwise. */
-typedef enum regard_op {
-    REGARD_OP_BATCH, /* these four are the indices, I32 or I64 */
-    REGARD_OP_HEAD,
-    REGARD_OP_QUERY,
-    REGARD_OP_KEY,
-    REGARD_OP_SCALAR,  /* scalars[index] */
-    REGARD_OP_LOAD,    /* arrays[index] at integer arguments, which count from the end if negative, and are clamped */
-    REGARD_OP_CONVERT, /* from any dtype */
-    REGARD_OP_SELECT,  /* the second argument where the first, a BOOL, is true, and else the third */
-
-    REGARD_OP_ADD, /* these six take integers or F32 */
-    REGARD_OP_SUBTRACT,
-    REGARD_OP_MULTIPLY,
-    REGARD_OP_MINIMUM,
-    REGARD_OP_MAXIMUM,
-    REGARD_OP_ABS,
-
-    REGARD_OP_LESS, /* these three take two of any one dtype, and are BOOL */
-    REGARD_OP_LESS_EQUAL,
-    REGARD_OP_EQUAL,
-
-    REGARD_OP_FLOOR_DIVIDE, /* these four take integers; the first two round down, and give 0 for a divisor of 0 */
-    REGARD_OP_REMAINDER,
-    REGARD_OP_SHIFT_LEFT,
-    REGARD_OP_SHIFT_RIGHT,
-
-    REGARD_OP_AND, /* these three take integers or BOOL */
-    REGARD_OP_OR,
-    REGARD_OP_XOR,
-
-    REGARD_OP_DIVIDE, /* these three take F32 */
-    REGARD_OP_FLOOR,
-    REGARD_OP_SQRT
-} regard_op;
-
-typedef struct regard_node {
-    int32_t op;                    /* a regard_op */
-    int32_t dtype;                 /* BOOL, I32, I64 or F32 */
-    int32_t args[REGARD_MAX_RANK]; /* earlier nodes, as many as the operation takes */
-    int32_t index;                 /* of a scalar or an array */
-} regard_node;
-
-/* An F32 node takes `real`, and the others `integer`. */
-typedef union regard_scalar {
-    int64_t integer;
-    double real;
-} regard_scalar;
-
-/* The last node is the result. The three lists are in the host's memory, and the arrays' data in the device's. */
-typedef struct regard_function {
-    const regard_node *nodes;
-    const regard_scalar *scalars;
-    const regard_array *arrays;
-    int32_t node_count, scalar_count, array_count;
-    int32_t reserved; /* 0 */
-} regard_function;
 
 /* ---- Building masks ---- */
 

@@ -123,6 +123,9 @@ static regard_status match_plan(const regard_plan *plan, const rg_call *call, co
     RG_TRY(match_number("dim_qk", given->dim_qk, planned->dim_qk));
     RG_TRY(match_number("dim_v", given->dim_v, planned->dim_v));
     RG_TRY(match_features(given->features, planned->features));
+    if (given->wanted_arrays != planned->wanted_arrays)
+        return rg_fail(REGARD_UNSUPPORTED, "d_arrays has the entries of the bits %#x; the plan was made for %#x",
+                       given->wanted_arrays, planned->wanted_arrays);
     if (given->layout_class > planned->layout_class)
         return rg_fail(REGARD_UNSUPPORTED, "the layout of %s is strided; the plan was made for " RG_ALIGNED_RULE,
                        rg_strided_tensor(call));
@@ -147,13 +150,13 @@ static regard_status size_workspace(const regard_plan *plan, const rg_call *call
 regard_status regard_workspace_size(const regard_plan *plan, const regard_problem *problem, size_t *bytes) {
     RG_TRY(check_plan(plan));
     if (!bytes) return rg_fail(REGARD_INVALID, "bytes is NULL; it must point to where the size goes");
-    rg_call call = {.pass = (rg_pass)plan->facts.pass};
+    rg_call call = {.pass = (rg_pass)plan->facts.pass, .wanted_arrays = plan->facts.wanted_arrays};
     rg_views views;
     RG_TRY(rg_read_problem(problem, &call.problem, &views));
     rg_facts facts = rg_call_facts(&call);
     /* The facts that come from the arguments are taken on trust until the run. */
     facts.o_dtype = plan->facts.o_dtype;
-    facts.features |= plan->facts.features & (RG_D_LSE | RG_D_BIAS | RG_D_SINKS);
+    facts.features |= plan->facts.features & (RG_MAX_LOGIT | RG_D_LSE | RG_D_BIAS | RG_D_SINKS | RG_D_ALIBI_SLOPES);
     RG_TRY(match_plan(plan, &call, &facts));
     return size_workspace(plan, &call, bytes);
 }

@@ -229,9 +229,13 @@ void rg_merge(const rg_job *job, int rows, rg_partial into, rg_partial from) {
     }
 }
 
-/* Stores the row's lse, and returns what turns its weights into probabilities. */
+/* Stores the row's lse and largest logit, and returns what turns its weights into probabilities. */
 static float normalise(const rg_job *job, const rg_block *block, int row, float max, float sum) {
     float share = 1;
+    if (job->call->max_logit.dtype)
+        *(float *)rg_query_address(block, &job->call->max_logit, row) = sum == 0                    ? -INFINITY
+                                                                        : isnan(sum) && !isinf(max) ? NAN
+                                                                                                    : max;
     if (job->problem->sinks) {
         float sink = job->problem->sinks[block->head[row]], peak = rg_larger(max, sink);
         share = expf(max - peak);

@@ -13,6 +13,7 @@
 #include "cpu/normalisers.h"
 #include "cpu/padding.h"
 #include "cpu/passes.h"
+#include "cpu/score_gradients.h"
 #include "cpu/touch.h"
 
 _Static_assert(RG_BACKWARD_BLOCK % RG_KEY_TILE == 0, "a square cell must hold whole blocks and whole tiles");
@@ -23,6 +24,7 @@ typedef struct {
     int64_t *first_item;          /* for whole units, the order of the sequences */
     float *key_sums, *query_sums; /* query_sums, rows of job->qk.pitch, carry dQ from one round to the next */
     int64_t key_sum_rows;
+    double *array_sums;
     rg_schedule schedule;
     int round; /* of the diagonal schedule */
 } backward;
@@ -50,6 +52,7 @@ static backward lay_out(const rg_job *job, rg_cpu_arena *arena) {
     }
     pass.key_sums = rg_cpu_take_rows(arena, pass.key_sum_rows, rg_key_sums_pitch(job));
     pass.query_sums = rg_cpu_take_rows(arena, query_sum_rows, job->qk.pitch);
+    pass.array_sums = rg_take_array_sums(job, arena);
     return pass;
 }
 
@@ -371,14 +374,14 @@ static void run_split(backward *pass) {
 /* ---- The pass ---- */
 
 size_t rg_cpu_backward_bytes(const rg_job *job) {
-    rg_cpu_arena arena = rg_cpu_arena_at(NULL);
+    rg_cpu_arena arena = rg_cpu_arena_at(job, NULL);
     lay_out(job, &arena);
     return rg_cpu_arena_bytes(&arena);
 }
 
 void rg_cpu_backward(const rg_job *job) {
     const rg_call *call = job->call;
-    rg_cpu_arena arena = rg_cpu_arena_at(call->run.workspace);
+    rg_cpu_arena arena = rg_cpu_arena_at(job, call->run.workspace);
     backward pass = lay_out(job, &arena);
     pass.schedule = rg_schedule_backward(job);
     rg_touch_outputs(job);
@@ -393,4 +396,6 @@ void rg_cpu_backward(const rg_job *job) {
     rg_fill_padding(job, &call->dv, &job->keys, job->heads_kv, job->v.dim, 0);
     rg_bias_gradient(job, pass.scratch);
     rg_sink_gradient(job, pass.scratch);
+    rg_slope_gradient(job, pass.scratch);
+    rg_array_gradients(job, pass.scratch, pass.array_sums);
 }

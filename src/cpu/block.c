@@ -1,9 +1,12 @@
 #include "cpu/block.h"
 
 void rg_take_score_scratch(const rg_job *job, rg_cpu_arena *arena, rg_score_scratch *scratch) {
+    int nodes = rg_most_nodes(job->call);
     scratch->bias_rows = rg_cpu_take_rows(arena, job->problem->bias.dtype ? job->panel : 0, RG_KEY_TILE);
     scratch->bias = rg_cpu_take_rows(arena, job->problem->bias.dtype ? RG_KEY_TILE : 0, job->panel);
-    scratch->cap_slopes = rg_cpu_take_rows(arena, job->problem->softcap != 0 ? RG_KEY_TILE : 0, job->panel);
+    scratch->cap_slopes = rg_cpu_take_rows(arena, job->problem->softcap != 0 || nodes ? RG_KEY_TILE : 0, job->panel);
+    scratch->function_inputs = rg_cpu_take_rows(arena, job->call->wanted_arrays ? RG_KEY_TILE : 0, job->panel);
+    scratch->strips = rg_cpu_take(arena, nodes, RG_STRIP_BYTES);
     scratch->dropout = rg_cpu_take_rows(arena, job->problem->dropout_p > 0 ? RG_KEY_TILE : 0, job->panel);
     scratch->shown = rg_cpu_take(arena, rg_has_mask(job), sizeof *scratch->shown);
 }
@@ -137,12 +140,19 @@ const float *rg_adjust_scores(const rg_job *job, const rg_block *block, int row,
     const regard_problem *problem = job->problem;
     const rg_sequence *sequence = &block->sequence;
     if (problem->softcap != 0) job->path->softcap(scores, usable_cap(problem->softcap), scratch->cap_slopes);
+    float *slopes = job->score && job->score->slope != RG_ONE_NODE ? scratch->cap_slopes : NULL;
+    if (job->score) {
+        float *inputs = job->call->wanted_arrays ? scratch->function_inputs : NULL;
+        job->path->apply_function(scores, &(rg_function_run){job->score, scratch->strips, sequence->index, inputs,
+                                                             slopes, problem->softcap != 0});
+    }
     if (problem->bias.dtype) add_bias(job, block, row, scores, scratch);
     if (problem->alibi_slopes.data) add_alibi(job, sequence, scores);
     Range tokens = rg_tokens_of(block, row, scores->queries);
     if (!band_covers(sequence->band, tokens.begin, tokens.end - tokens.begin, scores->first_key, scores->keys))
         job->path->mask(scores, sequence->band);
     if (rg_has_mask(job) && scratch->shown->is_partial) job->path->keep_shown(scores, scratch->shown);
+    if (slopes) job->path->hide_slopes(scores, slopes);
     if (problem->dropout_p == 0) return NULL;
     float kept = (float)(1 / (1 - problem->dropout_p));
     job->path->draw_dropout(scores, job->dropout, sequence->index, kept, scratch->dropout);

@@ -25,6 +25,8 @@ typedef struct {
 /* One worker's memory for rg_adjust_scores. */
 typedef struct {
     float *bias_rows, *bias, *cap_slopes, *dropout;
+    float *function_inputs; /* only if arrays get gradients */
+    char *strips;
     rg_shown *shown;
 } rg_score_scratch;
 
@@ -97,7 +99,13 @@ void rg_columns_to_rows(const rg_job *job, const float *columns, int count, rg_r
 rg_scores rg_panel_scores(const rg_job *job, const rg_block *block, int row, Range keys, float *values,
                           ptrdiff_t pitch);
 
-/* Applies the softcap, the bias, ALiBi, the band and the mask. Returns the dropout factors, or NULL. */
+/* Whether the backward finds a derivative by the scaled dot product in cap_slopes. */
+static inline bool rg_has_slopes(const rg_job *job) {
+    return job->problem->softcap != 0 || (job->score && job->score->slope != RG_ONE_NODE);
+}
+
+/* Applies the softcap, the score function, the bias, ALiBi, the band and the mask. Returns the dropout factors, or
+ * NULL. */
 const float *rg_adjust_scores(const rg_job *job, const rg_block *block, int row, const rg_scores *scores,
                               const rg_score_scratch *scratch);
 

@@ -242,20 +242,21 @@ static int64_t schedule(forward *pass) {
 }
 
 size_t rg_cpu_forward_bytes(const rg_job *job) {
-    rg_cpu_arena arena = rg_cpu_arena_at(NULL);
+    rg_cpu_arena arena = rg_cpu_arena_at(job, NULL);
     lay_out(job, &arena);
     return rg_cpu_arena_bytes(&arena);
 }
 
 void rg_cpu_forward(const rg_job *job) {
     const rg_call *call = job->call;
-    rg_cpu_arena arena = rg_cpu_arena_at(call->run.workspace);
+    rg_cpu_arena arena = rg_cpu_arena_at(job, call->run.workspace);
     forward pass = lay_out(job, &arena);
     rg_touch_outputs(job);
     rg_for_each(job, schedule(&pass), run_item, &pass);
     if (pass.first_partial[job->batch]) rg_for_each(job, (int64_t)job->batch * job->heads_kv, merge_item, &pass);
     rg_fill_padding(job, &call->o, &job->queries, job->problem->heads_q, job->v.dim, 0);
     rg_fill_padding(job, &call->lse, &job->queries, job->problem->heads_q, 1, -INFINITY);
+    rg_fill_padding(job, &call->max_logit, &job->queries, job->problem->heads_q, 1, -INFINITY);
     if (call->out_amax) {
         float amax = 0;
         for (int worker = 0; worker < job->workers; worker++) amax = rg_larger(amax, pass.workers[worker].amax);

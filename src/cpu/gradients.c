@@ -121,7 +121,7 @@ Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, 
         .share = scratch->share + row,
         .delta = scratch->delta + row,
         .dropout = rg_score_panel(job, block, row, &scores, scratch),
-        .cap_slopes = job->problem->softcap != 0 && !of_bias ? scratch->tile.scores.cap_slopes : NULL,
+        .cap_slopes = rg_has_slopes(job) && !of_bias ? scratch->tile.scores.cap_slopes : NULL,
     };
     if (of_bias) {
         job->path->differentiate(&scores, &gradients);

@@ -73,7 +73,8 @@ const float *rg_score_panel(const rg_job *job, const rg_block *block, int row, c
                             const rg_gradient_scratch *scratch);
 
 /* Fills the panel's part of weights and d_scores, for a loaded tile. Returns the keys that it sees, of which there may
- * be none. With `of_bias`, the gradients stop short of the softcap, and are in fp32 even if the block is paired. */
+ * be none. With `of_bias`, the gradients stop short of the score function and the softcap, and are in fp32 even if the
+ * block is paired. */
 Range rg_differentiate_panel(const rg_job *job, const rg_block *block, int row, Range tile,
                              const rg_gradient_scratch *scratch, bool of_bias);
 

@@ -88,6 +88,12 @@ void rg_job_start(rg_job *job, const rg_cpu_plan *plan) {
     const regard_problem *problem = job->problem;
     job->workers = count_workers(job, plan);
     if (rg_has_mask(job)) job->mask = rg_built_mask(&problem->mask);
+    if (problem->score.node_count) {
+        rg_graph *graph = job->call->run.workspace;
+        graph->nodes = (rg_node *)(graph + 1);
+        rg_make_graph(job->call, RG_NARROW_INTEGERS, graph);
+        job->score = graph;
+    }
     if (problem->dropout_p > 0) {
         uint64_t seed = problem->dropout_seed + (problem->dropout_seed_device ? *problem->dropout_seed_device : 0);
         uint64_t offset =
@@ -98,8 +104,10 @@ void rg_job_start(rg_job *job, const rg_cpu_plan *plan) {
 
 /* ---- Workspace ---- */
 
-rg_cpu_arena rg_cpu_arena_at(void *workspace) {
-    return (rg_cpu_arena){workspace, -(uintptr_t)workspace % RG_CACHE_LINE};
+rg_cpu_arena rg_cpu_arena_at(const rg_job *job, void *workspace) {
+    size_t nodes = (size_t)rg_most_nodes(job->call), graph = nodes ? sizeof(rg_graph) + nodes * sizeof(rg_node) : 0;
+    return (rg_cpu_arena){workspace,
+                          (size_t)rg_round_up((int64_t)graph, RG_CACHE_LINE) + -(uintptr_t)workspace % RG_CACHE_LINE};
 }
 
 void *rg_cpu_take(rg_cpu_arena *arena, int64_t count, size_t bytes_each) {

@@ -34,7 +34,8 @@ typedef struct {
     Window window;
     int workers; /* every slot, until rg_job_start has looked at the work */
     Dropout dropout;
-    BuiltMask mask; /* all zeros without one, and until rg_job_start */
+    const rg_graph *score; /* NULL without a function, and until rg_job_start */
+    BuiltMask mask;        /* all zeros without one, and until rg_job_start */
 } rg_job;
 
 typedef struct {
@@ -43,7 +44,8 @@ typedef struct {
     Band band;
 } rg_sequence;
 
-/* Making a job reads only the declared shapes; starting it reads the call's arrays. */
+/* Making a job reads only the declared shapes; starting it reads the call's arrays. The score function's graph goes
+ * at the start of the workspace. */
 rg_job rg_job_make(const rg_cpu_plan *plan, const rg_call *call);
 void rg_job_start(rg_job *job, const rg_cpu_plan *plan);
 
@@ -91,7 +93,8 @@ typedef struct {
     size_t used; /* SIZE_MAX once it has overflowed */
 } rg_cpu_arena;
 
-rg_cpu_arena rg_cpu_arena_at(void *workspace);
+/* The workspace after the graph. `workspace` may be NULL. */
+rg_cpu_arena rg_cpu_arena_at(const rg_job *job, void *workspace);
 void *rg_cpu_take(rg_cpu_arena *arena, int64_t count, size_t bytes_each);
 float *rg_cpu_take_rows(rg_cpu_arena *arena, int64_t rows, ptrdiff_t pitch);
 

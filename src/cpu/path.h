@@ -7,6 +7,7 @@
 
 #include <stdbool.h>
 
+#include "function/graph.h"
 #include "math/band.h"
 #include "math/dropout.h"
 #include "regard.h"
@@ -18,7 +19,9 @@ enum {
     RG_FEW_QUERIES = 16,             /* the most rows of a KV head for which lanes run along the head dim */
     RG_FEW_ROWS = 64,                /* the most rows of an rg_few_product */
     RG_FEW_PITCH = RG_FEW_ROWS + 16, /* an odd number of cache lines */
-    RG_CACHE_LINE = 64
+    RG_CACHE_LINE = 64,
+    RG_STRIP_KEYS = 32, /* a score function takes this many at a time, for one vector of queries */
+    RG_STRIP_BYTES = RG_STRIP_KEYS * 2 * RG_CACHE_LINE + 5 * RG_CACHE_LINE /* of int64, and then to another set */
 };
 
 /* Rows of a caller's tensor. The last address is repeated RG_PREFETCH_ROWS times beyond `count`, unless those entries
@@ -67,13 +70,29 @@ typedef struct {
     bool is_partial;                 /* if not, it shows them all, and `halves` is not set */
 } rg_shown;
 
+/* A score function at work on a panel. */
+typedef struct {
+    const rg_graph *graph;
+    char *strips; /* RG_STRIP_BYTES for each node */
+    int sequence;
+    float *inputs;    /* optional: keeps the scores that the function was given */
+    float *slopes;    /* optional: receives its derivative by the score, */
+    bool has_softcap; /* or with this set, is multiplied by that */
+} rg_function_run;
+
+/* Where the terms of an array's gradient are added, by its gradient's strides. One of the two is set. */
+typedef struct {
+    double *sums;
+    float *in_place;
+} rg_array_sums;
+
 /* What turns scores into probabilities and their gradients. */
 typedef struct {
     float *d_scores;          /* in: the gradients of the weights; laid out as the scores are */
     const float *top, *share; /* by lane: a probability is exp(score - top) * share */
     const float *delta;       /* by lane */
     const float *dropout;     /* optional: the factor of each probability */
-    const float *cap_slopes;  /* optional: the softcap's derivative */
+    const float *cap_slopes;  /* optional: the derivative of the softcap and the score function */
 } rg_score_gradients;
 
 typedef struct {
@@ -98,10 +117,12 @@ typedef struct {
     void (*weigh_few)(const rg_few_product *product);
 
     void (*softcap)(const rg_scores *scores, float cap, float *slopes);
+    void (*apply_function)(const rg_scores *scores, const rg_function_run *run);
     void (*add_bias)(const rg_scores *scores, const float *bias, bool is_mask);
     void (*add_alibi)(const rg_scores *scores, const float *slopes, int diagonal);
     void (*mask)(const rg_scores *scores, Band band);
     void (*keep_shown)(const rg_scores *scores, const rg_shown *shown);
+    void (*hide_slopes)(const rg_scores *scores, float *slopes); /* makes them 0 where the score is -inf */
 
     /* Writes `kept` or 0 for each score, and for the rest of each block of 16 keys that the scores touch. The rows of
      * `factors` count from the start of the first such block. */
@@ -112,6 +133,9 @@ typedef struct {
 
     /* Scores become the weights of V, and d_scores the gradients of the scaled dot products. */
     void (*differentiate)(const rg_scores *scores, const rg_score_gradients *gradients);
+
+    /* From the gradients by the function's results, and run->inputs. `sums` has an entry for each array. */
+    void (*add_array_gradients)(const rg_scores *d_scores, const rg_function_run *run, const rg_array_sums *sums);
 } rg_cpu_path;
 
 extern const rg_cpu_path rg_path_avx512, rg_path_avx2, rg_path_neon, rg_path_plain;

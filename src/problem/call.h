@@ -25,8 +25,11 @@ typedef struct {
     regard_tensor o, lse;
     const float *out_scale; /* forward */
     float *out_amax;
+    regard_tensor max_logit;
     regard_tensor d_o, d_lse, dq, dk, dv, d_bias; /* backward */
-    float *d_sinks;
+    float *d_sinks, *d_alibi_slopes;
+    void *const *d_arrays;
+    uint32_t wanted_arrays; /* a bit for each of d_arrays that is not NULL */
 } rg_call;
 
 /* FP8 inputs can be scaled past what any output holds. Conversion to FP8 saturates by itself, and bf16 has fp32's

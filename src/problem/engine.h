@@ -49,7 +49,7 @@ typedef struct {
     /* Optional: fills a plan's zeroed state with the kernels for these facts. Compiles nothing, and needs no GPU. */
     regard_status (*choose)(const rg_facts *facts, const rg_device *device, void *state);
 
-    /* Only call->pass and call->problem are set. Returns SIZE_MAX if the size overflows. */
+    /* Only call->pass, call->problem and call->wanted_arrays are set. Returns SIZE_MAX if the size overflows. */
     size_t (*workspace_size)(const void *state, const rg_call *call);
 
     /* The call fits the plan's facts, the workspace is large enough, and on the CPU the lengths and page ids have been

@@ -13,10 +13,13 @@ static uint32_t features_of(const rg_call *call) {
                         when(p->alibi_slopes.data, RG_ALIBI) | when(p->sinks, RG_SINKS) |
                         when(p->dropout_p > 0, RG_DROPOUT) | when(p->seqlens_q || p->seqlens_kv, RG_PADDED) |
                         when(p->cu_seqlens_q || p->cu_seqlens_kv, RG_PACKED) | when(p->page_table, RG_PAGED) |
-                        when(p->mask.kind, RG_MASK);
-    if (call->pass == RG_FORWARD) return features | when(p->flags & REGARD_BATCH_INVARIANT, RG_BATCH_INVARIANT);
+                        when(p->mask.kind, RG_MASK) | when(p->score.node_count, RG_SCORE_FUNCTION);
+    if (call->pass == RG_FORWARD)
+        return features | when(p->flags & REGARD_BATCH_INVARIANT, RG_BATCH_INVARIANT) |
+               when(call->max_logit.dtype, RG_MAX_LOGIT);
     return features | when(p->flags & REGARD_DETERMINISTIC, RG_DETERMINISTIC) | when(call->d_lse.dtype, RG_D_LSE) |
-           when(call->d_bias.dtype, RG_D_BIAS) | when(call->d_sinks, RG_D_SINKS);
+           when(call->d_bias.dtype, RG_D_BIAS) | when(call->d_sinks, RG_D_SINKS) |
+           when(call->d_alibi_slopes, RG_D_ALIBI_SLOPES);
 }
 
 static bool is_strided(const regard_tensor *tensor) {
@@ -74,6 +77,7 @@ rg_facts rg_call_facts(const rg_call *call) {
                       .dim_qk = (int32_t)p->dim_qk,
                       .dim_v = (int32_t)p->dim_v,
                       .features = features_of(call),
+                      .wanted_arrays = call->wanted_arrays,
                       .layout_class = rg_strided_tensor(call) ? RG_STRIDED : RG_ALIGNED,
                       .size_class = (int32_t)size_class_of(p),
                       .band_class = (int32_t)band_class_of(p)};

@@ -14,11 +14,14 @@ typedef enum {
     RG_PACKED = 1 << 6, /* cu_seqlens on either side */
     RG_PAGED = 1 << 7,
     RG_MASK = 1 << 8,
-    RG_BATCH_INVARIANT = 1 << 9, /* forward only */
-    RG_DETERMINISTIC = 1 << 10,  /* this and the rest: backward only */
-    RG_D_LSE = 1 << 11,
-    RG_D_BIAS = 1 << 12,
-    RG_D_SINKS = 1 << 13
+    RG_SCORE_FUNCTION = 1 << 9,
+    RG_BATCH_INVARIANT = 1 << 10, /* these two: forward only */
+    RG_MAX_LOGIT = 1 << 11,
+    RG_DETERMINISTIC = 1 << 12, /* this and the rest: backward only */
+    RG_D_LSE = 1 << 13,
+    RG_D_BIAS = 1 << 14,
+    RG_D_SINKS = 1 << 15,
+    RG_D_ALIBI_SLOPES = 1 << 16
 } rg_feature;
 
 /* The worst of q, k, v, o and their gradients. A plan serves its own class and those before it. */
@@ -45,7 +48,8 @@ typedef struct {
     int32_t pass, device_type, device_index;
     int32_t q_dtype, kv_dtype, o_dtype, bias_dtype;
     int32_t heads_q, heads_kv, dim_qk, dim_v;
-    uint32_t features; /* rg_feature bits */
+    uint32_t features;      /* rg_feature bits */
+    uint32_t wanted_arrays; /* as in rg_call */
     int32_t layout_class;
     int32_t size_class, band_class; /* these two guide tuning alone: a plan must be right for every value */
 } rg_facts;

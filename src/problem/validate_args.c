@@ -1,3 +1,4 @@
+#include "function/check.h"
 #include "problem/dtype.h"
 #include "problem/engine.h"
 #include "problem/error.h"
@@ -17,6 +18,7 @@ static regard_status copy_forward(const regard_forward_args *given, rg_call *cal
     call->lse = args.lse;
     call->out_scale = args.out_scale;
     call->out_amax = args.out_amax;
+    call->max_logit = args.max_logit;
     return REGARD_OK;
 }
 
@@ -33,6 +35,8 @@ static regard_status copy_backward(const regard_backward_args *given, rg_call *c
     call->dv = args.dv;
     call->d_bias = args.d_bias;
     call->d_sinks = args.d_sinks;
+    call->d_alibi_slopes = args.d_alibi_slopes;
+    call->d_arrays = args.d_arrays;
     return REGARD_OK;
 }
 
@@ -58,6 +62,8 @@ static regard_status read_forward(rg_call *call, rg_views *views) {
                        call->out_scale ? "out_scale" : "out_amax", rg_dtype_name(p->q.dtype));
     RG_TRY(rg_add_tensor(views, "o", &call->o, rg_query_shape(p, p->dim_v), o_dtypes, RG_WRITTEN | RG_HAS_HEAD_DIM));
     RG_TRY(rg_add_tensor(views, "lse", &call->lse, rg_query_shape(p, 1), lse_dtypes(p), RG_WRITTEN | RG_OPTIONAL));
+    RG_TRY(rg_add_tensor(views, "max_logit", &call->max_logit, rg_query_shape(p, 1), lse_dtypes(p),
+                         RG_WRITTEN | RG_OPTIONAL));
     RG_TRY(rg_add_array(views, "out_scale", call->out_scale, sizeof(float), 1, 0));
     return rg_add_array(views, "out_amax", call->out_amax, sizeof(float), 1, RG_WRITTEN);
 }
@@ -90,6 +96,11 @@ static regard_status read_backward(rg_call *call, rg_views *views) {
         return rg_fail(REGARD_INVALID, "d_sinks is given, but sinks is NULL; it needs them");
     RG_TRY(rg_add_tensor(views, "d_bias", &call->d_bias, rg_bias_shape(p), RG_DTYPE_BIT(p->bias.dtype),
                          RG_WRITTEN | RG_OPTIONAL | RG_SUMMED));
+    if (call->d_alibi_slopes && !p->alibi_slopes.data)
+        return rg_fail(REGARD_INVALID, "d_alibi_slopes is given, but alibi_slopes is NULL; it needs them");
+    RG_TRY(
+        rg_add_array(views, "d_alibi_slopes", call->d_alibi_slopes, sizeof(float), p->batch * p->heads_q, RG_WRITTEN));
+    if (call->d_arrays) RG_TRY(rg_check_array_gradients(&p->score, call->d_arrays, views, &call->wanted_arrays));
     return rg_add_array(views, "d_sinks", call->d_sinks, sizeof(float), p->heads_q, RG_WRITTEN);
 }
 

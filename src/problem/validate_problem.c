@@ -1,6 +1,7 @@
 #include <float.h>
 #include <inttypes.h>
 
+#include "function/check.h"
 #include "math/band.h"
 #include "problem/dtype.h"
 #include "problem/engine.h"
@@ -174,6 +175,10 @@ static regard_status read_arrays(regard_problem *p, rg_views *views) {
     return rg_add_present_array(views, "page_table", table, 0);
 }
 
+static bool has_score(const regard_function *score) {
+    return score->nodes || (score->node_count | score->scalar_count | score->array_count | score->reserved);
+}
+
 regard_status rg_read_problem(const regard_problem *given, regard_problem *problem, rg_views *views) {
     RG_TRY(rg_read_sized("problem", given, RG_SIZE_THROUGH(regard_problem, v_descale), sizeof *problem, problem));
     problem->size = sizeof *problem;
@@ -189,5 +194,6 @@ regard_status rg_read_problem(const regard_problem *given, regard_problem *probl
     RG_TRY(read_numbers(problem));
     RG_TRY(read_inputs(problem, views));
     if (problem->mask.kind || problem->mask.data) RG_TRY(rg_read_problem_mask(problem, views));
+    if (has_score(&problem->score)) RG_TRY(rg_check_score(problem, views));
     return read_arrays(problem, views);
 }

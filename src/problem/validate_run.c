@@ -1,5 +1,6 @@
 #include <inttypes.h>
 
+#include "function/check.h"
 #include "problem/error.h"
 #include "problem/mask.h"
 #include "problem/operand.h"
@@ -103,6 +104,15 @@ static regard_status check_pages(const regard_problem *p) {
     return REGARD_OK;
 }
 
+static regard_status check_score_reach(const regard_problem *p, const Lengths *queries, const Lengths *keys) {
+    int sizes[INDICES] = {(int)p->batch, (int)p->heads_q, 0, 0};
+    for (int b = 0; b < p->batch; b++) {
+        sizes[OP_QUERY] = max_int(sizes[OP_QUERY], sequence_span(queries, b).length);
+        sizes[OP_KEY] = max_int(sizes[OP_KEY], sequence_span(keys, b).length);
+    }
+    return rg_check_reach(&p->score, sizes);
+}
+
 regard_status rg_check_memory(const regard_resources *run, rg_views *views, size_t workspace_bytes) {
     RG_TRY(check_resources(run, workspace_bytes));
     RG_TRY(rg_add_array(views, "run.workspace", run->workspace, 1, (int64_t)run->workspace_bytes, RG_WRITTEN));
@@ -118,5 +128,6 @@ regard_status rg_check_run(const rg_call *call, rg_views *views, size_t workspac
     RG_TRY(rg_refuse_fault(first_length_fault(&queries, &keys, (int)p->batch)));
     if (p->mask.kind) RG_TRY(rg_check_mask_is_built(&p->mask));
     if (p->mask.kind) RG_TRY(rg_check_mask_covers(p));
+    if (p->score.node_count) RG_TRY(check_score_reach(p, &queries, &keys));
     return p->page_table ? check_pages(p) : REGARD_OK;
 }

@@ -22,7 +22,7 @@ typedef struct {
     bool written;
 } rg_view;
 
-enum { RG_MOST_VIEWS = 48 };
+enum { RG_MOST_VIEWS = 64 };
 
 /* The arguments of a call that are present and not empty. Only operand.c adds to them, and it refuses one too many. */
 typedef struct {

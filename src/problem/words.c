@@ -7,7 +7,7 @@
 #include "problem/dtype.h"
 #include "problem/engine.h"
 
-_Static_assert(RG_D_SINKS == 1 << (RG_FEATURE_COUNT - 1), "every feature has a name");
+_Static_assert(RG_D_ALIBI_SLOPES == 1 << (RG_FEATURE_COUNT - 1), "every feature has a name");
 static const char *const feature_names[RG_FEATURE_COUNT] = {"softcap",
                                                             "bias",
                                                             "alibi_slopes",
@@ -17,11 +17,14 @@ static const char *const feature_names[RG_FEATURE_COUNT] = {"softcap",
                                                             "packed (cu_seqlens)",
                                                             "paged (page_table)",
                                                             "mask",
+                                                            "score (a function)",
                                                             "batch_invariant",
+                                                            "max_logit",
                                                             "deterministic",
                                                             "d_lse",
                                                             "d_bias",
-                                                            "d_sinks"};
+                                                            "d_sinks",
+                                                            "d_alibi_slopes"};
 
 void rg_append_format(char *text, size_t capacity, const char *format, ...) {
     size_t length = strlen(text);

@@ -4,7 +4,7 @@
 
 #include "problem/facts.h"
 
-enum { RG_FEATURE_COUNT = 14 };
+enum { RG_FEATURE_COUNT = 17 };
 
 /* What RG_ALIGNED asks of a tensor. */
 #define RG_ALIGNED_RULE "a dense head dim, with an address and other strides that are multiples of 16 bytes, below 2^40"

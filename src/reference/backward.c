@@ -64,11 +64,12 @@ static bool differentiate(const rg_ref *ref, const rg_ref_row *row, row_terms te
     int64_t dim = ref->problem->dim_v;
     double p = probability(score.value, terms), factor = rg_ref_dropout_factor(ref, row, key);
     double d_score = p * (factor * rg_ref_dot(ref->d_o, ref->v + key * dim, dim) - terms.delta);
-    *result = (score_terms){p * factor, d_score, d_score * score.derivative};
+    *result = (score_terms){p * factor, d_score,
+                            ref->score.count ? rg_chain(d_score, score.derivative) : d_score * score.derivative};
     return true;
 }
 
-/* Stores the row's dq, and adds to ref->dk, ref->dv and ref->d_sinks. */
+/* Stores the row's dq, and adds to the other sums. */
 static void backward_row(const rg_ref *ref, const rg_ref_row *row) {
     const regard_problem *p = ref->problem;
     row_terms terms = load_row(ref, row);
@@ -79,6 +80,9 @@ static void backward_row(const rg_ref *ref, const rg_ref_row *row) {
         rg_ref_add(ref->dq, score.d_dot, ref->k + key * p->dim_qk, p->dim_qk);
         rg_ref_add(ref->dk + key * p->dim_qk, score.d_dot, ref->q, p->dim_qk);
         rg_ref_add(ref->dv + key * p->dim_v, score.weight, ref->d_o, p->dim_v);
+        ref->d_alibi_slopes[row->sequence->index * p->heads_q + row->head] -=
+            score.d_score * fabs((double)(row->diagonal - key));
+        if (ref->call->wanted_arrays) rg_ref_add_array_gradients(ref, score.d_score);
     }
     rg_ref_store(&ref->call->dq, rg_ref_row_offset(&ref->call->dq, row), p->dim_qk, 1, ref->dq);
     if (p->sinks && !isinf(terms.top)) ref->d_sinks[row->head] -= probability(p->sinks[row->head], terms) * terms.delta;
@@ -161,10 +165,18 @@ void rg_ref_backward(const rg_ref *ref) {
     rg_ref_fill(&call->dk, rg_key_shape(p, p->dim_qk).sizes, 0);
     rg_ref_fill(&call->dv, rg_key_shape(p, p->dim_v).sizes, 0);
     memset(ref->d_sinks, 0, (size_t)p->heads_q * sizeof(double));
+    memset(ref->d_alibi_slopes, 0, (size_t)(p->batch * p->heads_q) * sizeof(double));
+    for (int i = 0; i < MOST_ARRAYS; i++)
+        memset(ref->d_arrays[i], 0, (size_t)ref->score.gradients[i].count * sizeof(double));
     for (int64_t b = 0; b < p->batch; b++) {
         rg_ref_sequence sequence = rg_ref_find_sequence(p, b);
         for (int64_t kv_head = 0; kv_head < p->heads_kv; kv_head++) backward_kv_head(ref, &sequence, kv_head);
     }
     for (int64_t head = 0; call->d_sinks && head < p->heads_q; head++) call->d_sinks[head] = (float)ref->d_sinks[head];
+    for (int64_t i = 0; call->d_alibi_slopes && i < p->batch * p->heads_q; i++)
+        call->d_alibi_slopes[i] = (float)ref->d_alibi_slopes[i];
+    for (int i = 0; i < MOST_ARRAYS; i++)
+        for (int64_t at = 0; at < ref->score.gradients[i].count; at++)
+            rg_store(call->d_arrays[i], ref->score.gradients[i].type, at, ref->d_arrays[i][at]);
     if (call->d_bias.data) backward_bias(ref);
 }

@@ -5,15 +5,18 @@
 /* Unlike fmax, keeps a NaN. */
 static double larger(double a, double b) { return b > a || isnan(b) ? b : a; }
 
-/* Leaves the row's output in ref->o, and returns its lse. */
+/* Leaves the row's output in ref->o, stores its largest logit, and returns its lse. */
 static double attend(const rg_ref *ref, const rg_ref_row *row) {
     const regard_problem *p = ref->problem;
-    double sink = p->sinks ? p->sinks[row->head] : -INFINITY, most = sink;
+    double sink = p->sinks ? p->sinks[row->head] : -INFINITY, most = -INFINITY;
     rg_ref_load_query(ref, row);
     for (int64_t key = row->first_key; key < row->end_key; key++) {
         ref->scores[key] = rg_ref_find_score(ref, row, key).value;
         most = larger(most, ref->scores[key]);
     }
+    const regard_tensor *max_logit = &ref->call->max_logit;
+    if (max_logit->dtype) rg_ref_store(max_logit, rg_ref_row_offset(max_logit, row), 1, 1, &most);
+    most = larger(sink, most);
     memset(ref->o, 0, (size_t)p->dim_v * sizeof(double));
     if (most == -INFINITY) return most;
 
@@ -53,6 +56,7 @@ void rg_ref_forward(const rg_ref *ref) {
     /* What no sequence overwrites is padding. */
     rg_ref_fill(&ref->call->o, rg_query_shape(p, p->dim_v).sizes, 0);
     rg_ref_fill(&ref->call->lse, rg_query_shape(p, 1).sizes, -INFINITY);
+    rg_ref_fill(&ref->call->max_logit, rg_query_shape(p, 1).sizes, -INFINITY);
     for (int64_t b = 0; b < p->batch; b++) {
         rg_ref_sequence sequence = rg_ref_find_sequence(p, b);
         for (int64_t head = 0; head < p->heads_q; head++) {

@@ -1,10 +1,11 @@
 /* The specification as plain float64 loops, on one thread. It shares no arithmetic with the engines that it checks,
- * except the dropout mapping, the dtype conversions and the operations of a mask's function. */
+ * except the dropout mapping, the dtype conversions and the operations of functions and their derivatives. */
 #ifndef RG_REFERENCE_H
 #define RG_REFERENCE_H
 
 #include <stdbool.h>
 
+#include "function/graph.h"
 #include "math/dropout.h"
 #include "problem/call.h"
 
@@ -32,6 +33,10 @@ typedef struct {
     double *k, *v, *dk, *dv;  /* [seq_kv, dim]: one sequence of one KV head */
     double *scores;           /* [seq_kv] */
     double *d_sinks;          /* [heads_q] */
+    double *d_alibi_slopes;   /* [batch, heads_q] */
+    rg_graph score;           /* with no nodes if there is no function */
+    rg_number *values;        /* of its nodes, at the pair of the latest rg_ref_find_score */
+    double *d_arrays[MOST_ARRAYS];
 } rg_ref;
 
 rg_ref_sequence rg_ref_find_sequence(const regard_problem *p, int64_t index);
@@ -63,12 +68,18 @@ double rg_ref_dot(const double *a, const double *b, int64_t dim);
 void rg_ref_add(double *sum, double factor, const double *values, int64_t dim);
 
 typedef struct {
-    double value;      /* after softcap, bias and ALiBi; -inf where the mask hides it */
+    double value;      /* after softcap, the function, bias and ALiBi; -inf where the mask hides it */
     double derivative; /* by dot(q, k) */
 } rg_ref_score;
 
 /* Of a loaded query and key. */
 rg_ref_score rg_ref_find_score(const rg_ref *ref, const rg_ref_row *row, int64_t key);
+
+/* Fills ref->values, and returns the function's result. */
+double rg_ref_apply_function(const rg_ref *ref, const rg_ref_row *row, int64_t key, double score);
+
+/* Adds to ref->d_arrays, for the pair that ref->values are of. */
+void rg_ref_add_array_gradients(const rg_ref *ref, double d_result);
 
 bool rg_ref_mask_shows(const regard_mask *mask, const rg_ref_row *row, int64_t key);
 

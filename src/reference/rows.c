@@ -88,6 +88,10 @@ rg_ref_score rg_ref_find_score(const rg_ref *ref, const rg_ref_row *row, int64_t
         score.value = p->softcap * capped;
         score.derivative *= 1 - capped * capped;
     }
+    if (ref->score.count) {
+        score.value = rg_ref_apply_function(ref, row, key, score.value);
+        if (ref->call->pass == RG_BACKWARD) score.derivative *= ref->values[ref->score.slope].real;
+    }
     if (p->bias.dtype) {
         double bias = rg_load(p->bias.data, p->bias.dtype, rg_ref_row_offset(&p->bias, row) + key * p->bias.dim_stride);
         if (p->bias.dtype != REGARD_BOOL)

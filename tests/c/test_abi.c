@@ -52,14 +52,16 @@ static void test_problem(void) {
     AT(problem, page_table, 432); AT(problem, page_table_stride, 440); AT(problem, max_pages, 448);
     AT(problem, page_count, 456); AT(problem, page_size, 464);
     AT(problem, q_descale, 472); AT(problem, k_descale, 496); AT(problem, v_descale, 520); AT(problem, mask, 544);
+    AT(problem, score, 608);
 }
 
 static void test_other_structs(void) {
     AT(forward_args, run, 8); AT(forward_args, o, 56); AT(forward_args, lse, 104);
-    AT(forward_args, out_scale, 152); AT(forward_args, out_amax, 160);
+    AT(forward_args, out_scale, 152); AT(forward_args, out_amax, 160); AT(forward_args, max_logit, 168);
     AT(backward_args, run, 8); AT(backward_args, o, 56); AT(backward_args, lse, 104); AT(backward_args, d_o, 152);
     AT(backward_args, d_lse, 200); AT(backward_args, dq, 248); AT(backward_args, dk, 296); AT(backward_args, dv, 344);
-    AT(backward_args, d_bias, 392); AT(backward_args, d_sinks, 440);
+    AT(backward_args, d_bias, 392); AT(backward_args, d_sinks, 440); AT(backward_args, d_alibi_slopes, 448);
+    AT(backward_args, d_arrays, 456);
     AT(merge_args, run, 8); AT(merge_args, device_type, 56); AT(merge_args, device_index, 60); AT(merge_args, batch, 64);
     AT(merge_args, seq_q, 72); AT(merge_args, heads_q, 80); AT(merge_args, dim_v, 88); AT(merge_args, o_a, 96);
     AT(merge_args, lse_a, 144); AT(merge_args, o_b, 192); AT(merge_args, lse_b, 240); AT(merge_args, o, 288);
@@ -92,7 +94,7 @@ static void test_mask_structs(void) {
 
 /* These alone rise, when a struct gains a field. */
 static void test_sizes(void) {
-    CHECK(sizeof(regard_problem) == 608 && sizeof(regard_forward_args) == 168 && sizeof(regard_backward_args) == 448);
+    CHECK(sizeof(regard_problem) == 648 && sizeof(regard_forward_args) == 216 && sizeof(regard_backward_args) == 464);
     CHECK(sizeof(regard_layout) == 248 && sizeof(regard_route) == 5160 && sizeof(regard_variant) == 40);
     CHECK(sizeof(regard_compilation) == 8208 && sizeof(regard_device_info) == 144 && sizeof(regard_merge_args) == 384);
     CHECK(sizeof(regard_mask_args) == 504 && sizeof(regard_survey) == 104);
@@ -123,9 +125,9 @@ static void test_newer_caller(void) {
     CHECK(layout.known.size == sizeof layout && layout.known.dv.dtype == REGARD_F32);
 
     p.later[15] = f.later[0] = b.later[3] = 9;
-    CHECK_FAILS(regard_forward(plan, &p.known, &forward), REGARD_INVALID, "byte 623 of problem is 9");
-    CHECK_FAILS(regard_forward(plan, &problem, &f.known), REGARD_INVALID, "byte 168 of args is 9");
-    CHECK_FAILS(regard_backward_key(&problem, &b.known, &key), REGARD_INVALID, "byte 451 of args is 9");
+    CHECK_FAILS(regard_forward(plan, &p.known, &forward), REGARD_INVALID, "byte 663 of problem is 9");
+    CHECK_FAILS(regard_forward(plan, &problem, &f.known), REGARD_INVALID, "byte 216 of args is 9");
+    CHECK_FAILS(regard_backward_key(&problem, &b.known, &key), REGARD_INVALID, "byte 467 of args is 9");
     regard_plan_destroy(plan);
 }
 

@@ -112,8 +112,8 @@ int main(int argc, char **argv) {
     if (!CHECK(begin && end)) return check_summary();
 
     APPEND("%.*s%s", (int)(begin - old), old, begin_mark);
-    append_table(RG_FORWARD, "Forward", RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS);
-    append_table(RG_BACKWARD, "Backward", RG_PAGED | RG_BATCH_INVARIANT);
+    append_table(RG_FORWARD, "Forward", RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS | RG_D_ALIBI_SLOPES);
+    append_table(RG_BACKWARD, "Backward", RG_PAGED | RG_BATCH_INVARIANT | RG_MAX_LOGIT);
     APPEND("\n%s", end);
     if (argc == 2 && strcmp(argv[1], "--rewrite") == 0) {
         file = fopen(file_name, "w");

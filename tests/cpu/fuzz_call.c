@@ -115,7 +115,7 @@ static void draw_strides(byte_source *source, operand at, bool may_broadcast) {
     }
 }
 
-/* Any word but those that the library must trust: the names of an engine and of a function. */
+/* Any word but those that the library must trust: the names of an engine and of a function, and the list of nodes. */
 static void overwrite_a_word(byte_source *source, fuzz_call *call) {
     static const int64_t edges[] = {0,         1,         -1,        1 << 29,   (1 << 29) + 1,
                                     INT32_MAX, 1LL << 32, 1LL << 60, INT64_MAX, INT64_MIN};
@@ -127,6 +127,7 @@ static void overwrite_a_word(byte_source *source, fuzz_call *call) {
     bool upper_half = one_in(source, 8);
     memcpy(word + 4 * upper_half, &value, upper_half ? 4 : 8);
     call->problem.engine = before.problem.engine;
+    call->problem.score.nodes = before.problem.score.nodes;
     call->forward.run.parallel_for = call->backward.run.parallel_for = NULL;
 }
 
@@ -222,6 +223,8 @@ static void provide_arrays(provider *from, fuzz_call *call) {
     call->forward.out_scale = provide_if(from, call->forward.out_scale, 4);
     call->forward.out_amax = provide_if(from, call->forward.out_amax, 4);
     call->backward.d_sinks = provide_if(from, call->backward.d_sinks, 4 * (double)p->heads_q);
+    call->backward.d_alibi_slopes = provide_if(from, call->backward.d_alibi_slopes, 4 * batch * (double)p->heads_q);
+    provide_tensor(from, (operand){&call->forward.max_logit, {p->batch, p->seq_q, p->heads_q, 1}});
 }
 
 static double at_least(int64_t size, double least) { return fmax(fabs((double)size), least); }

@@ -47,6 +47,27 @@ class Mask(ctypes.Structure):
     )
 
 
+class Array(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *fields(c_int32, "dtype rank"), *fields(c_int64 * 4, "sizes strides"))
+
+
+class Node(ctypes.Structure):
+    _fields_ = (*fields(c_int32, "op dtype"), ("args", c_int32 * 4), ("index", c_int32))
+
+
+class Scalar(ctypes.Union):
+    _fields_ = (("integer", c_int64), ("real", c_double))
+
+
+class Function(ctypes.Structure):
+    _fields_ = (
+        ("nodes", POINTER(Node)),
+        ("scalars", POINTER(Scalar)),
+        ("arrays", POINTER(Array)),
+        *fields(c_int32, "node_count scalar_count array_count reserved"),
+    )
+
+
 class Problem(Sized):
     _fields_ = (
         ("size", c_size_t),
@@ -68,6 +89,7 @@ class Problem(Sized):
         *fields(c_int64, "page_table_stride max_pages page_count page_size"),
         *fields(HeadValues, "q_descale k_descale v_descale"),
         ("mask", Mask),
+        ("score", Function),
     )
 
 
@@ -86,6 +108,7 @@ class ForwardArgs(Sized):
         ("run", Resources),
         *fields(Tensor, "o lse"),
         *fields(c_void_p, "out_scale out_amax"),
+        ("max_logit", Tensor),
     )
 
 
@@ -94,7 +117,7 @@ class BackwardArgs(Sized):
         ("size", c_size_t),
         ("run", Resources),
         *fields(Tensor, "o lse d_o d_lse dq dk dv d_bias"),
-        ("d_sinks", c_void_p),
+        *fields(c_void_p, "d_sinks d_alibi_slopes d_arrays"),
     )
 
 
@@ -105,27 +128,6 @@ class MergeArgs(Sized):
         *fields(c_int32, "device_type device_index"),
         *fields(c_int64, "batch seq_q heads_q dim_v"),
         *fields(Tensor, "o_a lse_a o_b lse_b o lse"),
-    )
-
-
-class Array(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *fields(c_int32, "dtype rank"), *fields(c_int64 * 4, "sizes strides"))
-
-
-class Node(ctypes.Structure):
-    _fields_ = (*fields(c_int32, "op dtype"), ("args", c_int32 * 4), ("index", c_int32))
-
-
-class Scalar(ctypes.Union):
-    _fields_ = (("integer", c_int64), ("real", c_double))
-
-
-class Function(ctypes.Structure):
-    _fields_ = (
-        ("nodes", POINTER(Node)),
-        ("scalars", POINTER(Scalar)),
-        ("arrays", POINTER(Array)),
-        *fields(c_int32, "node_count scalar_count array_count reserved"),
     )
 
 

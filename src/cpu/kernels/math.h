@@ -2,6 +2,9 @@
 #ifndef RG_CPU_KERNELS_MATH_H
 #define RG_CPU_KERNELS_MATH_H
 
+#include <float.h>
+#include <math.h>
+
 #include "cpu/path.h"
 
 enum { PANEL = LANES * PANEL_VECTORS };
@@ -41,6 +44,38 @@ VECTOR_INLINE vec vec_exp(vec x) {
     return y * (vec)((words)shifted << 23);
 }
 #endif
+
+/* ln 2 in two parts, of which the first has so few bits that its product with an exponent is exact. */
+#define LN_2_HIGH 0.693359375f
+#define LN_2_LOW (-2.12194440e-4f)
+
+/* For any x: 2^n times the Taylor series of what is left. 2^n comes in two factors, since it may not be a float. */
+VECTOR_INLINE vec vec_any_exp(vec x) {
+    const vec rounder = vec_splat(0x1.8p23f);
+    x = vec_min(vec_splat(89), vec_max(vec_splat(-104), x));
+    vec shifted = vec_fma(x, vec_splat(LOG2_E), rounder), n = shifted - rounder;
+    vec rest = vec_fma(n, vec_splat(-LN_2_LOW), vec_fma(n, vec_splat(-LN_2_HIGH), x)), y = vec_splat(1.0f / 5040);
+    const float factors[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLLED
+    for (int i = 0; i < 7; i++) y = vec_fma(rest, y, vec_splat(factors[i]));
+    ints whole = (ints)((words)shifted - (words)rounder), half = whole >> 1;
+    return y * (vec)((words)(half + 127) << 23) * (vec)((words)(whole - half + 127) << 23);
+}
+
+/* x is 2^n (1 + f), with 1 + f between the roots of 1/2 and of 2. With s = f / (2 + f), log(1 + f) is 2 atanh(s), and
+ * 2 s is f - s f, which leaves the rounding errors in the small terms. */
+VECTOR_INLINE vec vec_log(vec x) {
+    ints is_tiny = x < FLT_MIN;
+    words bits = (words)vec_select(is_tiny, x * 0x1p24f, x);
+    ints whole = (ints)(bits - 0x3F3504F3u) >> 23;
+    vec f = (vec)(bits - ((words)whole << 23)) - 1.0f, n = __builtin_convertvector(whole - (is_tiny & 24), vec);
+    vec s = f / (f + 2.0f), square = s * s, y = vec_splat(2.0f / 9);
+    UNROLLED
+    for (int power = 7; power > 1; power -= 2) y = vec_fma(square, y, vec_splat(2 / (float)power));
+    y = vec_fma(s, vec_fma(square, y, -f), n * LN_2_LOW) + f;
+    vec odd = vec_select(x == 0.0f, vec_splat(-INFINITY), vec_select(x < 0.0f, vec_splat(NAN), x));
+    return vec_select((x > 0.0f) & (x < INFINITY), vec_fma(n, vec_splat(LN_2_HIGH), y), odd);
+}
 
 /* Near 0 the quotient cancels, and a softcap multiplies that error, so a minimax polynomial serves there. */
 VECTOR_INLINE vec vec_tanh(vec x) {

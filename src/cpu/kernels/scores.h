@@ -60,6 +60,15 @@ static void keep_shown(const rg_scores *scores, const rg_shown *shown) {
         }
 }
 
+static void hide_slopes(const rg_scores *scores, float *slopes) {
+    const rg_scores s = *scores;
+    for (int lane = 0; lane < s.queries; lane += LANES)
+        for (int key = 0; key < s.keys; key++) {
+            float *at = slopes + side_index(key, lane);
+            vec_store(at, vec_select(vec_load(score_at(s, key, lane)) == -INFINITY, (vec){0}, vec_load(at)));
+        }
+}
+
 /* Four keys of one patch, for every lane. It is written so that the compiler can make the lanes a vector. */
 static __attribute__((noinline)) void draw_patches(const int *restrict token, const int *restrict head, Dropout dropout,
                                                    int sequence, int key, float kept, float *restrict factors) {

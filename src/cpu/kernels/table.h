@@ -3,6 +3,7 @@
 #define RG_CPU_KERNELS_TABLE_H
 
 #include "cpu/kernels/few.h"
+#include "cpu/kernels/function.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/scores.h"
@@ -30,6 +31,7 @@ static void multiply(const rg_product *product) {
         .dot = dot, .blend = blend, .multiply = multiply, .score_few = score_few, .weigh_few = weigh_few,              \
         .softcap = softcap, .add_bias = add_bias, .add_alibi = add_alibi, .mask = mask, .keep_shown = keep_shown,      \
         .draw_dropout = draw_dropout, .softmax = softmax, .differentiate = differentiate,                              \
+        .apply_function = apply_function, .hide_slopes = hide_slopes, .add_array_gradients = add_array_gradients,      \
     }
 
 #endif

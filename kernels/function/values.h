@@ -1,6 +1,6 @@
 /* The values that functions work on, and arrays of them. */
-#ifndef MASK_ARRAY_H
-#define MASK_ARRAY_H
+#ifndef FUNCTION_VALUES_H
+#define FUNCTION_VALUES_H
 
 #include "math/language.h"
 
@@ -38,7 +38,7 @@ INLINE int type_bytes(int type) { return type == TYPE_BOOL ? 1 : type == TYPE_I6
 /* It holds no address, so the memory around it can be moved. Its axes from `rank` on have size 1. */
 typedef struct {
     i64 data;   /* in bytes from a base that goes with the array */
-    i64 bounds; /* likewise; bounds.h says what they are */
+    i64 bounds; /* likewise; mask/bounds.h says what they are */
     i64 count;  /* of its distinct elements: an axis of stride 0 has one */
     i64 strides[ARRAY_RANK];
     int sizes[ARRAY_RANK];
