@@ -44,6 +44,10 @@ typedef struct {
 bool rg_py_read_request(const rg_py_framework *framework, rg_viewer view, PyObject *const *args, int count,
                         rg_py_request *request);
 
+/* Makes up an address that overlaps none of another place. The table's arguments have their indices as places. */
+bool rg_py_view_stand_in(const rg_py_framework *framework, PyObject *object, const char *name, int place,
+                         rg_shaped *view);
+
 /* ---- options.c ---- */
 
 bool rg_py_read_options(rg_py_request *request);

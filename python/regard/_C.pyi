@@ -1,4 +1,7 @@
-"""The C extension. Where a function takes `*call`, that is the fields of a `Call`."""
+"""The C extension. Where a function takes `*call`, that is the fields of a `Call`.
+
+`forward`, `backward` and `explain` take `Extras` too, after all their other arguments.
+"""
 
 from collections.abc import Sequence
 from types import ModuleType

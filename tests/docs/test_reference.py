@@ -12,7 +12,15 @@ from tests.docs.pages import read
 
 PAGE = read("docs/reference/python.md")
 FLAT = " ".join(PAGE.split())
-MODULES = ("regard", "regard.distributed", "regard.flash_attn", "regard.jax", "regard.transformers", "regard.vllm")
+MODULES = (
+    "regard",
+    "regard.distributed",
+    "regard.flash_attn",
+    "regard.flex",
+    "regard.jax",
+    "regard.transformers",
+    "regard.vllm",
+)
 WITH_A_TABLE = ("regard.attention", "regard.jax.attention")
 
 
@@ -46,6 +54,9 @@ def test_these_are_all_the_public_modules():
 def test_every_function_has_its_signature(module):
     shared = re.search(r"The first six go on with `(.*?)`", FLAT)[1]
     for name in set(public(module).__all__) - {"Mask", "Route"}:
+        if getattr(public(module), name).__module__.startswith("torch."):  # torch's own, passed on
+            assert f"`{name}`" in FLAT
+            continue
         whole, true = f"{module}.{name}", parameters(getattr(public(module), name))
         if whole in WITH_A_TABLE:
             true = "q, k, v, **options"

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
 from bench import patterns
 from regard import Mask
-from regard._mask import operations
+from regard._function import operations
 from tests.masks.support import causal, pairs_of, shown_by
 
 SHAPE = (2, 3, 70, 130)
@@ -142,7 +142,7 @@ def test_one_operand_of_any_dtype():
 def test_every_name_is_one_of_torchs():
     names = {name for name in operations.OPERATIONS if not name.startswith("_")}
     known = {*dir(torch), *dir(torch.Tensor), *(name.strip("_") for name in dir(torch.Tensor))}
-    assert names <= known
+    assert names <= known | {"log_sigmoid", *dir(torch.nn.functional)}
 
 
 DECLINED = [

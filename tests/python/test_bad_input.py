@@ -95,7 +95,7 @@ INVALID_WHEN_RUN = {
 
 UNSUPPORTED = {
     r"no engine takes a bias with packed inputs": lambda q: packed(q, bias=q.new_zeros(6, 6)),
-    r"alibi_slopes requires grad, but only": lambda q: {"alibi_slopes": q.new_ones(4).requires_grad_(), "out": None},
+    r"k_descale requires grad, but it gets no": lambda q: {"k_descale": q.new_ones(1).requires_grad_(), "out": None},
     r"paged k and v have no backward": lambda q: paged(q, out=None) | {"q": q.requires_grad_()},
     r"FP8 inputs have no backward": lambda q: dict.fromkeys("kv", fp8(q).requires_grad_()) | {"out": None},
 }

@@ -28,17 +28,20 @@ static PyObject *describe_route(regard_status status, const regard_route *route)
     return Py_BuildValue("(sss)", route->engine, route->variants, text);
 }
 
-static regard_status explain_backward(const rg_py_request *request, regard_route *route) {
+static regard_status explain_backward(const rg_py_request *request, const rg_py_extras *extras, regard_route *route) {
     regard_backward_args args = rg_foresee_backward(&request->call, request->args[ARG_WANT_D_BIAS] == Py_True,
                                                     request->args[ARG_WANT_D_SINKS] == Py_True);
     if (PyObject_IsTrue(request->args[ARG_RETURN_LSE]) > 0) args.d_lse = request->call.layout.lse;
+    rg_py_add_extra_gradients(extras, &request->call.problem, &args);
     return regard_backward_explain(&request->call.problem, &args, route);
 }
 
-PyObject *rg_py_describe_routes(rg_py_request *request, PyObject *target) {
+PyObject *rg_py_describe_routes(rg_py_request *request, PyObject *target, PyObject *extras) {
+    rg_py_extras read;
     regard_forward_args args;
     if (!PyArg_Parse(target, "i", &request->call.problem.target) ||
-        !rg_py_succeeded(rg_read_forward_args(&request->call, &args)))
+        !rg_py_succeeded(rg_read_forward_args(&request->call, &args)) ||
+        (extras && !rg_py_read_extras(extras, &request->call, &read, &args)))
         return NULL;
     regard_route route = {.size = sizeof route};
     regard_status status = regard_forward_explain(&request->call.problem, &args, &route);
@@ -48,6 +51,6 @@ PyObject *rg_py_describe_routes(rg_py_request *request, PyObject *target) {
 
     /* A legal forward may have no legal backward, which is an answer and not an error. */
     route = (regard_route){.size = sizeof route};
-    status = explain_backward(request, &route);
+    status = explain_backward(request, extras ? &read : NULL, &route);
     return Py_BuildValue("(NN)", forward, describe_route(status, &route));
 }

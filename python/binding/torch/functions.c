@@ -78,21 +78,26 @@ static PyObject *try_tracked_forward(PyObject *module, PyObject *const *args, Py
     return try_direct(args, count, true);
 }
 
-/* After the call may come whether it is tracked. */
+/* After the call may come whether it is tracked, and then its extras. */
 static PyObject *forward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     rg_py_request request;
     regard_forward_args outputs;
-    bool says_more = count == CALL_ARGS + 1;
+    rg_py_extras extras;
+    bool has_extras = count == CALL_ARGS + 2, says_more = has_extras || count == CALL_ARGS + 1;
     if (!(says_more || rg_py_has_count(count, CALL_ARGS)) || !read_forward(args, &request, &outputs)) return NULL;
+    if (has_extras && !rg_py_read_extras(args[count - 1], &request.call, &extras, &outputs)) return NULL;
     return rg_py_forward(&request, &outputs, says_more && args[CALL_ARGS] == Py_True);
 }
 
 static PyObject *backward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     rg_py_request request;
-    if (!rg_py_has_count(count, ALL_ARGS) || !read_tensors(args, ALL_ARGS, &request)) return NULL;
-    return rg_py_backward(&request);
+    rg_py_extras extras;
+    bool has_extras = count == ALL_ARGS + 1;
+    if (!(has_extras || rg_py_has_count(count, ALL_ARGS)) || !read_tensors(args, ALL_ARGS, &request)) return NULL;
+    if (has_extras && !rg_py_read_extras(args[ALL_ARGS], &request.call, &extras, NULL)) return NULL;
+    return rg_py_backward(&request, has_extras ? &extras : NULL);
 }
 
 static PyObject *layout(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -105,8 +110,9 @@ static PyObject *layout(PyObject *module, PyObject *const *args, Py_ssize_t coun
 static PyObject *explain(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     rg_py_request request;
-    if (!rg_py_has_count(count, EXPLAIN_ARGS) || !read_stand_ins(args, &request)) return NULL;
-    return rg_py_describe_routes(&request, args[ARG_TARGET]);
+    PyObject *extras = count == EXPLAIN_ARGS + 1 ? args[EXPLAIN_ARGS] : NULL;
+    if (!(extras || rg_py_has_count(count, EXPLAIN_ARGS)) || !read_stand_ins(args, &request)) return NULL;
+    return rg_py_describe_routes(&request, args[ARG_TARGET], extras);
 }
 
 static PyObject *merge(PyObject *module, PyObject *const *args, Py_ssize_t count) {

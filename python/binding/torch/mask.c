@@ -1,64 +1,9 @@
 /* regard._C.build_mask and survey_mask. Python has checked their arguments, but an exported program can hold any. */
 #include "torch/adapter.h"
 
-enum { NODE_FIELDS = sizeof(regard_node) / sizeof(int32_t) };
-
 static bool view_memory(PyObject *tensor, PyObject *shape, rg_shaped *view, regard_mask *mask) {
     return rg_py_view_tensor(tensor, "mask", view) && rg_py_read_mask_shape(shape, mask) &&
            rg_py_succeeded(rg_mask_memory(view, mask));
-}
-
-/* Its length, or -1 after an exception. */
-static int length_of(PyObject *list, const char *name, int most) {
-    Py_ssize_t length = PyList_Size(list);
-    if (length <= most) return (int)length;
-    PyErr_Format(PyExc_ValueError, "%s has %zd entries, but it must have at most %d", name, length, most);
-    return -1;
-}
-
-typedef struct {
-    regard_node nodes[REGARD_MAX_NODES];
-    regard_scalar scalars[REGARD_MAX_NODES];
-    regard_array arrays[REGARD_MAX_ARRAYS];
-} lists;
-
-static bool read_nodes(PyObject *list, regard_node *nodes, int32_t *count) {
-    int length = length_of(list, "nodes", REGARD_MAX_NODES * NODE_FIELDS);
-    *count = length / NODE_FIELDS;
-    for (int i = 0; i < *count; i++) {
-        int32_t fields[NODE_FIELDS];
-        for (int j = 0; j < NODE_FIELDS; j++)
-            if (!PyArg_Parse(PyList_GetItem(list, i * NODE_FIELDS + j), "i", &fields[j])) return false;
-        memcpy(&nodes[i], fields, sizeof fields);
-    }
-    return length >= 0;
-}
-
-static bool read_scalars(PyObject *list, regard_scalar *scalars, int32_t *count) {
-    *count = length_of(list, "scalars", REGARD_MAX_NODES);
-    for (int i = 0; i < *count && !PyErr_Occurred(); i++) {
-        PyObject *number = PyList_GetItem(list, i);
-        if (PyFloat_Check(number))
-            scalars[i].real = PyFloat_AsDouble(number);
-        else
-            scalars[i].integer = PyLong_AsLongLong(number);
-    }
-    return !PyErr_Occurred();
-}
-
-static regard_status read_array(PyObject *tensor, int device, regard_array *array) {
-    rg_shaped view;
-    if (!rg_py_view_tensor(tensor, "a tensor of the mask's source", &view)) return REGARD_INVALID;
-    if (view.device != device) return rg_refuse(&view, RG_ITS_DEVICE, "it must be on the mask's");
-    *array = rg_array_of(&view);
-    return REGARD_OK;
-}
-
-static bool read_arrays(PyObject *list, int device, regard_array *arrays, int32_t *count) {
-    *count = length_of(list, "arrays", REGARD_MAX_ARRAYS);
-    for (int i = 0; i < *count; i++)
-        if (!rg_py_succeeded(read_array(PyList_GetItem(list, i), device, &arrays[i]))) return false;
-    return *count >= 0;
 }
 
 PyObject *rg_py_build_mask(PyObject *module, PyObject *arguments) {
@@ -68,20 +13,16 @@ PyObject *rg_py_build_mask(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OO(LL)O!O!O!", &data, &shape, &block_rows, &block_keys, &PyList_Type, &arrays,
                           &PyList_Type, &nodes, &PyList_Type, &scalars))
         return NULL;
-    lists room = {0};
-    regard_mask_args args = {.size = sizeof args,
-                             .function = {.nodes = room.nodes, .scalars = room.scalars, .arrays = room.arrays},
-                             .block_rows = block_rows,
-                             .block_keys = block_keys};
+    rg_py_function_room room;
+    memset(room.arrays, 0, sizeof room.arrays);
+    regard_mask_args args = {.size = sizeof args, .block_rows = block_rows, .block_keys = block_keys};
     rg_shaped view;
     if (!view_memory(data, shape, &view, &args.mask)) return NULL;
     if (view.device < RG_ON_CPU) {
         rg_py_succeeded(rg_refuse(&view, RG_ITS_DEVICE, "it must be on the CPU or a CUDA device"));
         return NULL;
     }
-    if (!read_arrays(arrays, view.device, room.arrays, &args.function.array_count) ||
-        !read_nodes(nodes, room.nodes, &args.function.node_count) ||
-        !read_scalars(scalars, room.scalars, &args.function.scalar_count) ||
+    if (!rg_py_read_function(&(rg_py_function){arrays, nodes, scalars, NULL, view.device}, &room, &args.function) ||
         !rg_py_borrow_resources(view.device, &args.run))
         return NULL;
     args.device_type = view.device == RG_ON_CPU ? REGARD_CPU : REGARD_CUDA;

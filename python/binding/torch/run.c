@@ -158,9 +158,10 @@ static bool copy_slow_d_o(const rg_py_request *request, PyObject **owner, regard
     return copied != NULL;
 }
 
-PyObject *rg_py_backward(const rg_py_request *request) {
+PyObject *rg_py_backward(const rg_py_request *request, const rg_py_extras *extras) {
     regard_backward_args args;
     if (!rg_py_succeeded(rg_read_backward_args(&request->call, &args))) return NULL;
+    rg_py_add_extra_gradients(extras, &request->call.problem, &args);
     PyObject *owned[OWNED] = {NULL};
     bool done = place_gradient(request, ARG_DQ, &request->call.q, &owned[DQ], &args.dq) &&
                 place_gradient(request, ARG_DK, &request->call.k, &owned[DK], &args.dk) &&

@@ -48,6 +48,17 @@ class Call(NamedTuple):
     out_amax: Tensor | None = None
 
 
+class Extras(NamedTuple):
+    """What only some calls have: a score function, and more outputs. The C extension takes it as one last argument."""
+
+    arrays: list[Any]
+    nodes: list[int]  # none without a function
+    scalars: list[Any]
+    max_logit: Any  # these are new, contiguous tensors, or None
+    d_alibi_slopes: Any  # [batch, heads]
+    d_arrays: list[Any]
+
+
 TENSOR_NAMES = (*Call._fields[:TENSORS], "out", "out_amax")
 
 _PER_HEAD_NAMES = ("sinks", "alibi_slopes", "q_descale", "k_descale", "v_descale", "out_scale")

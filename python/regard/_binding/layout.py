@@ -26,7 +26,7 @@ class StandIn(NamedTuple):
     misalignment: int  # in bytes
 
 
-def _example(number: Any) -> int:
+def example_of(number: Any) -> int:
     """A value that a symbolic size may take. Unlike int(), this does not pin a compiled graph to it."""
     if not isinstance(number, torch.SymInt):
         return int(number)
@@ -37,15 +37,15 @@ def _example(number: Any) -> int:
     return int(expression.xreplace(dict.fromkeys(expression.free_symbols, _UNKNOWN_SIZE)))
 
 
-def _stand_in(value: Any, device: torch.device | None) -> Any:
+def stand_in(value: Any, device: torch.device | None) -> Any:
     if isinstance(value, torch.SymInt):
-        return _example(value)
+        return example_of(value)
     if not isinstance(value, Tensor):
         return value
     device = device or value.device
     code = (device.index or 0) if device.type == "cuda" else _DEVICE_CODES.get(device.type, _OTHER_DEVICE)
-    offset = _example(value.storage_offset()) * value.element_size()
-    shape, strides = tuple(map(_example, value.shape)), tuple(map(_example, value.stride()))
+    offset = example_of(value.storage_offset()) * value.element_size()
+    shape, strides = tuple(map(example_of, value.shape)), tuple(map(example_of, value.stride()))
     return StandIn(shape, strides, value.dtype, device, code, offset % 256)
 
 
@@ -53,15 +53,15 @@ def stand_ins(call: Call, device: torch.device | None = None) -> list[Any]:
     """The call's fields, with a stand-in for each tensor, on `device` if that is given."""
     refuse_tensors_as_options(call)
     if call.mask_shape is not None:
-        call = call._replace(mask_shape=[_example(number) for number in call.mask_shape])
-    return [_stand_in(value, device) for value in call]
+        call = call._replace(mask_shape=[example_of(number) for number in call.mask_shape])
+    return [stand_in(value, device) for value in call]
 
 
 def _empty(like: Tensor, shape: Sequence[Any], example: tuple[tuple[int, ...], torch.dtype]) -> Tensor:
     """Takes the order of axes from the example's strides, and the sizes from `shape`."""
     example_strides, dtype = example
     # An axis of size 1 has the stride of the axis outside it.
-    inner_first = sorted(range(len(shape)), key=lambda axis: (example_strides[axis], _example(shape[axis]) > 1))
+    inner_first = sorted(range(len(shape)), key=lambda axis: (example_strides[axis], example_of(shape[axis]) > 1))
     strides: list[Any] = [1] * len(shape)
     stride = 1
     for axis in inner_first:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from regard._function.trace import MaskFunction
 from regard._mask import sources, survey
 from regard._mask.build import build
 from regard._mask.size import Shape, divide_up, mask_bytes
 from regard._mask.sources import Recipe
-from regard._mask.trace import MaskFunction
 from regard._torch_internals import attribute_key, next_node_number, register_pytree_node, running_node_number
 
 UPDATED = "the mask was updated after the forward: update it after the backward, or build a new one"
@@ -143,7 +143,10 @@ class Mask:
 
 
 def _built(source: Callable[..., Recipe], *args: Any) -> Mask:
-    recipe = source(*args)
+    return from_recipe(source(*args), source, args)
+
+
+def from_recipe(recipe: Recipe, source: Callable[..., Recipe] | None = None, args: tuple[Any, ...] = ()) -> Mask:
     data = torch.empty(mask_bytes(recipe.shape, recipe.program.arrays), dtype=torch.uint8, device=recipe.device)
     build(data, recipe)
     return Mask(data, recipe.shape, source, args)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from regard._mask.graph import BATCH, HEAD, Program
+from regard._function.graph import BATCH, HEAD, Program
+from regard._function.trace import MaskFunction, on_device, trace
 from regard._mask.size import BLOCKS, BY_BATCH, BY_HEAD, DENSE, FUNCTION, INTERVALS, Shape, divide_up
-from regard._mask.trace import MaskFunction, trace
 
 _MOST_SIZE = 2**29
 _INTEGERS = (torch.int32, torch.int64)
@@ -46,17 +46,6 @@ def _check_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], ranks
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but it must be {axes}")
 
 
-def _on(device: torch.device, array: Tensor) -> Tensor:
-    if array.device == device:
-        return array
-    if array.ndim == 0 and array.device.type == "cpu":  # torch lets such a tensor meet any other
-        return array.to(device)
-    raise ValueError(
-        f"the mask function reads a tensor of shape {tuple(array.shape)} on {array.device}, "
-        f"but it must be on the mask's device, {device}"
-    )
-
-
 def function(
     fn: MaskFunction, batch: int | None, heads: int | None, seq_q: int, seq_kv: int, device: Any, q_offset: Any
 ) -> Recipe:
@@ -81,7 +70,7 @@ def function(
     program = graph.program(result)
     devices = [array.device for array in program.arrays if array.ndim]
     device = devices[0] if device is None and devices else torch.empty(0, device=device).device
-    arrays = [_on(device, array) for array in program.arrays]
+    arrays = [on_device(device, array, "mask", "the mask") for array in program.arrays]
     return Recipe(Shape(FUNCTION, flags, *sizes, *lengths), device, Program(arrays, *program[1:]))
 
 

@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from regard._arguments import window_bounds
+from regard._binding.call import Call
 from regard._C import try_forward
+from regard._function.score import ScoreFunction, trace_score
 from regard._mask.mask import Mask, mask_fields
-from regard._ops.autograd import attend_fields
+from regard._ops.autograd import attend, attend_fields
 
 
 def attention(
@@ -23,6 +25,7 @@ def attention(
     mask: Mask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    score: ScoreFunction | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -44,9 +47,10 @@ def attention(
     deterministic: bool | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     engine: str | None = None,
 ) -> Any:
-    """Exact scaled dot-product attention, with gradients for q, k, v, bias and sinks.
+    """Exact scaled dot-product attention, with gradients for q, k, v, bias, sinks, alibi_slopes and what `score` reads.
 
     Args:
         q: [batch, tokens, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`. Any strides will do.
@@ -58,6 +62,8 @@ def attention(
         mask: Hides the keys that it does not show, besides those that `causal` and `window` hide.
         scale: Multiplies the scores; by default 1 / sqrt(dim).
         softcap: Turns each score s into softcap * tanh(s / softcap).
+        score: `score(s, b, h, q, k)` replaces each score, after the softcap and before the bias, as FlexAttention's
+            score function does. CPU only.
         bias: Broadcasts to [batch, heads, queries, keys]. A float is added; a bool keeps the keys where it is true.
         alibi_slopes: [heads] or [batch, heads].
         sinks: [heads]: one more logit in each softmax, with no value.
@@ -72,10 +78,12 @@ def attention(
         deterministic: The same gradient bits on every run. None follows `torch.use_deterministic_algorithms`.
         batch_invariant: A sequence's o and lse have the same bits whatever else is in the batch.
         return_lse: Also return each row's log-sum-exp, [batch, heads, tokens] or [heads, tokens].
+        return_max_logit: Also return each row's largest logit, in lse's shape, with no gradient. CPU only.
         engine: Pins an engine by name.
 
     Returns:
-        o, or (o, lse). o has q's shape with v's head dim, and q's order of strides.
+        o, or a tuple of o and then lse and max_logit as asked.
+        o has q's shape with v's head dim, and q's order of strides.
 
     Raises:
         ValueError: An argument breaks a rule.
@@ -90,5 +98,9 @@ def attention(
         dropout_p, max_seqlen_q, max_seqlen_kv, out_dtype, deterministic, batch_invariant, engine, mask_shape,
         return_lse, out, out_amax,
     )  # fmt: skip
+    if score is not None or return_max_logit is not False:
+        if not isinstance(return_max_logit, bool):
+            raise ValueError(f"return_max_logit is {return_max_logit!r}, but it must be True or False")
+        return attend(Call(*fields), None if score is None else trace_score(score, q, k), return_max_logit)
     result = None if is_dynamo_compiling() else try_forward(*fields)
     return attend_fields(fields, return_lse) if result is None else result

@@ -3,7 +3,7 @@
 An operator with autograd costs the host several times what an autograd.Function does, so eager calls use the latter.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +14,12 @@ from regard._arguments import DIFFERENTIABLE, INPUTS, TENSORS
 from regard._binding import launch
 from regard._binding.call import TENSOR_NAMES, Call, Gradients, make_call, tensors_of, with_readable_arrays
 from regard._binding.launch import BackwardArgs
+from regard._function.graph import Program
 from regard._mask.mask import UPDATED
-from regard._ops import operators
+from regard._ops import operators, scored
 from regard._torch_internals import TransformType, is_legacy_batched, may_have_tangents, transform_stack, version_of
 
+_CAPTURED = "a tensor of the score function"
 _MASK, _MASK_SHAPE = Call._fields.index("mask"), Call._fields.index("mask_shape") - TENSORS
 
 
@@ -88,10 +90,6 @@ def _operator_gradients(ctx: Any, *d_outputs: Tensor | None) -> Any:
     return (*_gradients(ctx, *d_outputs), *(None,) * (INPUTS - DIFFERENTIABLE))
 
 
-def _refuse_second_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError("regard.attention has no double backward: its gradients cannot be differentiated")
-
-
 class _TransformedAttention(torch.autograd.Function):
     """The operator again, since torch.func cannot use the derivative that is registered with one."""
 
@@ -105,27 +103,33 @@ class _TransformedBackward(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda *inputs: operators.attention_backward(*inputs))
     setup_context = staticmethod(lambda ctx, inputs, output: None)
-    backward: Any = staticmethod(_refuse_second_derivative)
+    backward: Any = staticmethod(operators.refuse_second_derivative)
 
 
 torch.library.register_autograd("regard::attention", _operator_gradients, setup_context=_save_operator)
-torch.library.register_autograd("regard::attention_backward", _refuse_second_derivative)
+torch.library.register_autograd("regard::attention_backward", operators.refuse_second_derivative)
 
 
-def _is_tracked(call: Call) -> bool:
+def _named_tensors(call: Call, score: Program | None) -> list[tuple[str, Tensor]]:
+    """Those that may have a gradient come first."""
+    captured = [] if score is None else [(_CAPTURED, x) for x in score.arrays]
+    return captured + [(name, x) for name, x in zip(TENSOR_NAMES, tensors_of(call), strict=True) if x is not None]
+
+
+def _is_tracked(call: Call, score: Program | None) -> bool:
     """Whether autograd records the call. Refuses one whose gradients would be missing."""
     if not torch.is_grad_enabled():
         return False
-    tracked = [
-        name for name, x in zip(TENSOR_NAMES, tensors_of(call), strict=True) if x is not None and x.requires_grad
-    ]
+    tracked = [name for name, x in _named_tensors(call, score) if x.requires_grad]
     if not tracked:
         return False
     advice = "detach it, or call under torch.no_grad()"
     if call.out is not None or call.out_amax is not None:
         raise ValueError(f"{tracked[0]} requires grad, but a call with out or out_amax has no backward: {advice}")
-    if tracked[-1] not in TENSOR_NAMES[:DIFFERENTIABLE]:
-        raise NotImplementedError(f"{tracked[-1]} requires grad, but only q, k, v, bias and sinks get one: {advice}")
+    if tracked[-1] not in (_CAPTURED, *TENSOR_NAMES[:DIFFERENTIABLE], "alibi_slopes"):
+        raise NotImplementedError(f"{tracked[-1]} requires grad, but it gets no gradient: {advice}")
+    if tracked[-1] == "alibi_slopes" and call.q.is_cuda:  # routing would say so only in the backward
+        raise NotImplementedError(f"alibi_slopes requires grad, but no GPU engine computes d_alibi_slopes: {advice}")
     if call.page_table is not None:
         raise NotImplementedError(f"{tracked[0]} requires grad, but paged k and v have no backward: {advice}")
     if any(x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) for x in (call.q, call.k, call.v)):
@@ -133,9 +137,9 @@ def _is_tracked(call: Call) -> bool:
     return True
 
 
-def _refuse_tangents(call: Call) -> None:
-    for name, x in zip(TENSOR_NAMES, tensors_of(call), strict=True):
-        if x is not None and forward_ad.unpack_dual(x).tangent is not None:
+def _refuse_tangents(call: Call, score: Program | None) -> None:
+    for name, x in _named_tensors(call, score):
+        if forward_ad.unpack_dual(x).tangent is not None:
             raise NotImplementedError(f"{name} has a tangent, but regard.attention has no forward-mode derivative")
 
 
@@ -144,27 +148,42 @@ def draw_dropout_state(device: torch.device) -> Tensor:
     return torch.randint(2**62, (2,), dtype=torch.int64, device=device)
 
 
-def attend(call: Call) -> Tensor | tuple[Tensor, Tensor]:
+def _attend_scored(call: Call, score: Program, return_max_logit: bool, tracked: bool) -> Any:
+    if _is_eager(*tensors_of(call), *score.arrays) and not tracked:
+        o, lse, max_logit = scored.run(call, score, return_max_logit)
+    else:
+        if may_have_tangents():
+            _refuse_tangents(call, score)
+        if _is_transformed():
+            raise NotImplementedError(f"{scored.FEATURES} cannot be used under torch.func")
+        o, lse, max_logit = scored.forward(call, score, return_max_logit)
+    results = (o, *([lse] if call.return_lse else []), *([max_logit] if return_max_logit else []))
+    return results if len(results) > 1 else o
+
+
+def attend(call: Call, score: Program | None = None, return_max_logit: bool = False) -> Any:
     call = with_readable_arrays(call)
-    tracked = _is_tracked(call)
+    tracked = _is_tracked(call, score)
     if call.dropout_p and call.dropout_state is None:
         call = call._replace(dropout_state=draw_dropout_state(call.q.device))
     if call.deterministic is None and torch.are_deterministic_algorithms_enabled():
         call = call._replace(deterministic=True)
 
+    learns_slopes = tracked and call.alibi_slopes is not None and call.alibi_slopes.requires_grad
+    if score is not None or return_max_logit or learns_slopes:
+        return _attend_scored(call, Program([], [], [], []) if score is None else score, return_max_logit, tracked)
     if not _is_eager(*tensors_of(call)):
         if may_have_tangents():
-            _refuse_tangents(call)
+            _refuse_tangents(call, None)
         o, lse = operators.forward(call, _TransformedAttention.apply if _is_transformed() else None)
     elif tracked:
         o, lse = _record(*call[:DIFFERENTIABLE], Call._make((*call[:INPUTS], True, None, None)), None)
     else:
-        result: Tensor | tuple[Tensor, Tensor] = launch.forward(call)
-        return result
+        return launch.forward(call)
     return (o, lse) if call.return_lse else o
 
 
-def attend_fields(fields: tuple[Any, ...], return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
+def attend_fields(fields: tuple[Any, ...], return_lse: bool) -> Any:
     """`attend`, with a short way for a plain training call."""
     direct = not (torch.compiler.is_dynamo_compiling() or torch.are_deterministic_algorithms_enabled())
     output = _C.try_tracked_forward(*fields) if direct else None

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from regard import _C
-from regard._binding.call import Call, make_call, with_readable_arrays
+from regard._binding.call import Call, Extras, make_call, with_readable_arrays
 from regard._binding.launch import has_odd_dims, padded_dim
-from regard._binding.layout import StandIn, stand_ins
+from regard._binding.layout import StandIn, example_of, stand_in, stand_ins
+from regard._function.graph import Program
+from regard._function.score import trace_score
 from regard._mask import survey
 from regard._mask.mask import mask_fields
 from regard._ops.attention import attention
@@ -41,12 +43,30 @@ def _padded(x: StandIn) -> StandIn:
     return x if padded_dim(dim) == dim else _dense(x, (*x.shape[:-1], padded_dim(dim)))
 
 
+def _extras(call: Call, score: Program, max_logit: bool, device: torch.device) -> Extras:
+    """Of stand-ins."""
+
+    def output(wanted: bool, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        return stand_in(torch.empty(shape, dtype=dtype, device="meta"), device) if wanted else None
+
+    *batch, tokens, heads, _ = map(example_of, call.q.shape)
+    arrays = [stand_in(x, device) for x in score.arrays]
+    return Extras(
+        arrays,
+        score.nodes,
+        [*map(example_of, score.integers), *score.reals],
+        output(max_logit, (*batch, heads, tokens), torch.float64 if call.q.dtype == torch.float64 else torch.float32),
+        output(call.alibi_slopes is not None and call.alibi_slopes.requires_grad, (), torch.float32),
+        [output(x.requires_grad, like.shape, x.dtype) for x, like in zip(score.arrays, arrays, strict=True)],
+    )
+
+
 def explain(q: Tensor, k: Tensor, v: Tensor, *, target: int | None = None, **options: Any) -> Route:
     """Routes the call `attention(q, k, v, **options)`, and compiles and runs nothing.
 
     `target` is a compute capability, such as 90: it asks about that GPU, wherever the tensors are. Without it, meta
     tensors stand for the current GPU if there is one, and else for the CPU. The backward's route includes a gradient
-    for a bias or sinks that require grad, and one through lse with `return_lse`. With a mask, it reads the mask and
+    for each tensor that requires grad, and one through lse with `return_lse`. With a mask, it reads the mask and
     the lengths on the host.
     """
     if target is not None and (isinstance(target, bool) or not isinstance(target, int) or not 0 < target < 2**31):
@@ -56,6 +76,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, target: int | None = None, **opt
             raise TypeError(f"explain() got the keyword {name!r}, but regard.attention has no such option")
     if options.get("mask") is not None:
         options["mask"], options["mask_shape"] = mask_fields(options["mask"])
+    fn, max_logit = options.pop("score", None), bool(options.pop("return_max_logit", False))
+    score = Program([], [], [], []) if fn is None else trace_score(fn, q, k)
     call = with_readable_arrays(make_call(q, k, v, **options))
     wants = [x is not None and x.requires_grad for x in (options.get("bias"), options.get("sinks"))]
     if call.deterministic is None:
@@ -83,7 +105,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, target: int | None = None, **opt
     if wants[0]:
         described = described._replace(bias=_dense(described.bias, described.bias.shape))  # as its gradient is
 
-    (engine, variants, text), (back_engine, back_variants, back_text) = _C.explain(*described, *wants, target or 0)
+    routes = _C.explain(*described, *wants, target or 0, _extras(call, score, max_logit, device))
+    (engine, variants, text), (back_engine, back_variants, back_text) = routes
     lines += [text.rstrip(), "", back_text.rstrip()]
     share = survey.visible_share(call) if call.mask is not None and survey.has_values(call.mask) else None
     if share is not None:

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from regard._arguments import INPUTS
 from regard._binding.call import Call
-from regard._ops import operators
+from regard._ops import operators, scored
 from regard._ops.schema import Schema
 from regard._torch_internals import is_fake
 
@@ -61,3 +61,13 @@ def _forward_into(*args: Any, **_: Any) -> Any:
 def _backward(*args: Any, **_: Any) -> Any:
     """The scores again, dQ and dK; the weights' gradient and dV."""
     return _count(operators.ATTENTION_BACKWARD, args, 3, 2)
+
+
+@register_flop_formula(scored.attention.overloadpacket, get_raw=True)
+def _scored_forward(*args: Any, **_: Any) -> Any:
+    return _count(operators.ATTENTION, args[scored.FORWARD_EXTRAS :], 1, 1)
+
+
+@register_flop_formula(scored.attention_backward.overloadpacket, get_raw=True)
+def _scored_backward(*args: Any, **_: Any) -> Any:
+    return _count(operators.ATTENTION_BACKWARD, args[scored.BACKWARD_EXTRAS :], 3, 2)

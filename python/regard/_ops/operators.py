@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -41,7 +41,7 @@ def _attention_backward(kernel: BackwardKernel, *args: Any) -> tuple[Tensor, ...
     return tuple(call.q.new_empty(0) if x is None else x for x in kernel(call, BackwardArgs(*values[INPUTS:])))
 
 
-def _fake_backward(call: Call, args: BackwardArgs) -> Gradients:
+def fake_backward(call: Call, args: BackwardArgs) -> Gradients:
     d_bias, d_sinks = (
         x.new_empty(x.shape) if wanted and x is not None else None
         for x, wanted in ((call.bias, args.want_d_bias), (call.sinks, args.want_d_sinks))
@@ -49,20 +49,24 @@ def _fake_backward(call: Call, args: BackwardArgs) -> Gradients:
     return (*empty_gradients(call), d_bias, d_sinks)
 
 
-def _define(name: str, schema: Schema, operator: Callable[..., Any], real: Any, fake: Any) -> Any:
+def define(name: str, schema: str, operator: Callable[..., Any], real: Any, fake: Any) -> Any:
     # The outputs' strides follow the inputs', so a compiler must not lay the inputs out afresh.
     tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
-    torch.library.define(f"regard::{name}", schema.text, tags=tags)
+    torch.library.define(f"regard::{name}", schema, tags=tags)
     torch.library.impl(f"regard::{name}", "CompositeExplicitAutograd", partial(operator, real))
     torch.library.register_fake(f"regard::{name}", partial(operator, fake))
     return getattr(torch.ops.regard, name).default
 
 
-attention = _define("attention", ATTENTION, _attention, launch.forward, empty_outputs)
-attention_into = _define("attention_into", ATTENTION_INTO, _attention_into, launch.forward, empty_outputs)
-attention_backward = _define(
-    "attention_backward", ATTENTION_BACKWARD, _attention_backward, launch.backward, _fake_backward
+attention = define("attention", ATTENTION.text, _attention, launch.forward, empty_outputs)
+attention_into = define("attention_into", ATTENTION_INTO.text, _attention_into, launch.forward, empty_outputs)
+attention_backward = define(
+    "attention_backward", ATTENTION_BACKWARD.text, _attention_backward, launch.backward, fake_backward
 )
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError("regard.attention has no double backward: its gradients cannot be differentiated")
 
 
 def forward(call: Call, wrapper: Callable[..., Any] | None) -> tuple[Tensor, Tensor]:

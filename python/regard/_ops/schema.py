@@ -34,7 +34,8 @@ class Schema:
             optional = "?" if argument.initial == "None" else ""
             default = f"={argument.initial}" if argument.added else ""
             declarations.append(f"{_TYPES[argument.kind]}{alias}{optional} {argument.name}{default}")
-        self.text = f"({', '.join(declarations)}) -> ({', '.join(['Tensor'] * results)})"
+        self.arguments = ", ".join(declarations)
+        self.text = f"({self.arguments}) -> ({', '.join(['Tensor'] * results)})"
 
     def pack(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """From the table's order to the operator's."""
