@@ -420,8 +420,8 @@ typedef struct regard_mask_args {
 REGARD_API regard_status regard_mask_size(const regard_mask_args *args, size_t *bytes);
 
 /* Fills mask.data, which then holds all that calls need: the source may change or go. A mask must not be built again
- * between a forward and its backward. On a GPU the first build of a process compiles a kernel. After that it only
- * launches on the stream, and can be captured in a graph. */
+ * between a forward and its backward. On a GPU the first build of a process loads a kernel, unless a plan with a mask
+ * has. After that it only launches on the stream, and can be captured in a graph. */
 REGARD_API regard_status regard_build_mask(const regard_mask_args *args);
 
 /* Counts the pairs that one head of one sequence sees. */

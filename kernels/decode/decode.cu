@@ -97,14 +97,16 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
 /* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling.
  * The reference is subtracted before the change of base, which is exact however large the logits are. */
 INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split *split, const Queries *queries,
-                       u32 block, int key, int lane) {
+                       u32 block, int key, int lane WITH_MASK(, u32 visible)) {
     float s[KEYS / 2];
     u32 weights[KEYS / 4];
 
     /* S = Q K^T, and from it masked logits */
     multiply_by_keys(s, queries->q, block, lane);
     make_row_logits(s, p, split, queries, key, lane);
-    WITH_MASK(mask_rows(s, p, split, 16 * (int)(thread_index() / 32 % WORKER_WARPS), key, lane);)
+#if MASKED
+    UNROLL for (int r = 0; r < 2; r++) keep_scores(s, KEYS, r, visible >> 16 * r, MINUS_INFINITY);
+#endif
 
     /* Rarely, raise the reference and rescale o */
     float rise = max_float(largest_own_score(s, KEYS, 0) - rows->top[0], largest_own_score(s, KEYS, 1) - rows->top[1]);
@@ -213,7 +215,7 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
                  0};
 #if MASKED
     int cell = MANY_CELLS;
-    feed.key = block_below(p, split, split->keys.end, &cell, lane) + feed.row;
+    feed.key = block_below(p, split, split->keys.end, &cell) + feed.row;
 #endif
     feed.page = look_up_page(&p->pages, &feed.source, feed.key, lane);
     Queries queries;
@@ -234,13 +236,15 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
         int key = arriving[0];
         arriving[0] = arriving[1];
         arriving[1] = feed.key - feed.row;
-        feed.next = block_below(p, split, arriving[1], &cell, lane);
+        feed.next = block_below(p, split, arriving[1], &cell);
         COPY_WAIT(DECODE_STAGES - 2);
         sync_worker();
         request_block(p, &feed, kept_blocks, lane);
         if (key == NO_KEY || own_rows <= 0) continue;
+        u32 visible = visible_scores(p, split, 16 * own, key);
+        if (!warp_any(visible != 0)) continue;
         if (!USUALLY(attended == 0 || attended % RUN != 0)) end_run(carry, o, &rows, attended == RUN, 0);
-        take_block(o, &rows, p, split, &queries, feed.block, key, lane);
+        take_block(o, &rows, p, split, &queries, feed.block, key, lane, visible);
         attended += KEYS;
     } while (arriving[0] != NO_KEY || arriving[1] != NO_KEY);
     if (!USUALLY(attended <= RUN)) end_run(carry, o, &rows, 0, 1);

@@ -218,6 +218,21 @@ INLINE void make_weights(u32 *four, float *sums, Warp *w, int t, int k) {
     }
 }
 
+#if MASKED
+/* What the mask holds past a sequence's end must not touch the rounding of its rows, or those would not be batch
+ * invariant. So a row past the end sees nothing, under a reference of 0, and a warp sits out a block that shows it
+ * nothing within the sequence. */
+INLINE u32 own_quarter(const Warp *w, const MmaForwardParams *p, int row) {
+    return cell_quarter(&p->mask.by_query, row < w->band.rows ? w->cell : CELL_HIDDEN, row, (int)own_lane());
+}
+
+INLINE int sees_block(const Warp *w, const MmaForwardParams *p) {
+    u32 seen = 0;
+    UNROLL for (int i = 0; i < 2 * STRIPS; i++) seen |= own_quarter(w, p, w->row + (int)own_lane() / 4 + 8 * i);
+    return warp_any((seen & scores_before(w->band.keys - w->key, (int)own_lane())) != 0);
+}
+#endif
+
 /* The hot loop. */
 INLINE void attend(Warp *w, const MmaForwardParams *p) {
     const Call *call = &p->call;
@@ -229,7 +244,10 @@ INLINE void attend(Warp *w, const MmaForwardParams *p) {
 #if MASKED
     UNROLL for (int t = 0; t < STRIPS; t++) {
         ScorePlace at = strip_place(w, t, (int)(thread_index_anew() % 32));
-        mask_by_cell(scores_of(w, t), &p->mask, w->cell, at, MINUS_INFINITY);
+        if (w->cell == CELL_FULL && at.query + 16 <= w->band.rows) continue;
+        UNROLL for (int r = 0; r < 2; r++) {
+            keep_scores(scores_of(w, t), BLOCK_N, r, own_quarter(w, p, query_of_score(at, 2 * r)), MINUS_INFINITY);
+        }
     }
 #endif
 
@@ -285,7 +303,7 @@ INLINE void attend_to_cells(Warp *w, const MmaForwardParams *p) {
     NO_UNROLL for (; w->key < w->end; w->key = w->next, w->stage ^= STAGES - 1) {
         w->next = block_below(w, p, w->key);
         w->cell = cell_at(&p->mask, &p->mask.by_query, own_plane(w, p), w->row, w->key);
-        if (w->cell == CELL_HIDDEN || w->row >= w->band.rows) {
+        if (!sees_block(w, p)) {
             await_keys(w);
             await_values(w);
             continue;
@@ -386,6 +404,7 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     floats_clear(w->sums, 2 * STRIPS);
     floats_clear(w->shifts, 2 * STRIPS);
     w->top = LOWEST_FLOAT;
+    WITH_MASK(if (w->row + (int)(own_lane() / 4 + own_lane() % 4 * 8) >= w->band.rows) w->top = 0;)
     w->gain = 0;
     w->large = 1;
     if (seen.begin < seen.end) run_tile(w, p);

@@ -30,10 +30,20 @@ INLINE void add_alibi(float *logits, const Call *call, const ScoreHead *head, Sc
     }
 }
 
+/* With an FP8 q, lse is held to fp32's precision, and the GPU's own tanh may have only 11 bits. */
+INLINE float precise_tanh(float x) {
+    float square = x * x, series = multiply_add(square, 62.0f / 2835, -17.0f / 315);
+    series = multiply_add(square, multiply_add(square, series, 2.0f / 15), -1.0f / 3);
+    float far = multiply_add(fast_reciprocal(fast_exp2(x * (2 * LOG2_E)) + 1), -2, 1);
+    return abs_float(x) < 0.3f ? multiply_add(x * square, series, x) : far;
+}
+
 /* `logits` may be `s`. If it is not, `s` is left as logit_slope needs it. */
 INLINE void make_logits(float *logits, float *s, const Call *call, const ScoreHead *head, ScorePlace at) {
     int capped = uses(call, SCORE_SOFTCAP), scaled = MAKES_LOGITS && SCORES != SCORE_SOFTCAP;
-    if (capped) {
+    if (IN_IS_FP8 && MAKES_LOGITS && capped && call->lse.data) {
+        UNROLL for (int i = 0; i < score_count(at); i++) s[i] = precise_tanh(s[i] * (call->cap_scale * head->descale));
+    } else if (capped) {
         UNROLL for (int i = 0; i < score_count(at); i++) s[i] = fast_tanh(s[i] * (call->cap_scale * head->descale));
     }
     float factor = capped ? call->softcap : call->scale;

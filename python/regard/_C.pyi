@@ -29,7 +29,7 @@ def jax_plan(*call_and_more: object) -> int:
     """
 
 def jax_mask_bytes(*numbers: int) -> int:
-    """A mask's memory, from its kind, flags and four sizes, a block's two, and the four of its source's arrays."""
+    """A mask's memory, from the seven numbers of its shape, a block's two sizes, and the four of its source."""
 
 def bind_torch(objects: ModuleType, /) -> None:
     """Takes `torch_objects`, and adds the functions below to this module."""

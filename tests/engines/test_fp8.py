@@ -18,6 +18,7 @@ from tests.harness.case import FORWARD_OUTPUTS, FP8, Case, Data, Packed, Paged, 
 from tests.harness.memory import TORCH_TYPES
 from tests.harness.problem import Problem
 from tests.harness.random_cases import random_case
+from tests.sim import simulator
 
 BACKENDS = ("gpu-hopper", "gpu-mma", "sim-hopper", "sim-mma-120")
 OUT_DTYPES = ("bf16", "f16", *FP8)
@@ -93,6 +94,13 @@ def test_score_features(backend, feature, dim, dim_v, lse):
         base.but(q=40, kv=130, batch=1, scale=0.0),
     ):
         judge(Problem(case, backend))
+
+
+@over_backends("softcap", lambda backend: [(2.0,), (1000.0,)], "sim-mma-120")
+def test_lse_does_not_rest_on_the_approximate_tanh(backend, softcap):
+    """The simulator's is exact, so it gets the error that a GPU's may have."""
+    with simulator.patched("score/hook.h", r"\bfast_tanh\(", r"(1 + 0x1p-11f) * \g<0>"):
+        judge(Problem(BASE.but(dim=64, lse=True, softcap=softcap, data=Data(q=3.0)), backend))
 
 
 @over("dtype", [(dtype,) for dtype in OUT_DTYPES])

@@ -70,7 +70,7 @@ class Block:
 
     def part_of(self, seen):
         """Of a mask's [batch or 1, head or 1, query, key]."""
-        part = seen[:, :, self.rows.start : self.rows.stop, self.keys.start : self.keys.stop]
+        part = seen[:, :, self.rows.start : self.rows.stop, self.keys.start : self.keys.stop].to(self.sequences.device)
         return part[self.sequences] if len(part) > 1 else part
 
     def gather(self, flat, slots):

@@ -1,4 +1,4 @@
-"""regard.jax.Mask, which so far only the CPU builds. test_options.py also draws masks."""
+"""regard.jax.Mask. test_options.py also draws masks."""
 
 from functools import partial
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import and_masks
 
 import regard
 from regard import Mask
@@ -26,7 +27,8 @@ def assert_attends(o, q, k, v, ids):
 
 
 def step(q, k, v, ids):
-    return regard.attention(q, k, v, mask=Mask.from_function(documents(ids), None, None, TOKENS, TOKENS))
+    function = and_masks(documents(ids))  # which starts from a tensor of no axes, on the CPU
+    return regard.attention(q, k, v, mask=Mask.from_function(function, None, None, TOKENS, TOKENS))
 
 
 @pytest.mark.parametrize("compiled", [False, True])

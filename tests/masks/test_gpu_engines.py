@@ -8,7 +8,7 @@ import torch
 from tests.engines.spoiling import BAD_LENGTHS, check_spoilt, refused
 from tests.engines.support import over_backends
 from tests.harness import binding, functions, layout, masks
-from tests.harness.case import Case, Masked, Packed, Paged
+from tests.harness.case import Case, Masked, Packed, Padded, Paged
 from tests.harness.problem import Problem, check
 
 ENGINES = ("gpu-", "sim-hopper", "sim-mma-80")
@@ -64,6 +64,32 @@ def test_first_keys_that_every_query_sees(backend, deterministic):
     """Many key blocks take turns at each tile's dQ, and one at all of them."""
     with shows(lambda q, k: (k < 4) | ((k <= q) & (q - k < 300)) | (k // 128 % 3).equals(q // 64 % 3)):
         check(Case(q=900, heads=2, heads_kv=1, mask=Masked(), deterministic=deterministic), backend)
+
+
+INVARIANT = {
+    "rows": (Case(q=70, kv=500, dropout=0.1), lambda q, k: (q + k) % 7 < 6),
+    "cells": (
+        Case(q=70, kv=9000, heads=1, dropout=0.1),
+        lambda q, k: (k < 8900) & (k // 64 % 30 < 29) | (q < 70).equals(0),
+    ),
+    "keys": (Case(q=20, kv=9000, heads=1, dim=256), lambda q, k: (k < 8900) | ((k < 9000) & (q < 20)).equals(0)),
+}
+
+
+@over_backends("name", lambda backend: [(n,) for n in INVARIANT if backend.engine == "mma" or n == "keys"], ENGINES)
+def test_batch_invariance_holds_whatever_lies_past_a_sequence(backend, name):
+    case, function = INVARIANT[name]
+    case = case.but(mask=Masked(), batch_invariant=True, backward=False)
+    longer = {side: Padded(size + 130, (size, size + 130)) for side, size in (("q", case.q), ("kv", case.kv))}
+    with shows(function):
+        alone, in_batch = Problem(case, backend), Problem(case.but(**longer), backend)
+    for tensor, size in zip("qkv", (case.q, case.kv, case.kv), strict=True):
+        in_batch.tensors[tensor][0, :size] = alone.tensors[tensor][0]
+    for problem in (alone, in_batch):
+        problem.run("forward")
+    alone.judge("forward", alone.expect(["forward"]))
+    for output in ("o", "lse"):
+        assert torch.equal(alone.tensors[output][0], in_batch.tensors[output][0, : case.q]), output
 
 
 def assert_spoilt(problem, words):

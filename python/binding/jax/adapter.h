@@ -31,7 +31,7 @@ const int64_t *rg_jax_integers(int kind, const void *attribute, size_t count);
 
 /* ---- mask.c ---- */
 
-/* A mask's shape is its kind, flags and four sizes. A recipe is that, and then a block's rows and keys. */
+/* A mask's shape is its kind, flags, four sizes and bitmaps. A recipe is that, and then a block's rows and keys. */
 enum { RG_JAX_MASK_SHAPE = 7, RG_JAX_MASK_RECIPE = RG_JAX_MASK_SHAPE + 2 };
 
 void rg_jax_set_mask_shape(const int64_t *shape, regard_mask *mask);

@@ -186,7 +186,7 @@ def on_device(device: torch.device, array: Tensor, kind: str, owner: str) -> Ten
     if array.device == device:
         return array
     if array.ndim == 0 and array.device.type == "cpu":  # torch lets such a tensor meet any other
-        return array.to(device)
+        return torch.ones((), dtype=array.dtype, device=device) * array  # a copy would wait, and fail under capture
     raise ValueError(
         f"the {kind} function reads a tensor of shape {tuple(array.shape)} on {array.device}, "
         f"but it must be on {owner}'s device, {device}"

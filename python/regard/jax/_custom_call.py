@@ -34,7 +34,7 @@ for _pass, _target in TARGETS.items():
     _stages = dict.fromkeys(("initialize", "execute"), HANDLERS["cuda"][_pass])
     jax.ffi.register_ffi_target(_target, _stages, platform="CUDA")
 jax.ffi.register_ffi_target(MASK_TARGET, HANDLERS["cpu"]["mask"], platform="cpu")
-jax.ffi.register_ffi_target(MASK_TARGET, HANDLERS["cuda"]["mask"], platform="CUDA")
+jax.ffi.register_ffi_target(MASK_TARGET, HANDLERS["cuda"]["mask"], platform="CUDA")  # a plan with a mask loads it
 
 
 def as_array(name: str, value: Any) -> jax.Array:

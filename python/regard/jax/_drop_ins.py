@@ -28,7 +28,7 @@ def _even_out_keyless_rows(o: jax.Array, lse: jax.Array, v: jax.Array, lengths: 
     wide = _wide(o.dtype)  # also for the gradient, which is a sum over the rows
     mean = v.astype(wide).sum(1) / max(keys, 1)
     by_group = jnp.broadcast_to(mean[:, :, None], (batch, heads_kv, o.shape[2] // heads_kv, dim))
-    by_head = by_group.reshape(batch, 1, *o.shape[2:])
+    by_head = by_group.reshape(batch, *o.shape[2:])[:, None]
     return jnp.where(keyless[..., None], by_head, o.astype(wide)).astype(o.dtype)
 
 

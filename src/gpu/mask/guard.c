@@ -2,6 +2,7 @@
 
 #include "gpu/faults.h"
 #include "gpu/gpu_call.h"
+#include "gpu/mask/build.h"
 #include "mask/spec.h"
 #include "problem/built_mask.h"
 #include "problem/dtype.h"
@@ -16,7 +17,10 @@ const rg_family rg_guard_mask_family = {.engine = "gpu",
                                         .cta.threads = GUARD_THREADS};
 
 regard_status rg_add_mask_guard(rg_gpu_plan *plan, const rg_facts *facts) {
-    return facts->features & RG_MASK ? rg_add_stages(plan, &rg_guard_mask_family, facts) : REGARD_OK;
+    if (!(facts->features & RG_MASK)) return REGARD_OK;
+    /* No run launches the builder. A build has no plan of its own, so this lets a caller load its kernel in advance. */
+    RG_TRY(rg_add_stages(plan, &rg_build_mask_family, facts));
+    return rg_add_stages(plan, &rg_guard_mask_family, facts);
 }
 
 static int distinct(int64_t size, i64 stride) { return stride || size == 0 ? (int)size : 1; }
