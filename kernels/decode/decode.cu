@@ -213,10 +213,7 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
                  own * WARP_KEYS,
                  split->keys.begin + own * WARP_KEYS,
                  0};
-#if MASKED
-    int cell = MANY_CELLS;
-    feed.key = block_below(p, split, split->keys.end, &cell) + feed.row;
-#endif
+    WITH_MASK(feed.key = begin_walk(p, split) + feed.row;)
     feed.page = look_up_page(&p->pages, &feed.source, feed.key, lane);
     Queries queries;
     load_queries(&queries, p, split, head_kv, 16 * own, own_rows, lane);
@@ -225,29 +222,26 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
     float o[DIM / 2];
     UNROLL for (int i = 0; i < DIM / 2; i++) o[i] = 0;
 #if MASKED
-    /* The steps of the other loop, down the blocks that are not hidden. `arriving` are those in the ring. */
-    STATIC_ASSERT(DECODE_STAGES == 3, "two blocks are on their way");
+    /* The steps of the other loop, down the blocks that are not hidden. */
     Carried carry[ROWS_CARRY_PIECES(DIM / 2, CARRY_STAGED)];
-    int arriving[2] = {NO_KEY, NO_KEY}, attended = 0;
+    put_aside(queries.q);
     sync_worker();
     mark_bad_pages(&p->pages, split, mark, lane);
     NO_UNROLL
     do {
-        int key = arriving[0];
-        arriving[0] = arriving[1];
-        arriving[1] = feed.key - feed.row;
-        feed.next = block_below(p, split, arriving[1], &cell);
+        int key = advance_walk(p, split, feed.key - feed.row, &feed.next);
         COPY_WAIT(DECODE_STAGES - 2);
         sync_worker();
         request_block(p, &feed, kept_blocks, lane);
         if (key == NO_KEY || own_rows <= 0) continue;
         u32 visible = visible_scores(p, split, 16 * own, key);
         if (!warp_any(visible != 0)) continue;
-        if (!USUALLY(attended == 0 || attended % RUN != 0)) end_run(carry, o, &rows, attended == RUN, 0);
+        int before = count_block();
+        if (!USUALLY(before == 0 || before % RUN != 0)) end_run(carry, o, &rows, before == RUN, 0);
+        take_back(queries.q);
         take_block(o, &rows, p, split, &queries, feed.block, key, lane, visible);
-        attended += KEYS;
-    } while (arriving[0] != NO_KEY || arriving[1] != NO_KEY);
-    if (!USUALLY(attended <= RUN)) end_run(carry, o, &rows, 0, 1);
+    } while (blocks_are_arriving());
+    if (!USUALLY(own_walk()->attended <= RUN)) end_run(carry, o, &rows, 0, 1);
 #else
     /* The first steps only fill the ring. Runs are counted from the end. */
     int key = split->keys.begin - (DECODE_STAGES - 1) * KEYS;

@@ -33,6 +33,14 @@
          (DECODE_RING_BYTES(row_bytes, dim, worker_warps) + (worker_warps)*DECODE_WAY_BYTES + 4) +                     \
      (4 + 8) * DECODE_THREADS(row_bytes, worker_warps))
 
+/* Under a mask there follow each warp's walk, and at the widest dim some words of each thread's q. */
+#define DECODE_WALK_BYTES 16
+#define DECODE_WORDS_ASIDE(dim) ((dim) > 128 ? 16 : 0)
+#define DECODE_WALKS_AT(row_bytes, dim, worker_warps) ((DECODE_SHARED(row_bytes, dim, worker_warps) + 15) / 16 * 16)
+#define DECODE_MASKED_SHARED(row_bytes, dim, worker_warps)                                                             \
+    (DECODE_WALKS_AT(row_bytes, dim, worker_warps) +                                                                   \
+     DECODE_THREADS(row_bytes, worker_warps) / 32 * (DECODE_WALK_BYTES + 128 * DECODE_WORDS_ASIDE(dim)))
+
 /* The CTAs that an SM's registers must hold. */
 #define DECODE_CTAS(dim) ((dim) > 64 ? 2 : 3)
 

@@ -198,6 +198,7 @@ def built_masks():
     for dim, dim_v in ((128, 128), (192, 128), (256, 256)):
         yield f"masked-dims-{dim}-{dim_v}", tiles.but(dim=dim, dim_v=dim_v, heads=2, deterministic=True)
     yield "masked-packed-heads", tiles.but(dim=64, causal=True, left=150)
+    yield "masked-decode-256", tiles.but(q=Packed((1, 20, 2)), kv=Paged((300, 90, 64)), dim=256, kv_dtype="e4m3")
     yield "masked-decode", tiles.but(q=5, kv=700, heads=8, heads_kv=2, left=333, mask=tiles.mask.but(axes="h"))
 
 

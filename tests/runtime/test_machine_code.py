@@ -25,7 +25,7 @@ from tests.runtime.programs import COMMAND, TARGETS, entries, nvrtc_file, other_
 MAX_PAIRS = 240
 COMMON_TARGETS = [80, 89, 90, 100, 120]
 RUNS = [("usual", target) for target in TARGETS] + [("newest", target) for target in [*COMMON_TARGETS, 107]]
-RARER = {"f16", "softcap", "bias", "alibi", "dropout"}  # every other hopper variant is compiled
+RARER = {"f16", "softcap", "bias", "alibi", "dropout", "mask"}  # every other hopper variant is compiled
 
 
 class Pair(NamedTuple):

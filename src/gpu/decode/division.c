@@ -109,6 +109,7 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, bool few, const regard_p
 void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]) {
     bool invariant = p->flags & REGARD_BATCH_INVARIANT, ragged = p->cu_seqlens_q || p->seqlens_q;
     int few = max_int(16 / (int)(p->heads_q / p->heads_kv), invariant ? 1 : 0);
+    if (!rg_second_stage_of(plan, &rg_decode_family)) few = 0;
     int64_t longest = ragged && p->max_seqlen_q && !invariant ? p->max_seqlen_q : p->seq_q;
     if (p->batch == 0 || p->seq_q == 0) return;
     if (longest <= few) {

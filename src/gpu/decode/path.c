@@ -9,16 +9,23 @@ static const rg_axis kv_dtype_axis =
     RG_NAMED_AXIS(KV_DTYPE, kv_dtype, {0, ""}, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
 static const rg_axis worker_warps_axis = RG_NUMBER_AXIS(WORKER_WARPS, worker_warps, "m", 16);
 
-/* Workers are CTAs for sequences with many queries, and in each second shape warps, for those with few. */
+/* Workers are CTAs for sequences with many queries, and in each second shape warps, for those with few. At the
+ * widest dim a lone warp has no registers left for a mask. */
 static const rg_variant shapes[] = {
-    {RG_DIMS(64, 64), .worker_warps = 4},   {RG_DIMS(64, 64), .worker_warps = 1, .second = true},
-    {RG_DIMS(128, 128), .worker_warps = 4}, {RG_DIMS(128, 128), .worker_warps = 1, .second = true},
-    {RG_DIMS(256, 256), .worker_warps = 4}, {RG_DIMS(256, 256), .worker_warps = 1, .second = true},
+    {RG_DIMS(64, 64), .worker_warps = 4},
+    {RG_DIMS(64, 64), .worker_warps = 1, .second = true},
+    {RG_DIMS(128, 128), .worker_warps = 4},
+    {RG_DIMS(128, 128), .worker_warps = 1, .second = true},
+    {RG_DIMS(256, 256), .worker_warps = 4, .masked = 1},
+    {RG_DIMS(256, 256), .worker_warps = 4},
+    {RG_DIMS(256, 256), .worker_warps = 1, .second = true},
 };
 
 static rg_cta cta_of(const rg_variant *v) {
     int row_bytes = DECODE_ROW_BYTES(v->dim_qk, v->kv_dtype);
-    return (rg_cta){DECODE_THREADS(row_bytes, v->worker_warps), DECODE_SHARED(row_bytes, v->dim_qk, v->worker_warps)};
+    return (rg_cta){DECODE_THREADS(row_bytes, v->worker_warps),
+                    v->masked ? DECODE_MASKED_SHARED(row_bytes, v->dim_qk, v->worker_warps)
+                              : DECODE_SHARED(row_bytes, v->dim_qk, v->worker_warps)};
 }
 
 const rg_family rg_decode_family = {
