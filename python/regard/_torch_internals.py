@@ -154,6 +154,12 @@ def compiles_one_graph() -> bool:
     return bool(tracer.one_graph)
 
 
+def call_with_side_effects(function: Any, *args: Any) -> Any:
+    """Only while torch.compile traces. Within a checkpoint it takes even entering a function mode for a side effect."""
+    allow = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return function(*args) if allow is None else allow(function, *args)
+
+
 # regard.use_in_torch
 
 FakeTensor = _need("torch._subclasses.fake_tensor:FakeTensor", _SWITCH)

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from regard._function import operations, rows
 from regard._function.graph import ADD, BATCH, HEAD, KEY, QUERY, Declined, Graph, Row, Slice, Value
+from regard._torch_internals import call_with_side_effects
 
 Meaning = Value | Slice | Row
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -26,6 +27,9 @@ _LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__file__
 _HARMLESS = ("new_ones", "new_zeros", "new_full", "new_tensor", "is_floating_point", "__hash__", "__repr__")
 _CONSTANTS = {"new_ones": 1, "new_zeros": 0}
 _PROPERTIES = ("dtype", "device", "is_cuda", "requires_grad")
+# In torch the result of these may share its memory with their first argument.
+_SHARING = ("detach", "unsqueeze", "contiguous", "pos", "positive", "__pos__", "__getitem__")
+_CONVERSIONS = ("to", "type", "type_as", "bool", "int", "long", "float", "double")
 _TO_PYTHON = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist")
 
 
@@ -48,6 +52,8 @@ class _Recorder(TorchFunctionMode):
         self.learned = learned
         self.had_grad = torch.is_grad_enabled()
         self.meanings: dict[Tensor, Meaning] = {}
+        self.sharing: dict[Tensor, list[Tensor]] = {}  # for a stand-in, all that may have its memory
+        self.outdated: dict[Tensor, str] = {}  # by which operation on one of those
 
     def stand_in(self, meaning: Meaning) -> Tensor:
         first = meaning.values[0] if isinstance(meaning, Row) else meaning
@@ -75,7 +81,27 @@ class _Recorder(TorchFunctionMode):
             )
         return meaning
 
+    def result_of(self, name: str, meaning: Meaning, first: Any) -> Tensor:
+        result = self.stand_in(meaning)
+        if not isinstance(first, Tensor) or first not in self.meanings or isinstance(self.meanings[first], Slice):
+            return result
+        if name in _SHARING or (name in _CONVERSIONS and result.dtype == first.dtype):
+            if first not in self.sharing:
+                self.sharing[first] = [first]
+            self.sharing[first].append(result)
+            self.sharing[result] = self.sharing[first]
+        return result
+
+    def overwrite(self, name: str, tensor: Tensor, value: Value) -> None:
+        self.meanings[tensor] = self.graph.converted(value, tensor.dtype)
+        if tensor in self.sharing:
+            for other in self.sharing[tensor]:
+                if other is not tensor:
+                    self.outdated[other] = name
+
     def meaning(self, tensor: Tensor) -> Meaning:
+        if tensor in self.outdated:
+            raise Declined(f"use a value after {self.outdated[tensor]} has changed an alias of it: clone() that first")
         return self.meanings[tensor] if tensor in self.meanings else self.graph.indexed(Slice(tensor, ()), ())
 
     def operand(self, given: Any, use: str, may_be_row: bool = False) -> Any:
@@ -142,15 +168,15 @@ class _Recorder(TorchFunctionMode):
                 raise Declined(f"use {func.__self__.__name__}")
             return func(*args, **kwargs)
         if name == "__getitem__":
-            return self.stand_in(self.with_gradient(self.index(*args), func))
+            return self.result_of(name, self.with_gradient(self.index(*args), func), args[0])
         result = self.with_gradient(self.apply(func, args, kwargs), func)
         if name not in operations.IN_PLACE:
-            return self.stand_in(result)
+            return self.result_of(name, result, args[0] if args else kwargs.get("input"))
         if args[0] not in self.meanings:
             raise Declined(f"use {name} to change a tensor that it did not compute")
         if not isinstance(result, Value):
             raise Declined(f"use {name} to change several values")
-        self.meanings[args[0]] = self.graph.converted(result, args[0].dtype)
+        self.overwrite(name, args[0], result)
         return args[0]
 
 
@@ -160,6 +186,11 @@ def _place(error: BaseException) -> str:
     return f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
 
 
+def _run(recorder: _Recorder, function: Callable[..., Any], stand_ins: list[Tensor]) -> Any:
+    with recorder:
+        return function(*stand_ins)
+
+
 def record(
     function: Callable[..., Any], graph: Graph, arguments: list[Value], device: Any, learned: Tensor | None = None
 ) -> Any:
@@ -167,8 +198,10 @@ def record(
     recorder = _Recorder(graph, device, learned)
     stand_ins = [recorder.stand_in(argument) for argument in arguments]
     try:
-        with recorder:
-            returned = function(*stand_ins)
+        if is_dynamo_compiling():
+            returned = call_with_side_effects(_run, recorder, function, stand_ins)
+        else:
+            returned = _run(recorder, function, stand_ins)
         return recorder.operand(returned, "return")
     except Declined as error:
         if is_dynamo_compiling():  # which then runs the frame eagerly, or shows the line itself
