@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention as theirs
+from torch.utils.checkpoint import checkpoint
 
 import regard
 from regard import flex
@@ -58,6 +59,20 @@ def test_a_backward_of_ones_own_is_not_lost():
 
     with pytest.raises(NotImplementedError, match=r"within an autograd\.Function"):
         torch.compile(attend, backend="aot_eager")(*inputs(1, 20, 20))
+
+
+def test_a_checkpoint_with_both_functions_is_one_graph_with_dynamic_sizes():
+    ids = torch.arange(40) // 15
+
+    def layer(x, table):
+        mask = flex.create_block_mask(lambda b, h, q, k: ids[q] + b >= ids[k], 2, None, 40, 40, "cpu")
+        return flex.flex_attention(x, x, x, lambda s, b, h, q, k: s + table[k], mask)
+
+    def attend(x, table):
+        return (checkpoint(layer, x, table, use_reentrant=False),)
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="eager")
+    assert_same(attend, compiled, normal(2, 3, 40, 8), normal(40))
 
 
 def test_an_exported_program_keeps_its_function():

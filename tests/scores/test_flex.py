@@ -1,6 +1,7 @@
 """regard.flex against torch's FlexAttention."""
 
 import inspect
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -122,6 +123,70 @@ def test_a_mask_is_built_again_only_after_a_change(module):
                 reach.fill_(offset)
             assert_sees(mask, lower(100, 100, offset), *tensors)
     assert build.call_count == (1 if module is flex else 2)
+
+
+CHANGES = {
+    "in place": (torch.int64, lambda state: state.reach.fill_(9)),
+    "narrow": (torch.uint8, lambda state: state.reach.fill_(9)),
+    "data": (torch.int64, lambda state: state.reach.data.fill_(9)),
+    "another tensor": (torch.int64, lambda state: setattr(state, "reach", torch.tensor(9))),
+    "number": (None, lambda state: setattr(state, "reach", 9)),
+}
+
+
+def assert_follows(change, module, attend):
+    """As in torch, the lists stay as they were, and the partial blocks see the change."""
+    dtype, apply = CHANGES[change]
+    state = SimpleNamespace(reach=2 if dtype is None else torch.tensor(2, dtype=dtype))
+    mask = module.create_block_mask(lambda b, h, q, k: k <= q - state.reach, None, None, 64, 64, "cpu", 32)
+    tensors, changed = heads_first(1, 64, 64), lower(64, 64, -9)
+    for seen in (lower(64, 64, -2), changed):
+        expected = flex.flex_attention(*tensors, block_mask=regard.Mask.from_dense(seen[None, None]))
+        torch.testing.assert_close(attend(*tensors, block_mask=mask), expected)
+        apply(state)
+
+
+@pytest.mark.parametrize("module", [flex, theirs], ids=["regard", "torch"])
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_call_sees_what_the_function_reads_now(module, change, inference):
+    with torch.inference_mode(inference):
+        assert_follows(change, module, flex.flex_attention)
+
+
+@pytest.mark.parametrize("change", ["in place", "number"])
+def test_so_does_a_compiled_call(change):
+    torch.compiler.reset()
+    assert_follows(change, flex, torch.compile(flex.flex_attention, fullgraph=True, backend="aot_eager"))
+
+
+def test_a_change_leaves_hidden_and_full_blocks_as_they_were():
+    reach, seen = torch.tensor(0), lower(64, 64)
+    mask = flex.create_block_mask(lambda b, h, q, k: k <= q + reach, None, None, 64, 64, "cpu", 32)
+    for offset in (9, -9):
+        reach.fill_(offset)
+        seen[:32, :32] = seen[32:, 32:] = lower(32, 32, offset)
+        assert_sees(mask, seen, *heads_first(1, 64, 64))
+
+
+def test_autocast_applies_as_in_torch():
+    q, k, v = heads_first(1, 8, 8)
+    with torch.autocast("cpu"):
+        o = flex.flex_attention(q, k, v.bfloat16())
+    assert torch.equal(o, flex.flex_attention(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
+@pytest.mark.parametrize("alias", [torch.Tensor.float, torch.Tensor.detach, torch.Tensor.contiguous])
+def test_a_change_through_an_alias_is_not_lost(alias):
+    def fn(score, b, h, q, k, returns_alias=True):
+        other = alias(score)
+        other *= 2
+        return other if returns_alias else score
+
+    q, k, v = heads_first(1, 8, 8)
+    torch.testing.assert_close(flex.flex_attention(q, k, v, fn), flex.flex_attention(2 * q, k, v))
+    with pytest.raises(NotImplementedError, match="changed an alias"):
+        flex.flex_attention(q, k, v, lambda *args: fn(*args, False))
 
 
 @pytest.mark.parametrize("module", [flex, theirs], ids=["regard", "torch"])

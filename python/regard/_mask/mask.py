@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from regard._function.trace import MaskFunction
 from regard._mask import sources, survey
 from regard._mask.build import build
+from regard._mask.kinds import block_kinds
 from regard._mask.size import Shape, divide_up, mask_bytes
 from regard._mask.sources import Recipe
 from regard._torch_internals import attribute_key, next_node_number, register_pytree_node, running_node_number
@@ -150,6 +151,10 @@ def from_recipe(recipe: Recipe, source: Callable[..., Recipe] | None = None, arg
     data = torch.empty(mask_bytes(recipe.shape, recipe.program.arrays), dtype=torch.uint8, device=recipe.device)
     build(data, recipe)
     return Mask(data, recipe.shape, source, args)
+
+
+def kinds_of(mask: Mask, block: tuple[int, int]) -> Tensor:
+    return block_kinds(mask._data, mask._shape, block)
 
 
 def mask_fields(mask: Any) -> tuple[Tensor, tuple[int, ...]]:

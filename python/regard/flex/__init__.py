@@ -10,6 +10,7 @@ from regard._function.score import ScoreFunction
 from regard._function.trace import MaskFunction
 from regard._mask.mask import Mask
 from regard._ops.attention import attention
+from regard._sdpa.translation import autocast
 from regard.flex._block_masks import mask_of
 from regard.flex._built import BuiltBlockMask
 
@@ -49,7 +50,7 @@ def create_block_mask(
 
 
 def _tokens_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[Tensor]:
-    """Views of [batch, tokens, heads, dim]. A batch of 1 in key and value is shared."""
+    """Views of [batch, tokens, heads, dim]. A batch of 1 in key and value is shared, and autocast applies."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor):
             raise ValueError(f"{name} is a {type(x)}, but it must be a torch.Tensor")
@@ -57,6 +58,7 @@ def _tokens_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but it must be [batch, heads, tokens, dim]")
     if not enable_gqa and key.shape[1] != query.shape[1]:
         raise ValueError(f"key has {key.shape[1]} heads, but without enable_gqa it must have query's {query.shape[1]}")
+    query, key, value = autocast(query), autocast(key), autocast(value)
     shared = [x.expand(query.shape[0], -1, -1, -1) if x.shape[0] == 1 else x for x in (key, value)]
     return [x.transpose(1, 2) for x in (query, *shared)]
 

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.attention.flex_attention import BlockMask
 
 from regard._function.trace import MaskFunction
 from regard._mask import sources
-from regard._mask.mask import Mask, from_recipe
-from regard._torch_internals import version_of
+from regard._mask.kinds import FULL, PARTIAL
+from regard._mask.mask import Mask, from_recipe, kinds_of
+from regard._mask.size import BY_BATCH, BY_HEAD
+from regard.flex._snapshot import Snapshot, is_capturing, is_eager, program_of
 
 _LISTS = tuple(
     f"{full}{side}_{part}" for full in ("", "full_") for side in ("kv", "q") for part in ("num_blocks", "indices")
@@ -35,18 +36,28 @@ class BuiltBlockMask(BlockMask):
     ) -> None:
         recipe = sources.function(mask_mod, batch, heads, *seq_lengths, device, None)
         self.built: Mask = from_recipe(recipe)
-        self.mask_mod = self._built_from = mask_mod
-        self.seq_lengths, self.BLOCK_SIZE = seq_lengths, block_size
-        self._versions = [] if is_dynamo_compiling() else [(x, version_of(x)) for x in recipe.program.arrays]
+        self.mask_mod, self.seq_lengths, self.BLOCK_SIZE = mask_mod, seq_lengths, block_size
+        self.reads = (recipe.shape.flags & BY_BATCH != 0, recipe.shape.flags & BY_HEAD != 0)
+        self._snapshot = Snapshot(recipe.program)
+        self._is_captured = is_capturing(recipe.device)
+        # A compiled or captured call will need them, and must not wait for the host.
+        is_early = self._snapshot.has_tensors and recipe.device.type != "cpu" and not self._is_captured
+        self._kinds = kinds_of(self.built, block_size) if is_early else None
+
+    def has_lists(self) -> bool:
+        """Once a caller has had them, it may have changed them."""
+        return any(name in self.__dict__ for name in _LISTS)
 
     def is_current(self) -> bool:
-        """Whether `mask_mod` and its tensors are as at the build. torch.compile cannot see a tensor change.
+        """Whether `mask_mod` and all that it reads are known to be as at the build."""
+        is_replayed = not is_eager() or (is_capturing(self.built.device) and not self._is_captured)
+        if self._snapshot.has_tensors and is_replayed:
+            return False  # a replay may find other values
+        return self._snapshot.matches(program_of(self.mask_mod, self.built.device))
 
-        Once a caller has had the lists, it may have changed them too.
-        """
-        if self.mask_mod is not self._built_from or any(name in self.__dict__ for name in _LISTS):
-            return False
-        return is_dynamo_compiling() or all(version_of(x) == version for x, version in self._versions)
+    def kinds(self) -> Tensor:
+        """Of the blocks at the build, which is what torch's lists would hold."""
+        return kinds_of(self.built, self.BLOCK_SIZE) if self._kinds is None else self._kinds
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,12 +71,7 @@ class BuiltBlockMask(BlockMask):
 
     @torch.compiler.disable
     def _make_lists(self) -> None:
-        batch, heads, *lengths = self.built.shape
-        shares = torch.stack([self.built.picture(b, h, self.BLOCK_SIZE) for b in range(batch) for h in range(heads)])
-        shares = shares.unflatten(0, (batch, heads)).to(self.built.device)
-        full = shares == 1
-        # In torch, a block that reaches past the end is not full.
-        full[:, :, lengths[0] // self.BLOCK_SIZE[0] :] = full[..., lengths[1] // self.BLOCK_SIZE[1] :] = False
-        plain = BlockMask.from_kv_blocks(*_listed((shares > 0) & ~full), *_listed(full), self.BLOCK_SIZE)
+        kinds = self.kinds().expand(*self.built.shape[:2], -1, -1).contiguous()
+        plain = BlockMask.from_kv_blocks(*_listed(kinds == PARTIAL), *_listed(kinds == FULL), self.BLOCK_SIZE)
         for name in _LISTS:
             self.__dict__.setdefault(name, getattr(plain, name))
