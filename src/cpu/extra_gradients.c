@@ -42,8 +42,11 @@ static Range seeing_queries(Band band, const Range ranges[AXES]) {
 /* The blocks start where the piece's rows do, or whole blocks later, so a query has one place in the sums. */
 static void add_head_terms(const rg_job *job, const rg_sequence *sequence, int head, Range queries, Range piece_keys,
                            const rg_gradient_scratch *scratch) {
-    for (int token = queries.begin / RG_BACKWARD_BLOCK * RG_BACKWARD_BLOCK; token < queries.end;
-         token += RG_BACKWARD_BLOCK) {
+    bool skips = rg_has_mask(job) && piece_keys.end - piece_keys.begin <= RG_KEY_TILE;
+    for (int token = 0; queries.begin < queries.end; queries.begin = token + RG_BACKWARD_BLOCK) {
+        if (skips) queries.begin = rg_next_seeing_query(job, sequence->index, head, piece_keys.begin, queries);
+        if (queries.begin == queries.end) return;
+        token = queries.begin / RG_BACKWARD_BLOCK * RG_BACKWARD_BLOCK;
         rg_block block;
         rg_make_block(job, sequence, head, 1, token, min_int(queries.end - token, RG_BACKWARD_BLOCK), &block);
         Range keys = rg_overlap(piece_keys, rg_visible_keys(&block, 0, block.rows));

@@ -47,6 +47,15 @@ int64_t rg_cells_that_see(const rg_job *job, const rg_block *block, Range tile) 
     return cells;
 }
 
+int rg_next_seeing_query(const rg_job *job, int sequence, int head, int key, Range queries) {
+    int64_t plane = plane_of(&job->mask.shape, sequence, head);
+    for (int row = queries.begin / CELL; row * CELL < queries.end; row = (row / RECORD_CELLS + 1) * RECORD_CELLS) {
+        u32 ahead = record_of(&job->mask.by_key, plane, key / CELL, row)->seen >> row % RECORD_CELLS;
+        if (ahead) return clamp_int((row + first_bit(ahead)) * CELL, queries.begin, queries.end);
+    }
+    return queries.end;
+}
+
 /* A word for each lane of the panel. Each plane among them is read once. */
 static void read_lanes(const rg_job *job, const rg_block *block, int row, int column, u64 *words) {
     const MaskShape *shape = &job->mask.shape;

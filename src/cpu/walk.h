@@ -13,6 +13,9 @@ Range rg_shown_keys(const rg_job *job, const rg_block *block, int row, Range key
 /* At most how many cells of the tile's column the block's heads see, in all rows. */
 int64_t rg_cells_that_see(const rg_job *job, const rg_block *block, Range tile);
 
+/* For a job with a mask: the first of `queries` in a cell of this key's column that is not hidden, or their end. */
+int rg_next_seeing_query(const rg_job *job, int sequence, int head, int key, Range queries);
+
 /* The first tile of `keys`, from `key` on, that the mask does not hide from the block. If there is none, it begins at
  * keys.end or later. */
 static inline Range rg_next_tile(const rg_job *job, const rg_block *block, int key, Range keys) {

@@ -177,7 +177,8 @@ def no_engine(monkeypatch):
 
     def on_a_gpu(*call):
         gpu = {"device": torch.device("cuda", 0), "device_code": 0}
-        return explain(*(x._replace(**gpu) if hasattr(x, "device_code") else x for x in call[:-1]), 90)
+        at = len(regard._binding.call.Call._fields) + 2  # of the target
+        return explain(*(x._replace(**gpu) if hasattr(x, "device_code") else x for x in call[:at]), 90, *call[at + 1 :])
 
     def refuse(*tensors, **options):
         raise NotImplementedError(str(regard.explain(*tensors, **options)))

@@ -1,5 +1,7 @@
 """The cpu engine carries its long sums at fixed places. Here a mask hides just those."""
 
+import time
+
 import pytest
 import torch
 
@@ -25,3 +27,20 @@ def test_dk_and_dv():
     terms = 2**21 * 63 / 64 / 3
     assert dk.flatten().tolist() == pytest.approx([0.011 * terms] * 3, rel=1e-5)
     assert dv.flatten().tolist() == pytest.approx([0.007 * terms] * 3, rel=1e-5)
+
+
+def test_a_bias_by_key_takes_no_walk_over_hidden_queries():
+    """A visit to every block of queries for each tile of keys would cost twenty times the rest of the backward."""
+    tokens = 2**20
+    q, row = torch.zeros(1, tokens, 1, 1), torch.arange(tokens, dtype=torch.int32).view(1, 1, -1, 1)
+    mask, seconds = Mask.from_intervals(row - 1, row + 1, tokens), []
+    for learned in (q.clone(), torch.zeros(tokens)):
+        queries, bias = (learned, None) if learned.ndim == 4 else (q, learned)
+        learned.requires_grad_()
+        _, lse = regard.attention(queries, q, q, bias=bias, mask=mask, return_lse=True, engine="cpu")
+        start = time.process_time()
+        lse.sum().backward()
+        seconds.append(time.process_time() - start)
+    torch.testing.assert_close(bias.grad[1:-1], torch.ones(tokens - 2))
+    assert (bias.grad[0], bias.grad[-1]) == pytest.approx((1.5, 0.5))
+    assert seconds[1] < 8 * seconds[0], seconds

@@ -58,7 +58,8 @@ def test_no_other_module_uses_a_private_name_of_torch():
     named_tuple = {"_fields", "_make", "_replace"}
     ours = {"_receiver", "_data", "_shape", "_updated_before"}
     of_transformers = {"_attn_implementation", "_preprocess_mask_arguments", "_supports_sdpa"}
-    allowed = named_tuple | ours | of_transformers
+    of_vllm = {"_k_scale", "_v_scale"}
+    allowed = named_tuple | ours | of_transformers | of_vllm
     found = {path: set(private_names(path.read_text())) - allowed for path in PACKAGE.rglob("*.py")}
     assert "_dispatch_cache" in found.pop(Path(internals.__file__))
     assert {path: names for path, names in found.items() if names} == {}
