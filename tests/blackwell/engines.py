@@ -16,7 +16,7 @@ from tests.sim import simulator
 
 TARGETS = (100, 103, 107)
 OUT_DTYPES = ("bf16", "f16", *FP8)
-SUPPORT = Support(FP8, (128,), frozenset(("fp8", "softcap", "alibi", "batch_invariant")))
+SUPPORT = Support(FP8, (128,), frozenset(("fp8", "alibi", "batch_invariant")))
 
 
 class Promise:

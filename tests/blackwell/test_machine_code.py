@@ -18,12 +18,12 @@ PAIRS = [
 
 def is_in_sample(name):
     """Score features act before the dtypes matter, so one pair of dtypes stands for all."""
-    plain = not name.endswith(("softcap", "alibi"))
+    plain = not name.endswith("alibi")
     return plain or ".e4m3.to_bf16." in name or os.environ.get("REGARD_TEST_ALL_VARIANTS") == "1"
 
 
 def test_each_chip_has_a_variant_for_each_pair_of_dtypes_and_set_of_features():
-    assert collections.Counter(target for target, _ in PAIRS) == {100: 32, 103: 32, 107: 32}
+    assert collections.Counter(target for target, _ in PAIRS) == {100: 16, 103: 16, 107: 16}
 
 
 @pytest.mark.parametrize(("target", "name"), [pair for pair in PAIRS if is_in_sample(pair[1])])

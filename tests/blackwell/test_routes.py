@@ -64,6 +64,7 @@ def test_hopper_keeps_its_calls(dtype, which):
         (100, {"kv_dtype": "e5m2"}, "it takes q, k and v of one dtype"),
         (100, {"dim": 64}, "dim_qk is 64, and it takes a head dim of 128"),
         (107, {"dim_v": 256}, "dim_v is 256, and it takes a head dim of 128"),
+        (100, {"softcap": 5.0}, "it does not support softcap"),
         (100, {"dropout": 0.1}, "it does not support dropout"),
         (100, {"kv": Paged((300,))}, "it does not support paged"),
         (100, {"views": {"k": View(offset=8)}}, "the layout of k is strided"),

@@ -8,6 +8,11 @@
 static const rg_axis out_dtype_axis =
     RG_NAMED_AXIS(OUT_DTYPE, out_dtype, {DTYPE_BF16, "to_bf16"}, {DTYPE_F16, "to_f16"}, {DTYPE_E4M3, "to_e4m3"},
                   {DTYPE_E5M2, "to_e5m2"});
+
+/* Beside a whole row of scores there are no registers for a tanh that is precise enough for lse. */
+enum { FEATURES = (RG_FP8_FEATURES & ~RG_SOFTCAP) | RG_BATCH_INVARIANT };
+static const rg_axis scores_axis = RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_ALIBI, "alibi"});
+
 static const rg_axis product_k_axis = RG_NUMBER_AXIS(PRODUCT_K, product_k, "k", 1);
 static const rg_axis k_dim_axis = RG_NUMBER_AXIS(K_DIM, k_dim, NULL, 1);
 static const rg_axis stages_axis = RG_NUMBER_AXIS(KV_STAGES, stages, "ring", 1);
@@ -28,7 +33,7 @@ static rg_cta cta_of(const rg_variant *v) {
         RG_ENGINE_KERNEL(blackwell, forward),                                                                          \
         .min_target = (first),                                                                                         \
         .max_target = (last),                                                                                          \
-        .axes = {&rg_fp8_axis, &out_dtype_axis, &product_k_axis, &k_dim_axis, &stages_axis, &rg_fp8_scores_axis},      \
+        .axes = {&rg_fp8_axis, &out_dtype_axis, &product_k_axis, &k_dim_axis, &stages_axis, &scores_axis},             \
         RG_SHAPES(shapes_##first),                                                                                     \
         .cta_of = cta_of,                                                                                              \
         .cluster = 2,                                                                                                  \
@@ -69,8 +74,8 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
 /* A row's result depends on no other sequence, so every call is batch invariant. */
 static const rg_path fp8 = {
     .name = "FP8",
-    .capabilities[RG_FORWARD] = {RG_FP8_INPUTS, .features = RG_FP8_FEATURES | RG_BATCH_INVARIANT,
-                                 .dim_qk = {BLACKWELL_DIM, BLACKWELL_DIM}, .dim_v = {BLACKWELL_DIM, BLACKWELL_DIM}},
+    .capabilities[RG_FORWARD] = {RG_FP8_INPUTS, .features = FEATURES, .dim_qk = {BLACKWELL_DIM, BLACKWELL_DIM},
+                                 .dim_v = {BLACKWELL_DIM, BLACKWELL_DIM}},
     .declines = declines,
     .choose = choose,
     .workspace_size = rg_blackwell_workspace_size,
