@@ -61,6 +61,27 @@ def test_a_layers_own_mask_broadcasts_as_in_eager_attention(shape):
     torch.testing.assert_close(o.transpose(1, 2), (q @ k.mT / 4 + mask).softmax(-1) @ v)
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("padding", ["none", "right", "left"])
+def test_a_mask_of_padding_serves_any_number_of_queries(rows, padding):
+    """LightGlue broadcasts a mask of one row, and BridgeTower uses its image's mask for the text's queries too."""
+    right = torch.arange(9) < torch.tensor([[9], [5]])
+    real = {"none": torch.ones_like(right), "right": right, "left": right.flip(1)}[padding]
+    config = transformers.BertConfig(attn_implementation="regard")
+    mask = masking_utils.create_bidirectional_mask(config, torch.zeros(2, rows, 1), real, torch.zeros(2, 9, 1))
+    q, (k, v) = torch.randn(2, 2, 6, 16), torch.randn(2, 2, 2, 9, 16)
+    o, _ = regard.transformers._attend(None, q, k, v, mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, real[:, None, None])
+    torch.testing.assert_close(o.transpose(1, 2), expected)
+
+
+def test_a_causal_mask_serves_only_its_own_queries():
+    config, (q, k, v) = transformers.LlamaConfig(attn_implementation="regard"), torch.randn(3, 2, 2, 9, 16)
+    mask = masking_utils.create_causal_mask(config, torch.zeros(2, 9, 1), None, past_key_values=None)
+    with pytest.raises(ValueError, match="but the layer has 6 queries"):
+        regard.transformers._attend(None, q[:, :, :6], k, v, mask)
+
+
 # ---- Models that read the mask themselves ----
 
 FRAMES = (torch.arange(96) < torch.tensor([[96], [61]])).long()

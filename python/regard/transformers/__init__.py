@@ -103,6 +103,11 @@ def _fits_any_keys(mask: Mask) -> bool:
     return is_plain and (queries == 1 or queries < keys)
 
 
+def _fits_any_queries(mask: Mask) -> bool:
+    """Whether it says the same to each query. Models broadcast such a mask, or use it for cross-attention too."""
+    return mask.window == (None, None) and mask.cu_seqlens is None and (mask.keep is None or mask.keep.shape[2] == 1)
+
+
 def _one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A norm or a rotation in fp32 may leave some of them wider than the model. FlashAttention casts those back too."""
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
@@ -204,14 +209,15 @@ def _attend(
         attention_mask = attention_mask.edited
     if isinstance(attention_mask, Mask):
         _, _, queries, keys = attention_mask.shape
-        if queries != q.shape[1] or (keys != k.shape[1] and not _fits_any_keys(attention_mask)):
+        fits_queries = queries == q.shape[1] or _fits_any_queries(attention_mask)
+        if not fits_queries or (keys != k.shape[1] and not _fits_any_keys(attention_mask)):
             raise ValueError(
                 f"the model made a mask of {tuple(attention_mask.shape)}, "
                 f"but the layer has {q.shape[1]} queries and {k.shape[1]} keys"
             )
         loses_padding = cu_q is not None and attention_mask.keep is not None  # its boundaries replace the mask's
         calls = [_mask_options(attention_mask, may_pack=position_bias is None and not loses_padding)]
-        if cu_q is None and not attention_mask.has_samples and queries != 1:
+        if cu_q is None and not attention_mask.has_samples and queries == q.shape[1] != 1:
             causal, has_bias = _is_causal(module, keywords), position_bias is not None
             calls = split_samples(attention_mask, keywords.get("position_ids"), calls[0], causal, has_bias)
     else:
