@@ -156,15 +156,16 @@ def judge(family):
         return "differs" if wrong else "raises", "; ".join(wrong + raised[:1])
     if not calls:
         return "matches without Regard", f"{compared} cases"
+    sound = run(ours, inputs)
     with mock.patch("regard.transformers.attention", with_a_fault):
-        tells = distance(run(ours, inputs), run(eager, inputs)) > TOLERANCE
+        tells = distance(run(ours, inputs), sound) > TOLERANCE
     return "matches" if tells else "hides a planted fault", f"{compared} cases"
 
 
 def first_k(x, k, dim=-1, **_):
-    shape = [k if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]
-    indices = torch.arange(k).view([k if axis == dim % x.ndim else 1 for axis in range(x.ndim)]).expand(shape)
-    return torch.return_types.topk((x.gather(dim, indices), indices))
+    values = x.narrow(dim, 0, k)
+    indices = torch.ones_like(values, dtype=torch.long).cumsum(dim) - 1
+    return torch.return_types.topk((values.clone(), indices))
 
 
 def judge_despite_ties(family):

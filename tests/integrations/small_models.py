@@ -128,8 +128,8 @@ def first_inputs(model):
     for ids in text.values():
         ids[:, 11:13] = torch.tensor([END, 24])  # encoders pool at the end or the highest token: keep both unpadded
     rest = {"decoder_input_ids": torch.randint(4, 24, (2, 9))} if "decoder_input_ids" in takes else {}
-    bins, width = setting(config, ["num_mel_bins", "feature_size", "feature_projection_input_dim"], 80), 64
-    width, frames = setting(config, WIDTHS, width), 2 * setting(config, ["max_source_positions"], 48)
+    bins = setting(config, ["num_mel_bins", "feature_size", "feature_projection_input_dim"], 80)
+    width, frames = setting(config, WIDTHS, 64), 2 * setting(config, ["max_source_positions"], 48)
     shapes = {
         "pixel_values": pictures(config),
         "pixel_values_videos": pictures(config),
