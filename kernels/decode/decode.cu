@@ -2,7 +2,7 @@
 #include "decode/cache.h"
 #include "decode/faults.h"
 #include "decode/rows.h"
-#include "score/mask.h"
+#include "score/hook.h"
 #include "sum/rows_carry.h"
 #if MASKED
 #include "decode/masked.h"
@@ -18,10 +18,10 @@ STATIC_ASSERT(RUN <= RUN_KEYS(KEYS) && (RUN & (RUN - 1)) == 0, "a run is short e
 
 typedef struct {
     u32 q[DIM / 4];
-    float scale[2]; /* from a score to its logit, or with a softcap to the argument of tanh */
+    float scale[2]; /* if MAKES_LOGITS the hook's descale, and otherwise from a score to its logit */
 } Queries;
 
-/* Only ALiBi and masked blocks need a thread's two slopes and two tokens, so those wait here and not in registers. */
+/* Only the hook and masked blocks need a thread's two head values and two tokens, so those wait here and not in registers. */
 INLINE u32 row_notes(void) { return shared_address(shared_memory()) + NOTES_OFFSET + thread_index() / 4 * 16; }
 
 /* Turns row r of q from bf16 into f16, with its largest element near 2^14. That is exact down to 2^-31 of the largest.
@@ -44,7 +44,7 @@ INLINE void load_queries(Queries *queries, const DecodeParams *p, const Split *s
                          int count, int lane) {
     const Call *call = &p->call;
     const Sequence *sequence = &split->sequence;
-    float scale = call->scores & SCORE_SOFTCAP ? call->cap_scale : call->scale, notes[4] = {0, 0, 0, 0};
+    float scale = MAKES_LOGITS ? 1 : call->scale, notes[4] = {0, 0, 0, 0};
     if (KV_DTYPE) scale *= head_value(&p->k_descale, sequence->index, head_kv, 1) * WIDEN_FACTOR;
     UNROLL for (int r = 0; r < 2; r++) {
         UNROLL for (int j = 0; j < DIM / 8; j++) queries->q[2 * j + r] = 0;
@@ -57,7 +57,7 @@ INLINE void load_queries(Queries *queries, const DecodeParams *p, const Split *s
         UNROLL for (int j = 0; j < DIM / 8; j++) {
             if (column_of_pair(j) < columns) queries->q[2 * j + r] = *(const u32 *)(from + column_of_pair(j));
         }
-        notes[r] = row.is_real ? head_value(&call->alibi_slopes, sequence->index, row.head, 0) : 0;
+        notes[r] = row.is_real ? head_feature_value(call, sequence->index, row.head) : 0;
         notes[2 + r] = float_of_bits((u32)row.token);
     }
     shared_store_floats(row_notes(), notes);
@@ -68,30 +68,24 @@ INLINE void load_queries(Queries *queries, const DecodeParams *p, const Split *s
 
 /* ---- One block of keys ---- */
 
-/* As in score/hook.h, but here the rows differ in head, and several may share a token. */
+/* A thread's two rows differ in head, and may share a token. So each goes through the hook by itself. */
 INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split, const Queries *queries, int key,
                             int lane) {
     const Call *call = &p->call;
     Band band = split->sequence.band;
-    UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = multiply_rounded(s[i], queries->scale[i / 2 % 2]);
-    if (call->scores & SCORE_SOFTCAP) {
-        UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = multiply_rounded(fast_tanh(s[i]), call->softcap);
-    }
-    int covered =
-        band_covers(band, split->token, min_int(p->division.tile_tokens, band.rows - split->token), key, KEYS);
-    if (covered && !(call->scores & SCORE_ALIBI)) return;
-
-    float notes[4];
-    shared_load_floats(notes, row_notes());
+    float notes[4] = {0, 0, 0, 0};
+    if (MAKES_LOGITS) shared_load_floats(notes, row_notes());
     UNROLL for (int r = 0; r < 2; r++) {
-        int token = (int)bits_of_float(notes[2 + r]), end = min_int(token + band.end, band.keys);
-        float distance = (float)(token + window_diagonal(call->window, band.rows, band.keys) - key - 2 * (lane % 4));
-        UNROLL for (int j = 0; j < KEYS / 4; j++) {
-            int further = j / 2 * 8 + j % 2, i = score_index(r, j);
-            s[i] = multiply_add(abs_float(distance - (float)further), -notes[r], s[i]);
-        }
-        if (!covered) keep_columns(s, KEYS, r, token + band.first - key, end - key, lane, MINUS_INFINITY);
+        int index = (int)(thread_index() / 32 % WORKER_WARPS) * 16 + lane / 4 + 8 * r;
+        ScoreHead head = {split->sequence.index, row_of(p, split, index).head, band.rows, band.keys, notes[r], queries->scale[r]};
+        float row[KEYS / 4], scale = MAKES_LOGITS ? logit_scale(call) : queries->scale[r];
+        UNROLL for (int j = 0; j < KEYS / 4; j++) row[j] = s[score_index(r, j)];
+        make_logits(row, row, call, &head, place_of(QUAD_ROW, (int)bits_of_float(notes[2 + r]), key, KEYS, lane));
+        UNROLL for (int j = 0; j < KEYS / 4; j++) s[score_index(r, j)] = multiply_rounded(row[j], scale);
     }
+    if (band_covers(band, split->token, min_int(p->division.tile_tokens, band.rows - split->token), key, KEYS)) return;
+    shared_load_floats(notes, row_notes());
+    UNROLL for (int r = 0; r < 2; r++) mask_row(s, KEYS, r, band, (int)bits_of_float(notes[2 + r]), key, lane, MINUS_INFINITY);
 }
 
 /* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling.

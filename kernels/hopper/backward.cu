@@ -64,6 +64,7 @@ INLINE void run_step(Consumer *c, const BackwardParams *p) {
     float s[32], dp[32], lse[16], deltas[16];
 
     /* S = K Q^T, and from it P */
+    draw_dropout(&c->scores);
     ring_wait_full(&c->stages);
     u32 large = stats_are_large(stats);
     load_columns(lse, stats, 0, 64);

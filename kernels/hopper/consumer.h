@@ -32,7 +32,6 @@ typedef struct {
     Shared *shared;
 
 #if IN_IS_FP8
-    float head_value; /* of the thread's own head */
     float scale;      /* the tile's */
     float least;      /* what the thread's sums should be by now */
     int stop;         /* the value of `blocks` at which the stretch ends */
@@ -114,7 +113,6 @@ INLINE void start_qk(Consumer *c) {
     wgmma_commit();
 }
 
-/* Follows the wait for S. */
 INLINE void release_qk(Consumer *c, int is_first) {
     pin_floats(c->s, BLOCK_N / 2);
     ring_release(&c->k_ring);
@@ -124,23 +122,40 @@ INLINE void release_qk(Consumer *c, int is_first) {
 
 /* ---- From S to masked logits ---- */
 
-INLINE ScorePlace own_place(const Consumer *c, const Tile *tile, int gqa_shift) {
-    ScorePlace at = {QUAD_ROWS, tile->row + (16 * c->warp >> gqa_shift), c->key, BLOCK_N, c->lane, gqa_shift};
+/* Of `columns` keys from `key` on. */
+INLINE ScorePlace own_place(const Consumer *c, const Params *p, int key, int columns) {
+    int shift = SCORES & SCORE_NEEDS_ONE_HEAD ? 0 : p->work.gqa_shift;
+    ScorePlace at = {QUAD_ROWS, warp_row(c, p, tile_back(c, 0)), key, columns, c->lane, shift};
     return at;
 }
 
-INLINE void apply_features(Consumer *c, const Call *call, const ScoreHead *head, ScorePlace at) {
-    c->kept = kept_scores(call, c->dropout, head, at);
+/* Turns the scores at `s` into logits, and returns which of them dropout keeps. */
+INLINE u64 apply_features(const Consumer *c, const Params *p, float *s, ScorePlace at) {
+    ScoreHead head = head_of_tile(tile_back(c, 0), c->lane);
+    u64 kept = kept_scores(&p->work.call, c->dropout, &head, at);
 
     /* The addresses of a whole block's loads would not fit in the registers. */
-    enum { FIRST = SCORES & SCORE_READS_MEMORY ? BLOCK_N / 32 * 16 : BLOCK_N };
-    ScorePlace rest = {QUAD_ROWS, at.query, at.key + FIRST, BLOCK_N - FIRST, at.lane, at.gqa_shift};
-    at.columns = FIRST;
-    make_logits(c->s, c->s, call, head, at);
-    if (rest.columns > 0) make_logits(c->s + FIRST / 2, c->s + FIRST / 2, call, head, rest);
+    int first = SCORES & SCORE_READS_MEMORY && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
+    make_logits(s, s, &p->work.call, &head, own_place(c, p, at.key, first));
+    if (first < at.columns)
+        make_logits(s + first / 2, s + first / 2, &p->work.call, &head, own_place(c, p, at.key + first, at.columns - first));
+    return kept;
 }
 
-INLINE int block_is_unmasked(const Consumer *c) { return c->key >= c->unmasked.begin && c->key < c->unmasked.end; }
+#if !MASKED
+/* Follows the wait for S. With an FP8 q and no feature, the sign of the scale comes with the mask. */
+INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
+    release_qk(c, is_first);
+    c->kept = apply_features(c, p, c->s, own_place(c, p, c->key, BLOCK_N));
+    if (in_range(c->unmasked, c->key)) return;
+    const Tile *tile = tile_back(c, 0);
+    float sign = head_of_tile(tile, c->lane).descale;
+    if (IN_IS_FP8 && !MAKES_LOGITS && warp_any(sign != 1)) {
+        UNROLL for (int i = 0; i < BLOCK_N / 2; i++) c->s[i] *= sign;
+    }
+    mask_scores(c->s, tile->band, own_place(c, p, c->key, BLOCK_N), MINUS_INFINITY);
+}
+#endif
 
 /* ---- o += P V ---- */
 

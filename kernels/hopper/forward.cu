@@ -62,38 +62,19 @@ INLINE void sign_queries(Consumer *c, const Params *p) {
     if (!MAKES_LOGITS && p->q_factor != 1) multiply_queries(c, p->q_factor);
 }
 
-/* The features that use a position have no pack GQA here. */
 #if MASKED
 INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
     release_qk(c, is_first);
-    const Tile *tile = tile_back(c, 0);
-    ScoreHead head = head_of_tile(tile, tile->extras.head_value, 1);
     c->kept = 0;
     UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
         float *s = &c->s[i * CELL / 2];
-        ScorePlace at = place_of(QUAD_ROWS, tile->row + 16 * c->warp, c->keys[i], CELL, c->lane);
-        c->kept |= (u64)(u32)kept_scores(&p->work.call, c->dropout, &head, at) << i * CELL / 2;
-        make_logits(s, s, &p->work.call, &head, at);
+        ScorePlace at = own_place(c, p, c->keys[i], CELL);
+        c->kept |= (u64)(u32)apply_features(c, p, s, at) << i * CELL / 2;
         if (c->partial >> i & 1) {
             UNROLL for (int r = 0; r < 2; r++) keep_scores(s, CELL, r, c->quarters[i][r], MINUS_INFINITY);
         }
-        if (in_range(c->unmasked, c->keys[i])) continue;
-        mask_keys(s, CELL, tile->band, warp_row(c, p, tile), p->work.gqa_shift, c->keys[i], c->lane, MINUS_INFINITY);
+        if (!in_range(c->unmasked, c->keys[i])) mask_scores(s, tile_back(c, 0)->band, at, MINUS_INFINITY);
     }
-}
-#else
-INLINE void take_features(Consumer *c, const Params *p) {
-    const Tile *tile = tile_back(c, 0);
-    ScoreHead head = head_of_tile(tile, tile->extras.head_value, 1);
-    apply_features(c, &p->work.call, &head, own_place(c, tile, 0));
-}
-
-INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
-    release_qk(c, is_first);
-    take_features(c, p);
-    if (block_is_unmasked(c)) return;
-    const Tile *tile = tile_back(c, 0);
-    mask_keys(c->s, BLOCK_N, tile->band, warp_row(c, p, tile), p->work.gqa_shift, c->key, c->lane, MINUS_INFINITY);
 }
 #endif
 

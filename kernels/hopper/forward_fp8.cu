@@ -31,8 +31,6 @@ INLINE void take_queries(Consumer *c, const Params *p) {
     const Tile *tile = tile_back(c, 0);
     c->key = warp_uniform(tile->key);
     c->scale = tile->extras.scales.scale;
-    c->head_value =
-        head_feature_value(&p->work.call, tile->sequence, tile->q.head + head_of_row(c->lane / 4, p->work.gqa_shift));
     Range unmasked = own_unmasked_keys(c, p, tile);
     c->unmasked.begin = warp_uniform(unmasked.begin);
     c->unmasked.end = warp_uniform(MAKES_LOGITS || tile->extras.scales.factor == 1 ? unmasked.end : 0);
@@ -42,22 +40,6 @@ INLINE void take_queries(Consumer *c, const Params *p) {
     widen_strip(query_matrix(c), 64, c->warp % 4);
     fence_async_shared();
     barrier_sync(1 + c->group, 128);
-}
-
-INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
-    release_qk(c, is_first);
-    if (MAKES_LOGITS) {
-        ScoreHead head = head_of_tile(tile_back(c, 0), c->head_value, tile_back(c, 0)->extras.scales.factor);
-        apply_features(c, &p->work.call, &head, own_place(c, tile_back(c, 0), p->work.gqa_shift));
-    }
-    if (block_is_unmasked(c)) return;
-    const Tile *tile = tile_back(c, 0);
-    float sign = tile->extras.scales.factor;
-    if (!MAKES_LOGITS && warp_any(sign != 1)) {
-        UNROLL for (int i = 0; i < BLOCK_N / 2; i++) c->s[i] *= sign;
-    }
-    int row = warp_row(c, p, tile), shift = p->work.gqa_shift;
-    mask_keys(c->s, BLOCK_N, tile->band, row, shift, c->key, c->lane, MINUS_INFINITY);
 }
 
 INLINE char *own_row(const Consumer *c, const Params *p, const Tile *tile, const View *view, char *first, int r) {

@@ -47,6 +47,7 @@ INLINE void value_step(Consumer *c) {
     u32 p[16], weights[16];
 
     /* S = K Q^T, and from it P */
+    draw_dropout(&c->scores);
     ring_wait_full(&c->q);
     u32 large = stats_are_large(stats_of(c));
     load_columns(lse, stats_of(c), 0, 64);

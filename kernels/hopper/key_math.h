@@ -45,6 +45,7 @@ typedef struct {
     int key; /* the warp's first, within the item */
     float exponent_scale;
     Dropout dropout;
+    u32 kept; /* by dropout */
 #if MASKED
     const MaskSide *side;
     u32 taken;       /* the CTA's steps so far */
@@ -114,25 +115,37 @@ INLINE void take_large_stats(float *logits, float *lse, const ScoreState *state,
     load_excess(lse, 16, large, own);
 }
 
-INLINE ScorePlace slice_place(const ScoreState *state, int slice) {
-    return place_of(QUAD_COLUMNS, state->step.row + 16 * slice, state->item->key + state->key, 16,
+/* Of `columns` queries from the step's `first` on. */
+INLINE ScorePlace step_place(const ScoreState *state, int first, int columns) {
+    return place_of(QUAD_COLUMNS, state->step.row + first, state->item->key + state->key, columns,
                     (int)thread_index() % 32);
+}
+
+INLINE ScoreHead step_head(const ScoreState *state) {
+    const Item *item = state->item;
+    return score_head(state->call, item->sequence, item->q.head + state->step.head, item->band.rows, item->band.keys);
+}
+
+/* Comes before S, beside which there would be no registers for it. The pins keep each round's key out of them too. */
+INLINE void draw_dropout(ScoreState *state) {
+    ScoreHead head = step_head(state);
+    Dropout dropout = state->dropout;
+    if (SCORES & SCORE_DROPOUT) pin_words(&dropout.key_low, 1), pin_words(&dropout.key_high, 1);
+    ScorePlace at = step_place(state, 0, 64);
+    if (SCORES & SCORE_DROPOUT) at.lane = (int)thread_index_anew() % 32;
+    state->kept = (u32)kept_scores(state->call, dropout, &head, at);
+    if (SCORES & SCORE_DROPOUT) pin_words(&state->kept, 1);
 }
 
 /* Packs a slice of P for dV, and leaves in `s` what sent_gradient needs. `masked` may be NULL. */
 INLINE void weigh_slice(u32 *packed, float *s, float *lse, const ScoreState *state, const MaskedStep *masked,
                         int slice) {
-    const Item *item = state->item;
-    ScoreHead head =
-        score_head(state->call, item->sequence, item->q.head + state->step.head, item->band.rows, item->band.keys);
-    ScorePlace at = slice_place(state, slice);
+    ScoreHead head = step_head(state);
     float p[8];
     s += 8 * slice;
     packed += 4 * slice;
-    /* This changes no value. It keeps the choice of registers with which this width was tested and timed. */
-    if (DIM_QK == 192) at = place_of(QUAD_COLUMNS, at.query, at.key, 16, at.lane);
-    make_logits(p, s, state->call, &head, at);
-    u64 kept = kept_scores(state->call, state->dropout, &head, at);
+    make_logits(p, s, state->call, &head, step_place(state, 16 * slice, 16));
+    u32 kept = state->kept >> 8 * slice;
     if (MAKES_LOGITS && masked && masked->large) take_large_stats(p, lse, state, masked->stats, slice);
     UNROLL for (int i = 0; i < 8; i++) {
         /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): make_logits has set all eight. */

@@ -131,7 +131,7 @@ INLINE void start_scores(float *out, int dim, const char *left, const char *righ
 /* Turns dP into dS, 16 keys at a time. */
 INLINE void differentiate(const Consumer *c, const Call *call, float *s, float *dp) {
     const Tile *tile = c->tile;
-    ScoreHead head = head_of_tile(tile, tile->extras.head_value, 1);
+    ScoreHead head = head_of_tile(tile, c->lane);
     UNROLL for (int first = 0; first < BLOCK_N / 2; first += 8) {
         ScorePlace at = place_of(QUAD_ROWS, c->row, c->key + 2 * first, 16, c->lane);
         float logits[8];

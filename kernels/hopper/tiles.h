@@ -62,8 +62,11 @@ INLINE int key_of_block(const Tile *tile, int i) {
 /* The token of a warp's or a warpgroup's first row, which is the tile's row `row`. */
 INLINE int token_at(const Tile *tile, int row, int gqa_shift) { return tile->row + (row >> gqa_shift); }
 
-INLINE ScoreHead head_of_tile(const Tile *tile, float value, float descale) {
-    ScoreHead head = {tile->sequence, tile->q.head, tile->band.rows, tile->band.keys, value, descale};
+INLINE ScoreHead head_of_tile(const Tile *tile, int lane) {
+    ScoreHead head = {tile->sequence, tile->q.head, tile->band.rows, tile->band.keys, tile->extras.head_values[lane / 4], 1};
+#if IN_IS_FP8
+    head.descale = tile->extras.scales.factor;
+#endif
     return head;
 }
 
@@ -136,7 +139,7 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
     tile->start = work.q.start;
     tile->ticket = ticket;
     if (WALKS_DOWN) {
-        int diagonal = row + BLOCK_M - 1 + window_diagonal(call->window, band.rows, band.keys);
+        int diagonal = row + CONSUMERS * tokens - 1 + window_diagonal(call->window, band.rows, band.keys);
         tile->low_key = tile->key;
         tile->high_key = tile->key + (tile->blocks - 1) * BLOCK_N;
         tile->key += clamp_int(diagonal - tile->key, 0, tile->high_key - tile->key) / BLOCK_N * BLOCK_N;
@@ -146,7 +149,7 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
     tile->q = origin_of(&call->q, work.sequence, work.q, work.head);
     tile->k = origin_of(&call->k, work.sequence, work.kv, kv_head);
     tile->v = origin_of(&call->v, work.sequence, work.kv, kv_head);
-    describe_extras(&tile->extras, w, &work, &tile->k);
+    describe_extras(&tile->extras, w, &work, kv_head);
 }
 
 /* ---- The queue. `n` counts a CTA's tiles. ---- */

@@ -19,8 +19,8 @@
 #define SCORE_HAS_SLOPE SCORE_SOFTCAP
 #define SCORE_SLOPE_IS_SIGNED 0
 
-/* It depends on the score's head, query or key. */
-#define SCORE_USES_POSITION (SCORE_BIAS | SCORE_ALIBI | SCORE_DROPOUT)
+/* Threads share its work among 16 queries of one head, which rules out pack GQA. */
+#define SCORE_NEEDS_ONE_HEAD SCORE_DROPOUT
 
 /* It loads a value for each score, and the addresses take many registers. */
 #define SCORE_READS_MEMORY SCORE_BIAS

@@ -22,11 +22,11 @@ INLINE float logit_scale(const Call *call) {
 }
 
 INLINE void add_alibi(float *logits, const Call *call, const ScoreHead *head, ScorePlace at) {
-    int first = query_of_score(at, 0) - key_of_score(at, 0);
-    float distance = (float)(first + window_diagonal(call->window, head->rows, head->keys));
+    int diagonal = window_diagonal(call->window, head->rows, head->keys);
     UNROLL for (int i = 0; i < score_count(at); i++) {
-        int further = query_of_score(at, i) - key_of_score(at, i) - first;
-        logits[i] = multiply_add(abs_float(distance + (float)further), -head->value, logits[i]);
+        int first = query_of_score(at, first_in_row(at, i)) - key_of_score(at, first_in_row(at, i));
+        int further = query_of_score(at, i) - key_of_score(at, i) - first; /* a constant */
+        logits[i] = multiply_add(abs_float((float)(first + diagonal) + (float)further), -head->value, logits[i]);
     }
 }
 
@@ -41,13 +41,12 @@ INLINE float precise_tanh(float x) {
 /* `logits` may be `s`. If it is not, `s` is left as logit_slope needs it. */
 INLINE void make_logits(float *logits, float *s, const Call *call, const ScoreHead *head, ScorePlace at) {
     int capped = uses(call, SCORE_SOFTCAP), scaled = MAKES_LOGITS && SCORES != SCORE_SOFTCAP;
-    if (IN_IS_FP8 && MAKES_LOGITS && capped && call->lse.data) {
+    if (IN_IS_FP8 && capped && call->lse.data) {
         UNROLL for (int i = 0; i < score_count(at); i++) s[i] = precise_tanh(s[i] * (call->cap_scale * head->descale));
     } else if (capped) {
         UNROLL for (int i = 0; i < score_count(at); i++) s[i] = fast_tanh(s[i] * (call->cap_scale * head->descale));
     }
-    float factor = capped ? call->softcap : call->scale;
-    if (IN_IS_FP8 && !capped) factor *= head->descale;
+    float factor = capped ? call->softcap : call->scale * head->descale;
     UNROLL for (int i = 0; i < score_count(at); i++) logits[i] = scaled ? multiply_rounded(s[i], factor) : s[i];
     if (uses(call, SCORE_BIAS)) add_bias(logits, call, head, at);
     if (uses(call, SCORE_ALIBI)) add_alibi(logits, call, head, at);

@@ -3,6 +3,7 @@
  *     QUAD_ROWS     An accumulator of mma or wgmma. A warp has a strip of 16 rows, which are queries. A thread holds
  *                   the rows lane / 4 and lane / 4 + 8, and shares each with the rest of its quad of four lanes.
  *     QUAD_COLUMNS  The same, transposed: the rows are keys, and the columns queries. The backward uses it.
+ *     QUAD_ROW      One of a thread's two rows alone, for a kernel whose rows have no pattern. Its query is its own.
  *     THREAD_ROW    Tensor memory. A warp has 32 queries, and each thread one whole row. */
 #ifndef SCORE_LAYOUT_H
 #define SCORE_LAYOUT_H
@@ -11,7 +12,7 @@
 
 #define MINUS_INFINITY float_of_bits(0xff800000u)
 
-enum { QUAD_ROWS, QUAD_COLUMNS, THREAD_ROW };
+enum { QUAD_ROWS, QUAD_COLUMNS, QUAD_ROW, THREAD_ROW };
 
 /* Where a warp's scores lie in their sequence. */
 typedef struct {
@@ -27,11 +28,18 @@ INLINE ScorePlace place_of(int layout, int query, int key, int columns, int lane
     return at;
 }
 
-INLINE int score_count(ScorePlace at) { return at.layout == THREAD_ROW ? at.columns : at.columns / 2; }
+INLINE int score_count(ScorePlace at) { return at.columns / (at.layout == THREAD_ROW ? 1 : at.layout == QUAD_ROW ? 4 : 2); }
+
+/* The first of this thread's scores that shares a row with score i. */
+INLINE int first_in_row(ScorePlace at, int i) { return at.layout == QUAD_ROWS || at.layout == QUAD_COLUMNS ? i & 2 : 0; }
+
+/* With pack GQA, how many heads a warp's row `row` lies after the first. A thread's two rows have the same. */
+INLINE int head_of_row(int row, int gqa_shift) { return row & ((1 << gqa_shift) - 1); }
 
 /* The query and key of this thread's score i. */
 INLINE int query_of_score(ScorePlace at, int i) {
     if (at.layout == THREAD_ROW) return at.query + at.lane;
+    if (at.layout == QUAD_ROW) return at.query;
     if (at.layout == QUAD_COLUMNS) return at.query + 2 * (at.lane % 4) + (i / 4 * 8 + i % 2);
     return at.query + (at.lane / 4 >> at.gqa_shift) + ((i & 2) * 4 >> at.gqa_shift);
 }
@@ -39,7 +47,7 @@ INLINE int query_of_score(ScorePlace at, int i) {
 INLINE int key_of_score(ScorePlace at, int i) {
     if (at.layout == THREAD_ROW) return at.key + i;
     if (at.layout == QUAD_COLUMNS) return at.key + at.lane / 4 + (i & 2) * 4;
-    return at.key + 2 * (at.lane % 4) + (i / 4 * 8 + i % 2);
+    return at.key + 2 * (at.lane % 4) + (i / (at.layout == QUAD_ROW ? 2 : 4) * 8 + i % 2);
 }
 
 /* ---- Quads ---- */

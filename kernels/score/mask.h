@@ -18,8 +18,9 @@ INLINE void keep_scores(float *s, int columns, int r, u32 kept, float hidden) {
     }
 }
 
-/* Keeps the columns [begin, end) of row r. */
-INLINE void keep_columns(float *s, int columns, int r, int begin, int end, int lane, float hidden) {
+/* Row r of a quad layout is `query`, and its first column is `key`. */
+INLINE void mask_row(float *s, int columns, int r, Band band, int query, int key, int lane, float hidden) {
+    int begin = query + band.first - key, end = min_int(query + band.end, band.keys) - key;
     keep_scores(s, columns, r, scores_before(end, lane) & ~scores_before(begin, lane), hidden);
 }
 
@@ -27,14 +28,6 @@ INLINE void keep_columns(float *s, int columns, int r, int begin, int end, int l
 INLINE u32 visible_queries(Band band, int key, int row, int r, int lane) {
     int own = key + lane / 4 + 8 * r, end = own < band.keys ? own - band.first + 1 - row : 0;
     return scores_before(end, lane) & ~scores_before(own - band.end + 1 - row, lane);
-}
-
-/* In QUAD_ROWS, whose first row is query `row`. With pack GQA, each query fills 2^gqa_shift rows. */
-INLINE void mask_keys(float *s, int columns, Band band, int row, int gqa_shift, int key, int lane, float hidden) {
-    UNROLL for (int r = 0; r < 2; r++) {
-        int query = row + ((lane / 4 + 8 * r) >> gqa_shift);
-        keep_columns(s, columns, r, query + band.first - key, min_int(query + band.end, band.keys) - key, lane, hidden);
-    }
 }
 
 INLINE void mask_thread_row(float *s, Band band, ScorePlace at, float hidden) {
@@ -49,7 +42,10 @@ INLINE void mask_thread_row(float *s, Band band, ScorePlace at, float hidden) {
 /* Puts `hidden` in place of the scores outside the band. It selects, so a hidden score may have been anything. */
 INLINE void mask_scores(float *s, Band band, ScorePlace at, float hidden) {
     if (at.layout == QUAD_ROWS) {
-        mask_keys(s, at.columns, band, at.query, at.gqa_shift, at.key, at.lane, hidden);
+        UNROLL for (int r = 0; r < 2; r++) {
+            int query = at.query + ((at.lane / 4 + 8 * r) >> at.gqa_shift);
+            mask_row(s, at.columns, r, band, query, at.key, at.lane, hidden);
+        }
     } else if (at.layout == QUAD_COLUMNS) {
         UNROLL for (int r = 0; r < 2; r++) {
             keep_scores(s, at.columns, r, visible_queries(band, at.key, at.query, r, at.lane), hidden);

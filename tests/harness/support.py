@@ -90,7 +90,8 @@ def gpu_promises(engine, target, case, which):
         return not options & {"any_view", "bias", "dropout"}
     if engine == "mma":
         return True
-    return "any_view" not in options and len(scores) <= 1 and not (which == "backward" and case.d_bias)
+    is_listed = len(scores) <= 1 or scores in ({"bias", "dropout"}, {"alibi", "dropout"})
+    return "any_view" not in options and is_listed and not (which == "backward" and case.d_bias)
 
 
 def promises(engine, target, case, which):

@@ -73,7 +73,8 @@ def cover_family(pairs, chosen):
 def cover(pairs):
     chosen = {pair for pair in pairs if pair.family[0] == "hopper" and not pair.tokens & RARER}
     # Decode asks for a cache hint, which only sm_90 may take: see kernels/ptx/memory.h.
-    decodes = [pair for pair in pairs if pair.family == ("gpu", "decode") and not pair.tokens & {"f16", "e5m2"}]
+    unusual = {"f16", "e5m2", "softcap", "alibi"}
+    decodes = [pair for pair in pairs if pair.family == ("gpu", "decode") and not pair.tokens & unusual]
     chosen |= {pair for pair in decodes if pair.target == 90 or pair.tokens == {"bf16", "d128", "m16"}}
     for target in {pair.target for pair in pairs}:
         chosen.add(max((pair for pair in pairs if pair.target == target), key=lambda pair: pair.shared_bytes))

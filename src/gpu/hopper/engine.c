@@ -6,7 +6,7 @@
 static const char *declines(const rg_facts *facts, const rg_device *device) {
     (void)device;
     if (rg_has_variant(&rg_hopper_forward_family, facts)) return NULL;
-    return "it takes only one of softcap, bias, ALiBi and dropout at a time";
+    return "it takes only one of softcap, bias and ALiBi at a time, and no dropout with softcap";
 }
 
 static regard_status choose(const rg_facts *facts, const rg_device *device, void *state) {

@@ -9,7 +9,7 @@ static const rg_axis skew_axis = RG_NAMED_AXIS(SKEW, skew, {0, ""}, {1, "skew"})
 /* The engine declines any other set of score features. */
 static const rg_axis scores_axis =
     RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"}, {SCORE_ALIBI, "alibi"},
-                  {SCORE_DROPOUT, "dropout"});
+                  {SCORE_DROPOUT, "dropout"}, {SCORE_BIAS | SCORE_DROPOUT, "bias.dropout"}, {SCORE_ALIBI | SCORE_DROPOUT, "alibi.dropout"});
 
 #define COMMON_AXES &rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &scores_axis, &rg_mask_axis
 

@@ -5,11 +5,10 @@
 #include "problem/integers.h"
 
 /* Pack GQA: heads that share K and V share a query tile, which then spans fewer tokens and follows a mask more closely.
- * In 16 bits, the score features that depend on a row's place take one head at a time. */
+ */
 rg_tiling rg_hopper_forward_tiling(const rg_variant *forward, const rg_facts *facts) {
     unsigned group = (unsigned)(facts->heads_q / facts->heads_kv);
-    bool takes_one_head = forward->scores & SCORE_USES_POSITION && DTYPE_IS_HALF(forward->in_dtype);
-    int shift = takes_one_head ? 0 : __builtin_ctz(group | 1U << MOST_GQA_SHIFT);
+    int shift = forward->scores & SCORE_NEEDS_ONE_HEAD ? 0 : __builtin_ctz(group | 1U << MOST_GQA_SHIFT);
     return (rg_tiling){.query_rows = 64 * forward->consumers >> shift, .gqa_shift = shift};
 }
 
