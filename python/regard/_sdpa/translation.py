@@ -22,6 +22,13 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def _usual_axes(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> tuple[int, ...]:
+    """Batch and heads if nothing broadcasts, or else nothing. The general way takes longer than a small attention."""
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return ()
+    return (q[0], q[1]) if q[1] == k[1] or (enable_gqa and q[1] != 1) else ()
+
+
 def _leading_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[tuple[int, ...], int]:
     """The output's axes before the last two, of which the last counts heads, and the number of KV heads."""
     heads_q, heads_k, heads_v = (x.shape[-3] if x.ndim > 2 else 1 for x in (query, key, value))
@@ -83,14 +90,17 @@ def translate(
             raise NotImplementedError(f"{name} is a nested tensor; give regard.attention its values and offsets")
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
         raise ValueError(f"attn_mask is a {type(attn_mask)}, but it must be a tensor or None")
-    leading, heads_kv = _leading_shapes(query, key, value, enable_gqa)
-    leading_kv = (*leading[:-1], heads_kv)
-    inputs = ((query, leading), (key, leading_kv), (value, leading_kv))
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    leading = returned = _usual_axes(query.shape, key.shape, value.shape, enable_gqa)
+    if not leading:
+        leading, heads_kv = _leading_shapes(query, key, value, enable_gqa)
+        returned = leading if max(query.ndim, key.ndim, value.ndim) > 2 else ()
+        query = _four_axes(query, leading)
+        key, value = (_four_axes(x, (*leading[:-1], heads_kv)) for x in (key, value))
     options: dict[str, Any] = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p}
     if attn_mask is not None:
         options.update(_mask_options(attn_mask, leading))
-    tensors = [_four_axes(autocast(x), axes).transpose(1, 2) for x, axes in inputs]
-    return (tensors, options), leading if max(query.ndim, key.ndim, value.ndim) > 2 else ()
+    return ([query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)], options), returned
 
 
 def attend_any_size(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
