@@ -54,10 +54,13 @@ INLINE Bounds join_bounds(Bounds a, Bounds b, int type) {
 /* ---- Arrays ---- */
 
 /* The hash is the top of a product with 2^64 over the golden ratio. */
-INLINE Bounds element_bounds(const char *data, int type, i64 element) {
-    Value value = load_value(data, type, element);
+INLINE Bounds value_bounds(Value value) {
     Bounds bounds = {value, value, 1ull << ((u64)value.integer * 0x9E3779B97F4A7C15ull >> 58)};
     return bounds;
+}
+
+INLINE Bounds element_bounds(const char *data, int type, i64 element) {
+    return value_bounds(load_value(data, type, element));
 }
 
 /* Of array_index. */
@@ -70,13 +73,31 @@ INLINE Bounds bounds_of_elements(const char *base, const Array *array, i64 first
     const char *data = base + array->data;
     const i64 *strides = array->strides;
     Bounds bounds = element_bounds(data, array->type, first);
-    for (int i = 0; i < counts[0]; i++)
-        for (int j = 0; j < counts[1]; j++)
-            for (int k = 0; k < counts[2]; k++)
-                for (int l = 0; l < counts[3]; l++) {
+    NO_UNROLL for (int i = 0; i < counts[0]; i++) {
+        NO_UNROLL for (int j = 0; j < counts[1]; j++) {
+            NO_UNROLL for (int k = 0; k < counts[2]; k++) {
+                NO_UNROLL for (int l = !(i | j | k); l < counts[3]; l++) {
                     i64 element = first + i * strides[0] + j * strides[1] + k * strides[2] + l * strides[3];
                     bounds = join_bounds(bounds, element_bounds(data, array->type, element), array->type);
                 }
+            }
+        }
+    }
+    return bounds;
+}
+
+/* Several are read before any is used, so that a GPU waits for them together. */
+INLINE Bounds bounds_of_groups(const Bounds *groups, int count, int type) {
+    enum { AT_ONCE = 4 };
+    Bounds bounds = groups[0], some[AT_ONCE];
+    NO_UNROLL for (int first = 1; first < count; first += AT_ONCE) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) some[i] = groups[min_int(first + i, count - 1)];
+        if (type == TYPE_F32) {
+            UNROLL for (int i = 0; i < AT_ONCE; i++) bounds = join_bounds(bounds, some[i], TYPE_F32);
+        } else {
+            UNROLL for (int i = 0; i < AT_ONCE; i++) bounds = join_bounds(bounds, some[i], TYPE_I64);
+        }
+    }
     return bounds;
 }
 
@@ -84,8 +105,8 @@ INLINE Bounds bounds_of_elements(const char *base, const Array *array, i64 first
 INLINE Bounds array_bounds(const char *base, const Array *array, const Bounds indices[ARRAY_RANK]) {
     int counts[ARRAY_RANK] = {1, 1, 1, 1};
     i64 first = 0, last = 0, count = 1;
-    for (int axis = 0; axis < array->rank; axis++) {
-        if (!array->strides[axis]) continue;
+    UNROLL for (int axis = 0; axis < ARRAY_RANK; axis++) {
+        if (axis >= array->rank || !array->strides[axis]) continue;
         Bounds index = index_bounds(indices[axis], array->sizes[axis]);
         first += index.low.integer * array->strides[axis];
         last += index.high.integer * array->strides[axis];
@@ -96,10 +117,7 @@ INLINE Bounds array_bounds(const char *base, const Array *array, const Bounds in
     if (count <= GROUP && !is_group) return bounds_of_elements(base, array, first, counts);
     if (last / GROUP - first / GROUP >= MOST_GROUPS) return no_bounds(array->type);
     const Bounds *groups = (const Bounds *)(base + array->bounds);
-    Bounds bounds = groups[first / GROUP];
-    for (i64 group = first / GROUP + 1; group <= last / GROUP; group++)
-        bounds = join_bounds(bounds, groups[group], array->type);
-    return bounds;
+    return bounds_of_groups(groups + first / GROUP, (int)(last / GROUP - first / GROUP) + 1, array->type);
 }
 
 /* ---- Operations ---- */
@@ -120,13 +138,19 @@ INLINE Bounds bounds_at_corners(const Node *node, Bounds a, Bounds b) {
     return bounds;
 }
 
+/* The same for an operation on integers that rises with `a`, and with `b` or against it. Two corners then do. */
+INLINE Bounds rising_bounds(int op, Bounds a, Bounds b, int rises_with_b) {
+    return integer_bounds(integer_operation(op, a.low.integer, rises_with_b ? b.low.integer : b.high.integer),
+                          integer_operation(op, a.high.integer, rises_with_b ? b.high.integer : b.low.integer));
+}
+
 INLINE Bounds remainder_bounds(Bounds a, Bounds b) {
     i64 divisor = b.high.integer;
     if (b.low.integer <= 0) return no_bounds(TYPE_I64);
-    if (!is_exact(b) || floor_divide(a.low.integer, divisor) != floor_divide(a.high.integer, divisor))
-        return integer_bounds(0, divisor - 1);
-    return integer_bounds(integer_operation(OP_REMAINDER, a.low.integer, divisor),
-                          integer_operation(OP_REMAINDER, a.high.integer, divisor));
+    i64 quotient = floor_divide(a.low.integer, divisor);
+    if (!is_exact(b) || quotient != floor_divide(a.high.integer, divisor)) return integer_bounds(0, divisor - 1);
+    u64 whole = (u64)quotient * (u64)divisor;
+    return integer_bounds((i64)((u64)a.low.integer - whole), (i64)((u64)a.high.integer - whole));
 }
 
 /* Of AND, OR and XOR on integers that are too small for a sum to wrap. */
@@ -142,10 +166,15 @@ INLINE Bounds integer_operation_bounds(const Node *node, Bounds a, Bounds b) {
     if (is_exact(a) && is_exact(b)) return operation_at(node->op, 0, a.low, b.low);
     int sums_fit = is_within(a, LARGEST_I64 / 2) && is_within(b, LARGEST_I64 / 2), is_monotone = 1;
     switch (node->op) {
-    case OP_ADD:
-    case OP_SUBTRACT: is_monotone = sums_fit; break;
+    case OP_ADD: return sums_fit ? rising_bounds(OP_ADD, a, b, 1) : no_bounds(node->type);
+    case OP_SUBTRACT: return sums_fit ? rising_bounds(OP_SUBTRACT, a, b, 0) : no_bounds(node->type);
+    case OP_LESS: return integer_bounds(a.high.integer < b.low.integer, a.low.integer < b.high.integer);
+    case OP_LESS_EQUAL: return integer_bounds(a.high.integer <= b.low.integer, a.low.integer <= b.high.integer);
     case OP_MULTIPLY: is_monotone = is_within(a, LARGEST_I32 + 1) && is_within(b, LARGEST_I32 + 1); break;
-    case OP_FLOOR_DIVIDE: is_monotone = sums_fit && (b.low.integer > 0 || b.high.integer < 0); break;
+    case OP_FLOOR_DIVIDE:
+        if (is_exact(b) && b.low.integer > 0) return rising_bounds(OP_FLOOR_DIVIDE, a, b, 1);
+        is_monotone = sums_fit && (b.low.integer > 0 || b.high.integer < 0);
+        break;
     case OP_SHIFT_LEFT: is_monotone = is_within(a, LARGEST_I32) && b.low.integer >= 0 && b.high.integer < 32; break;
     case OP_SHIFT_RIGHT: is_monotone = b.low.integer >= 0; break;
     case OP_REMAINDER: return remainder_bounds(a, b);
@@ -161,6 +190,8 @@ INLINE Bounds integer_operation_bounds(const Node *node, Bounds a, Bounds b) {
     case OP_OR:
     case OP_XOR:
         if (node->type != TYPE_BOOL) return sums_fit ? bitwise_bounds(node->op, a, b) : no_bounds(node->type);
+        if (node->op == OP_AND) return rising_bounds(OP_AND, a, b, 1);
+        if (node->op == OP_OR) return rising_bounds(OP_OR, a, b, 1);
         break; /* a bool has only corners */
     default: break;
     }
@@ -188,12 +219,14 @@ INLINE Bounds conversion_bounds(Bounds x, int from, int to) {
 }
 
 INLINE Bounds node_bounds(const Function *function, const Node *node, const Bounds box[INDICES], const Bounds *found) {
-    if (node->op < INDICES) return box[node->op];
+    UNROLL for (int op = 0; op < INDICES; op++) {
+        if (node->op == op) return box[op];
+    }
     if (node->op == OP_SCALAR) return exact_bounds(node->constant);
     if (node->op == OP_LOAD) {
         const Array *array = &function->arrays[node->constant.integer];
         Bounds indices[ARRAY_RANK];
-        for (int axis = 0; axis < array->rank; axis++) indices[axis] = found[node->args[axis]];
+        UNROLL for (int axis = 0; axis < ARRAY_RANK; axis++) indices[axis] = found[node->args[axis]];
         return array_bounds((const char *)function, array, indices);
     }
     Bounds a = found[node->args[0]], b = found[node->args[1]], c = found[node->args[2]];
@@ -204,7 +237,7 @@ INLINE Bounds node_bounds(const Function *function, const Node *node, const Boun
 
 /* `found` has room for the bounds of each node. `changed` is as for function_run. */
 INLINE Bounds function_bounds(const Function *function, const Bounds box[INDICES], int changed, Bounds *found) {
-    for (int i = 0; i < function->node_count; i++) {
+    NO_UNROLL for (int i = 0; i < function->node_count; i++) {
         const Node *node = &function->nodes[i];
         if (changed && !(node->reads & changed)) continue;
         Bounds bounds = node_bounds(function, node, box, found);

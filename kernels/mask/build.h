@@ -1,7 +1,8 @@
 /* The steps of a build, in order. Each is done for a number of items that the declared shapes give. The items of one
  * step write different memory, so any threads may take them. The head must be in place before the first.
  *
- * src/mask/build.c deals them out to the CPU's threads, and build_mask.cu to a GPU's. */
+ * Here is what the CPU and a GPU have in common. src/mask/build.c gives an item to a thread, and build_mask.cu to a
+ * warp. */
 #ifndef MASK_BUILD_H
 #define MASK_BUILD_H
 
@@ -19,80 +20,79 @@ INLINE int distinct_size(const Array *array, int axis) { return array->strides[a
 
 /* The indices of an element of a copy, whose last axis is its innermost. */
 INLINE void indices_of(const Array *array, i64 element, int indices[ARRAY_RANK]) {
-    for (int axis = ARRAY_RANK - 1; axis >= 0; axis--) {
-        indices[axis] = (int)(element % distinct_size(array, axis));
-        element /= distinct_size(array, axis);
+    UNROLL for (int axis = ARRAY_RANK - 1; axis >= 0; axis--) {
+        int size = distinct_size(array, axis);
+        i64 outer = size == 1 ? element : element < size ? 0 : floor_divide(element, size);
+        indices[axis] = (int)(element - outer * size);
+        element = outer;
+    }
+}
+
+INLINE void advance_indices(const Array *array, int indices[ARRAY_RANK]) {
+    UNROLL for (int axis = ARRAY_RANK - 1; axis >= 0; axis--) {
+        if (++indices[axis] < distinct_size(array, axis)) return;
+        indices[axis] = 0;
     }
 }
 
 INLINE i64 given_element(const GivenArray *given, const int indices[ARRAY_RANK]) {
     i64 element = 0;
-    for (int axis = 0; axis < ARRAY_RANK; axis++) element += indices[axis] * given->strides[axis];
+    UNROLL for (int axis = 0; axis < ARRAY_RANK; axis++) element += indices[axis] * given->strides[axis];
     return element;
 }
 
 INLINE i64 group_count(const Array *array) { return (array->count + GROUP - 1) / GROUP; }
 
-/* Also finds the group's bounds. */
-INLINE void copy_group(MaskSource *source, int which, const GivenArray *given, i64 group) {
-    const Array *array = &source->function.arrays[which];
-    char *data = (char *)source + array->data;
-    int indices[ARRAY_RANK];
-    indices_of(array, group * GROUP, indices);
-    Bounds bounds = no_bounds(array->type);
-    for (i64 element = group * GROUP; element < min_i64((group + 1) * GROUP, array->count); element++) {
-        store_value(data, array->type, element, load_value(given->data, given->type, given_element(given, indices)));
-        Bounds own = element_bounds(data, array->type, element);
-        bounds = element % GROUP ? join_bounds(bounds, own, array->type) : own;
-        for (int axis = ARRAY_RANK - 1; axis >= 0 && ++indices[axis] == distinct_size(array, axis); axis--)
-            indices[axis] = 0;
+enum { RUN = 8 }; /* elements of a group that are read before any is written, so that a GPU waits for them together */
+
+/* Copies the run that starts at element `first`, moves its indices on, and returns its bounds. Past the array's end it
+ * writes nothing. */
+INLINE Bounds copy_run(char *base, const Array *array, const GivenArray *given, i64 first, int indices[ARRAY_RANK]) {
+    int count = (int)min_i64(RUN, array->count - first), type = array->type;
+    char *data = base + array->data;
+    i64 from[RUN];
+    Value values[RUN];
+    UNROLL for (int i = 0; i < RUN; i++) {
+        from[i] = given_element(given, indices);
+        advance_indices(array, indices);
     }
-    ((Bounds *)((char *)source + array->bounds))[group] = bounds;
+    load_values(given->data, given->type, from, RUN, values);
+    Bounds bounds = no_bounds(type);
+    UNROLL for (int i = 0; i < RUN; i++) {
+        if (i >= count) break;
+        if (type == TYPE_I32) values[i].integer = clamp_i64(values[i].integer, -LARGEST_I32 - 1, LARGEST_I32);
+        store_value(data, type, first + i, values[i]);
+        bounds = i ? join_bounds(bounds, value_bounds(values[i]), type) : value_bounds(values[i]);
+    }
+    return bounds;
 }
 
-/* A bit for each of eight bytes that is not 0. */
-INLINE u64 pack_eight(const u8 *bytes) {
+INLINE Bounds *group_bounds(MaskSource *source, const Array *array, i64 group) {
+    return (Bounds *)((char *)source + array->bounds) + group;
+}
+
+/* Dense bools are packed instead. This gives a bit for each of a word's bytes that is not 0. */
+INLINE u32 pack_eight(u64 word) {
     const u64 low_seven = 0x7F7F7F7F7F7F7F7Full;
-    u64 word = 0;
-    UNROLL for (int i = 0; i < 8; i++) { word |= (u64)bytes[i] << 8 * i; }
     u64 tops = (word | ((word & low_seven) + low_seven)) & ~low_seven;
-    return (tops >> 7) * 0x0102040810204080ull >> 56;
+    return (u32)(tops * 0x0002040810204081ull >> 56);
 }
 
-/* Dense bools are packed instead: here the cells [first, end) of a row. */
-INLINE void pack_cells(MaskHead *head, const GivenArray *given, i64 row, int first, int end) {
-    const Array *array = &head->source.function.arrays[0];
-    int indices[ARRAY_RANK];
-    indices_of(array, row * array->sizes[3], indices);
-    const u8 *bytes = (const u8 *)given->data + given_element(given, indices);
-    u64 *words = (u64 *)((char *)&head->source + array->data) + row * array->sizes[3];
-    for (int cell = first; cell < end; cell++) {
-        Range keys = cell_tokens(cell, 1, head->shape.seq_kv);
-        int key = keys.begin;
-        u64 word = 0;
-        for (; given->strides[3] == 1 && key + 8 <= keys.end; key += 8) word |= pack_eight(bytes + key) << key % CELL;
-        for (; key < keys.end; key++) word |= (u64)(bytes[key * given->strides[3]] != 0) << key % CELL;
-        words[cell] = word;
-    }
+/* For up to a cell's keys, from bit 0 on. */
+INLINE u64 pack_singly(const u8 *bytes, i64 stride, Range keys) {
+    u64 word = 0;
+    for (int key = keys.begin; key < keys.end; key++) word |= (u64)(bytes[key * stride] != 0) << (key - keys.begin);
+    return word;
 }
 
 /* The rows of a dense source, or the lists of blocks. */
 INLINE i64 distinct_rows(const Array *array) { return array->count ? array->count / distinct_size(array, 3) : 0; }
 
-/* ---- 2. Sort each list of blocks, by Shell's method, which needs no memory ---- */
+/* ---- 2. Sort each list of blocks ---- */
 
-INLINE void sort_blocks(MaskSource *source, i64 row) {
+INLINE int *blocks_of(MaskSource *source, i64 row) {
     const Array *array = &source->function.arrays[0];
-    int length = distinct_size(array, 3), gap = 1;
-    int *blocks = (int *)((char *)source + array->data) + row * length;
-    while (gap < length / 3) gap = 3 * gap + 1;
-    for (; gap > 0; gap /= 3) {
-        for (int i = gap; i < length; i++) {
-            int block = blocks[i], place = i;
-            for (; place >= gap && blocks[place - gap] > block; place -= gap) blocks[place] = blocks[place - gap];
-            blocks[place] = block;
-        }
-    }
+    return (int *)((char *)source + array->data) + row * distinct_size(array, 3);
 }
 
 /* ---- 3. Classify each patch, a square of RECORD_CELLS cells a side, which holds whole records of both sides ---- */
@@ -101,42 +101,19 @@ INLINE i64 patch_count(const BuiltMask *mask) {
     return plane_count(&mask->shape) * mask->by_key.record_count * mask->by_query.record_count;
 }
 
-typedef struct {
-    i64 plane;
-    Range rows, columns; /* of cells */
-    MaskBox box;
-} Patch;
-
-INLINE Patch patch_at(const BuiltMask *mask, i64 index) {
-    int across = mask->by_query.record_count, down = mask->by_key.record_count;
-    int column = (int)(index % across) * RECORD_CELLS, row = (int)(index / across % down) * RECORD_CELLS;
-    Patch patch = {index / across / down,
-                   {row, min_int(row + RECORD_CELLS, mask->by_query.line_count)},
-                   {column, min_int(column + RECORD_CELLS, mask->by_key.line_count)},
-                   cell_box(&mask->shape, index / across / down, row, column)};
-    patch.box.rows = cell_tokens(row, RECORD_CELLS, mask->shape.seq_q);
-    patch.box.keys = cell_tokens(column, RECORD_CELLS, mask->shape.seq_kv);
-    return patch;
-}
-
-/* For each of the patch's rows. An undecided patch's cells all pass for partial. */
-INLINE MaskRecord record_of_guess(const Patch *patch, int guess) {
-    u32 all = (u32)bits_below(patch->columns.end - patch->columns.begin);
+/* For each line of a patch that has this many cells along it. */
+INLINE MaskRecord record_of_guess(int cells, int guess) {
+    u32 all = (u32)bits_below(cells);
     CellBits bits = {guess & SOME_SEEN ? all : 0, guess & SOME_HIDDEN ? all : 0};
     return record_of_bits(bits);
 }
 
-/* The seen bits of the patch's i-th row, then its partial bits. The transpose of these words gives the side by key. */
-INLINE u64 patch_word(const BuiltMask *mask, const Patch *patch, int i) {
-    if (patch->rows.begin + i >= patch->rows.end) return 0;
-    const MaskRecord *record = record_of(&mask->by_query, patch->plane, patch->rows.begin + i, patch->columns.begin);
-    return record->seen | (u64)record->partial << RECORD_CELLS;
-}
-
-INLINE void store_patch_column(const BuiltMask *mask, const Patch *patch, const u64 transposed[64], int i) {
-    if (patch->columns.begin + i >= patch->columns.end) return;
-    MaskRecord record = {(u32)transposed[i], (u32)transposed[RECORD_CELLS + i], 0, 0};
-    *record_of(&mask->by_key, patch->plane, patch->columns.begin + i, patch->rows.begin) = record;
+/* From the cell at this row and column. */
+INLINE MaskBox box_of_cells(const MaskShape *shape, i64 plane, int row, int rows, int column, int columns) {
+    i64 batch = floor_divide(plane, plane_heads(shape));
+    MaskBox box = {(int)batch, (int)(plane - batch * plane_heads(shape)), cell_tokens(row, rows, shape->seq_q),
+                   cell_tokens(column, columns, shape->seq_kv)};
+    return box;
 }
 
 /* ---- 4. Count each line of each side. Here lines are numbered through all planes. ---- */
@@ -145,35 +122,10 @@ INLINE i64 all_lines(const BuiltMask *mask, const MaskSide *side) {
     return plane_count(&mask->shape) * side->line_count;
 }
 
-INLINE void count_line(const MaskSide *side, i64 line) {
-    MaskRecord *records = side->records + line * side->record_count;
-    MaskLine total = {0, 0, 0};
-    u32 pairs = 0;
-    for (int i = 0; i < side->record_count; i++) {
-        u32 seen = records[i].seen;
-        records[i].pairs_before = pairs;
-        if (!seen) continue;
-        total.seen += (u32)count_bits(seen);
-        total.slot += (u32)count_bits(records[i].partial);
-        total.busy |= 1ull << (i >> side->grain);
-        pairs += count_pairs(seen);
-    }
-    side->lines[line] = total;
-}
-
 /* ---- 5. Give each line its first slot, and then each of its records. Slots stop rising where they end. ---- */
 
 INLINE u32 slot_after(const MaskShape *shape, u32 slot, u32 partial) {
     return (u32)min_i64((i64)slot + partial, shape->slots);
-}
-
-INLINE void place_records(const BuiltMask *mask, const MaskSide *side, i64 line) {
-    MaskRecord *records = side->records + line * side->record_count;
-    u32 slot = side->lines[line].slot;
-    for (int i = 0; i < side->record_count; i++) {
-        records[i].slot = slot;
-        if (records[i].partial) slot = slot_after(&mask->shape, slot, (u32)count_bits(records[i].partial));
-    }
 }
 
 /* ---- 6. Evaluate each partial cell, and fill its bitmap on both sides ---- */

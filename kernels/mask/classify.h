@@ -40,11 +40,14 @@ INLINE int guess_intervals(const MaskSource *source, const MaskBox *box) {
     return begin.high.integer <= box->keys.begin && end.low.integer >= box->keys.end ? SOME_SEEN : SOME_OF_EACH;
 }
 
-/* For a box of many cells. */
-INLINE int guess_box(const MaskSource *source, const MaskBox *box, MaskScratch scratch) {
-    if (source->kind == MASK_FUNCTION) return guess_function(&source->function, box, 0, scratch.bounds);
+/* For a box of many cells. `changed` is as for function_run. */
+INLINE int guess_box(const MaskSource *source, const MaskBox *box, int changed, Bounds *scratch) {
+    if (source->kind == MASK_FUNCTION) return guess_function(&source->function, box, changed, scratch);
     return source->kind == MASK_INTERVALS ? guess_intervals(source, box) : SOME_OF_EACH;
 }
+
+/* Of one query. `all` has a bit for each key. */
+INLINE int found_in_word(u64 word, u64 all) { return (word ? SOME_SEEN : 0) | (word != all ? SOME_HIDDEN : 0); }
 
 /* ---- The box of one record ---- */
 
@@ -102,8 +105,7 @@ INLINE int classify_cell(const MaskSource *source, const MaskBox *cell, Strips s
     for (int rows = 1; part.rows.begin < cell->rows.end && found != SOME_OF_EACH; rows *= 8) {
         part.rows.end = min_int(part.rows.begin + rows, cell->rows.end);
         source_words(source, &part, strips, words);
-        for (int row = 0; row < part.rows.end - part.rows.begin; row++)
-            found |= (words[row] ? SOME_SEEN : 0) | (words[row] != all ? SOME_HIDDEN : 0);
+        for (int row = 0; row < part.rows.end - part.rows.begin; row++) found |= found_in_word(words[row], all);
         part.rows.begin = part.rows.end;
     }
     return found;

@@ -22,6 +22,20 @@ typedef struct {
     Array arrays[MOST_ARRAYS];
 } Function;
 
+INLINE void load_loop(const char *data, int type, const i64 *elements, int count, Value *out) {
+    UNROLL for (int i = 0; i < count; i++) out[i] = load_value(data, type, elements[i]);
+}
+
+/* With no choice between the loads, so that a GPU waits for them together. */
+INLINE void load_values(const char *data, int type, const i64 *elements, int count, Value *out) {
+    switch (type) {
+    case TYPE_F32: load_loop(data, TYPE_F32, elements, count, out); break;
+    case TYPE_I32: load_loop(data, TYPE_I32, elements, count, out); break;
+    case TYPE_I64: load_loop(data, TYPE_I64, elements, count, out); break;
+    default: load_loop(data, TYPE_BOOL, elements, count, out); break;
+    }
+}
+
 /* ---- The interpreter ---- */
 
 /* Each node has a strip of `width` values, one for each of some neighbouring keys. */
@@ -45,8 +59,9 @@ INLINE void load_strip(const Function *function, const Node *node, Strips strips
 }
 
 INLINE void integer_loop(int op, const Value *a, const Value *b, int lanes, Value *out) {
-    for (int lane = 0; lane < lanes; lane++)
+    UNROLL for (int lane = 0; lane < lanes; lane++) {
         out[lane].integer = integer_operation(op, a[lane].integer, b[lane].integer);
+    }
 }
 
 /* The operations that masks apply to every pair get loops of their own, with no choice inside. */
@@ -54,39 +69,54 @@ INLINE void integer_strip(int op, const Value *a, const Value *b, int lanes, Val
     switch (op) {
     case OP_ADD: integer_loop(OP_ADD, a, b, lanes, out); break;
     case OP_SUBTRACT: integer_loop(OP_SUBTRACT, a, b, lanes, out); break;
+    case OP_MULTIPLY: integer_loop(OP_MULTIPLY, a, b, lanes, out); break;
+    case OP_MINIMUM: integer_loop(OP_MINIMUM, a, b, lanes, out); break;
+    case OP_MAXIMUM: integer_loop(OP_MAXIMUM, a, b, lanes, out); break;
     case OP_ABS: integer_loop(OP_ABS, a, b, lanes, out); break;
     case OP_LESS: integer_loop(OP_LESS, a, b, lanes, out); break;
     case OP_LESS_EQUAL: integer_loop(OP_LESS_EQUAL, a, b, lanes, out); break;
     case OP_EQUAL: integer_loop(OP_EQUAL, a, b, lanes, out); break;
+    case OP_FLOOR_DIVIDE: integer_loop(OP_FLOOR_DIVIDE, a, b, lanes, out); break;
+    case OP_REMAINDER: integer_loop(OP_REMAINDER, a, b, lanes, out); break;
+    case OP_SHIFT_LEFT: integer_loop(OP_SHIFT_LEFT, a, b, lanes, out); break;
+    case OP_SHIFT_RIGHT: integer_loop(OP_SHIFT_RIGHT, a, b, lanes, out); break;
     case OP_AND: integer_loop(OP_AND, a, b, lanes, out); break;
     case OP_OR: integer_loop(OP_OR, a, b, lanes, out); break;
-    case OP_XOR: integer_loop(OP_XOR, a, b, lanes, out); break;
-    default: integer_loop(op, a, b, lanes, out); break;
+    default: integer_loop(OP_XOR, a, b, lanes, out); break;
     }
 }
 
-INLINE void run_node(const Function *function, const Node *node, const int at[INDICES], Strips strips, int lanes,
-                     Value *out) {
-    const Value *a = strip_of(strips, node->args[0]), *b = strip_of(strips, node->args[1]);
-    const Value *c = strip_of(strips, node->args[2]);
-    int op = node->op, type = node->type, operand_type = node->operand_type;
-    if (op < INDICES) {
-        for (int lane = 0; lane < lanes; lane++) out[lane].integer = at[op] + lane;
-    } else if (op == OP_SCALAR) {
-        out[0] = node->constant;
-    } else if (op == OP_LOAD) {
-        load_strip(function, node, strips, lanes, out);
-    } else if (op == OP_CONVERT) {
-        for (int lane = 0; lane < lanes; lane++) out[lane] = convert_value(a[lane], operand_type, type);
+/* Any operation on values, which is all but an index, a scalar and a load. */
+INLINE void operate(int op, int type, int operand_type, const Value *a, const Value *b, const Value *c, int lanes,
+                    Value *out) {
+    if (op == OP_CONVERT) {
+        UNROLL for (int lane = 0; lane < lanes; lane++) out[lane] = convert_value(a[lane], operand_type, type);
     } else if (op == OP_SELECT) {
-        for (int lane = 0; lane < lanes; lane++) out[lane] = a[lane].integer ? b[lane] : c[lane];
+        UNROLL for (int lane = 0; lane < lanes; lane++) {
+            out[lane].integer = a[lane].integer ? b[lane].integer : c[lane].integer;
+        }
     } else if (operand_type == TYPE_F32) {
-        for (int lane = 0; lane < lanes; lane++) out[lane] = real_operation(op, a[lane].real, b[lane].real);
+        UNROLL for (int lane = 0; lane < lanes; lane++) out[lane] = real_operation(op, a[lane].real, b[lane].real);
     } else {
         integer_strip(op, a, b, lanes, out);
     }
     if (type != TYPE_I32) return;
-    for (int lane = 0; lane < lanes; lane++) out[lane].integer = (int)(u32)out[lane].integer;
+    UNROLL for (int lane = 0; lane < lanes; lane++) out[lane].integer = (int)(u32)out[lane].integer;
+}
+
+INLINE void run_node(const Function *function, const Node *node, const int at[INDICES], Strips strips, int lanes,
+                     Value *out) {
+    if (node->op < INDICES) {
+        int first = at[node->op];
+        for (int lane = 0; lane < lanes; lane++) out[lane].integer = first + lane;
+    } else if (node->op == OP_SCALAR) {
+        out[0] = node->constant;
+    } else if (node->op == OP_LOAD) {
+        load_strip(function, node, strips, lanes, out);
+    } else {
+        operate(node->op, node->type, node->operand_type, strip_of(strips, node->args[0]),
+                strip_of(strips, node->args[1]), strip_of(strips, node->args[2]), lanes, out);
+    }
 }
 
 /* Evaluates the keys from at[OP_KEY] on, and returns the result's strip. If the strips hold an earlier evaluation,

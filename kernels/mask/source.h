@@ -102,6 +102,12 @@ INLINE u64 list_bits(const MaskSource *source, const MaskBox *box, int query) {
 
 /* ---- Evaluation ---- */
 
+/* Of a source that is not a function. */
+INLINE u64 table_word(const MaskSource *source, const MaskBox *box, int query) {
+    if (source->kind != MASK_DENSE) return list_bits(source, box, query);
+    return ((const u64 *)source_row(source, 0, box, query))[box->keys.begin / CELL];
+}
+
 INLINE void function_words(const Function *function, const MaskBox *box, Strips strips, u64 *words) {
     int rows = box->rows.end - box->rows.begin, keys = box->keys.end - box->keys.begin;
     for (int row = 0; row < rows; row++) words[row] = 0;
@@ -125,10 +131,8 @@ INLINE void source_words(const MaskSource *source, const MaskBox *box, Strips st
     }
     for (int row = 0; row < box->rows.end - box->rows.begin; row++) {
         int query = box->rows.begin + row;
-        if (source->kind == MASK_DENSE)
-            words[row] = ((const u64 *)source_row(source, 0, box, query))[box->keys.begin / CELL];
-        else
-            words[row] = row && query % source->block_rows ? words[row - 1] : list_bits(source, box, query);
+        int repeats = source->kind == MASK_BLOCKS && row && query % source->block_rows;
+        words[row] = repeats ? words[row - 1] : table_word(source, box, query);
     }
 }
 

@@ -10,7 +10,7 @@ from tests.engines.suites import SCALE
 from tests.engines.support import over_backends
 from tests.harness import functions, masks
 from tests.harness.case import Masked
-from tests.harness.functions import load
+from tests.harness.functions import Term, load
 from tests.harness.random_cases import draw_mask
 from tests.masks import cells
 from tests.masks.random_functions import random_function
@@ -49,14 +49,84 @@ def test_a_line_of_more_than_64_records(backend):
 
 
 @every_builder
-@pytest.mark.parametrize("terms", [1, 4, 10, 80])
+def test_a_line_of_more_than_512_records(backend):
+    """A GPU's warp holds the guesses about that many patches."""
+    _, _, q, k = functions.indices()
+    for shape, index in (((1, 1, 1, 1_060_000), k), ((1, 1, 1_060_000, 1), q)):
+        result = (index % 524_000 < 5000) | (index * -1 < -1_056_000)
+        cells.check(masks.function_source(result, shape), "function", backend=backend)
+
+
+@every_builder
+@pytest.mark.parametrize("terms", [1, 10, 40, 80])
 def test_long_functions(backend, terms):
-    """On a GPU, each of these lengths gets another width of strips."""
+    """On a GPU, lanes take turns at bounding the longer ones."""
     _, _, q, k = functions.indices()
     total = q
     for i in range(terms):
         total = total + k % (i + 70)
     cells.check(masks.function_source((total % 9 < 4) & (k <= q), (1, 1, 130, 140)), "function", backend=backend)
+
+
+@every_builder
+@pytest.mark.parametrize("terms", [3, 60])
+def test_many_values_held_at_once(backend, terms):
+    """With too many of them, a GPU evaluates a cell in quarters."""
+    _, _, q, k = functions.indices()
+    held = [q - k]
+    for i in range(terms):
+        held.append(held[-1] + (k if i % 3 else q))
+    total = held[-1]
+    for term in reversed(held[:-1]):
+        total = total * term if term is held[1] else total + term
+    result = ((total % 9 < 4) & (k % 5 < 4) & (k <= q + 70)) | (q % 50 < 2)
+    cells.check(masks.function_source(result, (1, 1, 170, 140)), "function", backend=backend)
+
+
+@every_builder
+@pytest.mark.parametrize("dtype", ["i32", "i64", "f32", "bool"])
+def test_comparisons_of_a_querys_value_with_a_keys(backend, dtype):
+    """A GPU has a loop for each. The results are then read as words, as values, or as both."""
+    numbers = {
+        "i32": [-(2**31), -1, 0, 5, 2**31 - 1],
+        "i64": [-(2**63), -(2**32), 0, 5, 2**32 + 5],
+        "f32": [-math.inf, -0.0, 0.0, 1.5, math.nan],
+        "bool": [0, 1, 1, 0, 1],
+    }
+    values = torch.tensor(numbers[dtype], dtype=functions.TYPES[dtype])
+    generator, (_, _, q, k) = torch.Generator().manual_seed(0), functions.indices()
+    of_q, of_k = (load(values[torch.randint(5, (100,), generator=generator)], index) for index in (q, k))
+    for op in ("less", "less_equal", "equal"):
+        one, other = Term(op, "bool", of_q, of_k), Term(op, "bool", of_k, of_q)
+        for result in (one, other, Term("xor", "bool", one, Term("select", "bool", one, k < 30, other))):
+            cells.check(masks.function_source(result, (1, 1, 70, 100)), "function", backend=backend)
+
+
+@every_builder
+def test_one_pair_makes_a_cell_partial(backend):
+    """A GPU first tries some of a cell's keys."""
+    _, _, q, k = functions.indices()
+    one = (q * 7 % 1000).equals(k * 13 % 1000 + 500) & ((k + 63) % 64 < 2)
+    for result in (one, one.equals(0)):
+        assert cells.check(masks.function_source(result, (1, 1, 640, 400)), "function", backend=backend)[2]
+
+
+@every_builder
+@pytest.mark.parametrize("keys", [5, 17, 128, 203])
+def test_dense_rows_at_every_alignment(backend, keys):
+    """The bytes between the rows are not 0."""
+    stored = torch.ones(1, 1, 70, (keys + 16) | 1, dtype=torch.bool)
+    seen = stored[..., 3 : 3 + keys]
+    seen.copy_(torch.rand(seen.shape, generator=torch.Generator().manual_seed(keys)) < 0.5)
+    cells.check(masks.Source(seen, {"seen": seen}), "dense", backend=backend)
+
+
+@every_builder
+@pytest.mark.parametrize("count", [2, 5, 32, 33, 100, 2100])
+def test_lists_of_blocks_of_many_lengths(backend, count):
+    """A GPU sorts several short ones at once, and a very long one outside shared memory."""
+    shape = (1, 1, 3 if count > 100 else 37, 2 * count + 64)
+    cells.check(masks.source_of(Masked("blocks", count=count, block=(1, 1)), shape, count), "blocks", backend=backend)
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 5, 5), (2, 1, 0, 70), (1, 2, 70, 0), (1, 1, 1, 1)])

@@ -3,23 +3,21 @@
 #include <string.h>
 
 #include "gpu/faults.h"
+#include "gpu/mask/program.h"
 #include "gpu/plan.h"
 #include "mask/spec.h"
 #include "problem/built_mask.h"
 #include "problem/error.h"
 #include "problem/integers.h"
 
-enum {
-    MOST_CTAS = 4095, /* odd, so that a stripe of records falls to all of them */
-    WIDEST_STRIP = 8,
-    USUAL_SHARED = 25 * 1024
-};
+/* Cells differ in cost, and warps in how many they find. With more CTAs than fit at once, the GPU evens that out. */
+enum { SETTLING_WAVES = 2 };
 
 const rg_family rg_build_mask_family = {.engine = "gpu",
                                         .name = "build_mask",
                                         .source = "mask/build_mask.cu",
                                         .entry = "regard_build_mask_step",
-                                        .cta = {32, BUILD_SHARED(MOST_NODES, 1)}};
+                                        .cta = {32, BUILD_SHARED}};
 
 typedef struct {
     const rg_recipe *recipe;
@@ -27,59 +25,99 @@ typedef struct {
     BuildParams params;
 } builder;
 
-/* `each` is how many items a CTA takes at a time. */
-static regard_status launch(builder *build, int step, int64_t items, int each) {
+static regard_status launch_ctas(builder *build, int step, int64_t ctas, int shared_bytes) {
+    rg_stage *stage = &build->plan.stages[0];
+    stage->cta.shared_bytes = shared_bytes;
     build->params.step = step;
+    return rg_launch_stage(&build->plan, stage, (uint32_t)ctas, true, build->recipe->args.run.stream, &build->params);
+}
+
+/* How many CTAs fit at once. The driver keeps 1 KiB for each. */
+static int wave_of(const builder *build, int shared_bytes) {
+    const rg_device *device = &build->plan.device;
+    return device->multiprocessors *
+           clamp_int((device->shared_bytes + 1024) / (shared_bytes + 1024), 1, BUILD_CTAS_AN_SM);
+}
+
+/* For a step that has at most so many items. */
+static regard_status launch(builder *build, int step, int64_t items, int shared_bytes) {
     build->params.items = items;
-    uint32_t ctas = (uint32_t)rg_min(rg_divide_up(items, each), MOST_CTAS);
-    return rg_launch_stage(&build->plan, &build->plan.stages[0], ctas, false, build->recipe->args.run.stream,
-                           &build->params);
+    return launch_ctas(build, step, rg_min(items, wave_of(build, shared_bytes)), shared_bytes);
 }
 
 static regard_status send_head(builder *build) {
     BuildParams *p = &build->params;
-    for (size_t sent = 0; sent < sizeof(MaskHead); sent += sizeof p->piece) {
-        int64_t bytes = rg_min((int64_t)(sizeof(MaskHead) - sent), sizeof p->piece);
-        memcpy(p->piece, (const char *)&build->recipe->head + sent, (size_t)bytes);
-        p->which = (int)(sent / sizeof p->piece);
-        RG_TRY(launch(build, STEP_HEAD, bytes / (int64_t)sizeof(u64), 32));
+    for (size_t sent = 0; sent < sizeof(MaskHead); sent += sizeof p->with.piece) {
+        int64_t bytes = rg_min((int64_t)(sizeof(MaskHead) - sent), sizeof p->with.piece);
+        memcpy(p->with.piece, (const char *)&build->recipe->head + sent, (size_t)bytes);
+        p->which = (int)(sent / sizeof p->with.piece);
+        p->items = bytes / (int64_t)sizeof(u64);
+        RG_TRY(launch_ctas(build, STEP_HEAD, rg_divide_up(p->items, 32), 0));
     }
     return REGARD_OK;
 }
 
 static regard_status take_source(builder *build) {
     const MaskSource *source = &build->recipe->head.source;
-    const Array *arrays = source->function.arrays;
     BuildParams *p = &build->params;
-    for (p->which = 0; p->which < source->function.array_count; p->which++) {
-        p->given = build->recipe->given[p->which];
-        if (source->kind == MASK_DENSE) return launch(build, STEP_PACK, arrays[0].count, 32);
-        RG_TRY(launch(build, STEP_COPY, group_count(&arrays[p->which]), 32));
+    for (int i = 0; i < source->function.array_count; i++) {
+        p->given = build->recipe->given[i];
+        p->array = source->function.arrays[i];
+        if (source->kind == MASK_DENSE)
+            return launch(build, STEP_PACK, rg_divide_up(p->array.count, 32ll * PACKED_AT_ONCE), 0);
+        RG_TRY(launch(build, STEP_COPY, rg_divide_up(p->array.count, 32ll * RUN), 0));
     }
-    return source->kind == MASK_BLOCKS ? launch(build, STEP_SORT, distinct_rows(&arrays[0]), 32) : REGARD_OK;
+    int length = distinct_size(&p->array, 3);
+    if (source->kind != MASK_BLOCKS || length < 2) return REGARD_OK;
+    return launch(build, STEP_SORT, rg_divide_up(distinct_rows(&p->array), lists_at_once(length)),
+                  SORTED_IN_SHARED * (int)sizeof(int));
+}
+
+static bool is_prime(int number) {
+    for (int divisor = 2; divisor * divisor <= number; divisor++)
+        if (number % divisor == 0) return false;
+    return true;
+}
+
+static regard_status classify(builder *build, int cell_bytes) {
+    const MaskSource *source = &build->recipe->head.source;
+    BuildParams *p = &build->params;
+    int lane_bytes = LANE_BOUNDS_BYTES(source->function.node_count);
+    for (p->bounding_lanes = 32; p->bounding_lanes * lane_bytes > BUILD_SHARED;) p->bounding_lanes /= 2;
+    int64_t patches = patch_count(&p->mask);
+    RG_TRY(launch(build, STEP_GUESS_PATCHES, patch_column_warps(&p->mask) * p->mask.by_key.record_count,
+                  p->bounding_lanes * lane_bytes));
+    RG_TRY(launch(build, STEP_GUESS_CELLS, patches * RECORD_CELLS, p->bounding_lanes * lane_bytes));
+    if (source->kind == MASK_DENSE) return REGARD_OK; /* its guesses are exact */
+
+    /* A prime number of warps, so that a stripe of cells falls to all of them. */
+    int64_t cells = all_lines(&p->mask, &p->mask.by_query) * p->mask.by_key.line_count;
+    int ctas = (int)rg_min(cells, (int64_t)SETTLING_WAVES * wave_of(build, cell_bytes));
+    while (!is_prime(ctas)) ctas--;
+    return launch_ctas(build, STEP_SETTLE, ctas, cell_bytes);
 }
 
 static regard_status launch_steps(builder *build) {
+    const MaskSource *source = &build->recipe->head.source;
     const BuiltMask *mask = &build->params.mask;
-    int64_t lines = all_lines(mask, &mask->by_query), records = lines * mask->by_query.record_count;
     RG_TRY(send_head(build));
     RG_TRY(take_source(build));
-    RG_TRY(launch(build, STEP_GUESS, patch_count(mask), 32));
-    RG_TRY(launch(build, STEP_CLASSIFY, records, 1));
-    RG_TRY(launch(build, STEP_TRANSPOSE, patch_count(mask), 1));
-    RG_TRY(launch(build, STEP_PLACE, lines + all_lines(mask, &mask->by_key), 32));
-    return launch(build, STEP_FILL, records, 1);
+    int cell_bytes = source->kind == MASK_FUNCTION ? rg_arrange_function(&source->function, &build->params.with.program)
+                                                   : PROGRAM_SHARED(0, CELL);
+    RG_TRY(classify(build, cell_bytes));
+    RG_TRY(launch(build, STEP_PLACE, all_lines(mask, &mask->by_query) + all_lines(mask, &mask->by_key), 0));
+    RG_TRY(launch(build, STEP_PLACE_LEADERS, plane_count(&mask->shape) * mask->by_key.record_count, 0));
+    return launch(build, STEP_FILL, 2 * (int64_t)mask->shape.slots, cell_bytes);
 }
 
 regard_status rg_build_mask_on_gpu(const rg_recipe *recipe) {
-    int device = recipe->args.device_index, nodes = recipe->head.source.function.node_count, width = WIDEST_STRIP;
-    while (width > 1 && BUILD_SHARED(nodes, width) > USUAL_SHARED) width /= 2;
+    int device = recipe->args.device_index;
     builder build = {.recipe = recipe,
                      .plan = {.stage_count = 1, .stages[0].variant.family = &rg_build_mask_family},
-                     .params = {.mask = rg_built_mask(&recipe->args.mask), .nodes = nodes, .width = width}};
+                     .params.mask = rg_built_mask(&recipe->args.mask)};
     RG_TRY(rg_gpu_take_fault(device));
+    RG_TRY(rg_cuda_describe_device(device, &build.plan.device));
     RG_TRY(rg_load_stages(&build.plan, device));
-    build.plan.stages[0].cta.shared_bytes = BUILD_SHARED(nodes, width);
 
     void *previous;
     RG_TRY(rg_cuda_enter(device, &previous));

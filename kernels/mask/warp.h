@@ -1,0 +1,38 @@
+/* What the lanes of a builder's warp, which is a whole CTA, work out together. */
+#ifndef MASK_WARP_H
+#define MASK_WARP_H
+
+#include "mask/spec.h"
+#include "ptx/ptx.h"
+
+INLINE int own_lane(void) { return (int)thread_index(); }
+
+INLINE u64 warp_read_wide(u64 x, int lane) {
+    u32 low = warp_read((u32)x, lane);
+    return (u64)warp_read((u32)(x >> 32), lane) << 32 | low;
+}
+
+INLINE u32 warp_or(u32 x) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) x |= warp_read(x, own_lane() ^ distance);
+    return x;
+}
+
+/* Of this lane's value and those of the lanes below it. */
+INLINE u32 warp_running_sum(u32 x) {
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        u32 below = warp_read(x, (own_lane() - distance) & 31);
+        x += own_lane() >= distance ? below : 0;
+    }
+    return x;
+}
+
+INLINE u32 warp_total(u32 x) { return warp_read(warp_running_sum(x), 31); }
+
+/* Divides *index, which is not negative, by `size`, and returns the remainder. */
+INLINE int take_digit(i64 *index, int size) {
+    i64 whole = *index;
+    *index = floor_divide(whole, size);
+    return (int)(whole - *index * size);
+}
+
+#endif
