@@ -2,8 +2,7 @@
 #ifndef MASK_BOUNDS_H
 #define MASK_BOUNDS_H
 
-#include "mask/bits.h"
-#include "mask/function.h"
+#include "mask/source.h"
 
 /* Both are inclusive. Real bounds that are not both finite say nothing, and the value may then be NaN too. */
 typedef struct {
@@ -218,10 +217,13 @@ INLINE Bounds conversion_bounds(Bounds x, int from, int to) {
     return to == TYPE_BOOL && has_zero ? integer_bounds(0, ends.high.integer) : ends;
 }
 
-INLINE Bounds node_bounds(const Function *function, const Node *node, const Bounds box[INDICES], const Bounds *found) {
-    UNROLL for (int op = 0; op < INDICES; op++) {
-        if (node->op == op) return box[op];
-    }
+INLINE Bounds range_bounds(Range range) { return integer_bounds(range.begin, range.end - 1); }
+
+INLINE Bounds node_bounds(const Function *function, const Node *node, const MaskBox *box, const Bounds *found) {
+    if (node->op == OP_BATCH) return integer_bounds(box->batch, box->batch);
+    if (node->op == OP_HEAD) return integer_bounds(box->head, box->head);
+    if (node->op == OP_QUERY) return range_bounds(box->rows);
+    if (node->op == OP_KEY) return range_bounds(box->keys);
     if (node->op == OP_SCALAR) return exact_bounds(node->constant);
     if (node->op == OP_LOAD) {
         const Array *array = &function->arrays[node->constant.integer];
@@ -236,7 +238,7 @@ INLINE Bounds node_bounds(const Function *function, const Node *node, const Boun
 }
 
 /* `found` has room for the bounds of each node. `changed` is as for function_run. */
-INLINE Bounds function_bounds(const Function *function, const Bounds box[INDICES], int changed, Bounds *found) {
+INLINE Bounds function_bounds(const Function *function, const MaskBox *box, int changed, Bounds *found) {
     NO_UNROLL for (int i = 0; i < function->node_count; i++) {
         const Node *node = &function->nodes[i];
         if (changed && !(node->reads & changed)) continue;

@@ -43,7 +43,7 @@ INLINE i64 given_element(const GivenArray *given, const int indices[ARRAY_RANK])
 
 INLINE i64 group_count(const Array *array) { return (array->count + GROUP - 1) / GROUP; }
 
-enum { RUN = 8 }; /* elements of a group that are read before any is written, so that a GPU waits for them together */
+enum { RUN = 8 }; /* elements that are read before any is written, so that a GPU waits for them together */
 
 /* Copies the run that starts at element `first`, moves its indices on, and returns its bounds. Past the array's end it
  * writes nothing. */

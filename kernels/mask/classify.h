@@ -20,12 +20,8 @@ typedef struct {
     u32 some_seen, some_hidden;
 } CellBits;
 
-INLINE Bounds range_bounds(Range range) { return integer_bounds(range.begin, range.end - 1); }
-
 INLINE int guess_function(const Function *function, const MaskBox *box, int changed, Bounds *scratch) {
-    const Bounds indices[INDICES] = {integer_bounds(box->batch, box->batch), integer_bounds(box->head, box->head),
-                                     range_bounds(box->rows), range_bounds(box->keys)};
-    Bounds seen = function_bounds(function, indices, changed, scratch);
+    Bounds seen = function_bounds(function, box, changed, scratch);
     return (seen.high.integer ? SOME_SEEN : 0) | (seen.low.integer ? 0 : SOME_HIDDEN);
 }
 

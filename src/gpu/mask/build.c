@@ -23,13 +23,19 @@ typedef struct {
     const rg_recipe *recipe;
     rg_gpu_plan plan;
     BuildParams params;
+    bool has_launched;
 } builder;
 
+/* An SM divides its memory between L1 and shared memory only when it is idle. So a step that needs more of the latter
+ * than the one before does not overlap it, and nor does the first. */
 static regard_status launch_ctas(builder *build, int step, int64_t ctas, int shared_bytes) {
     rg_stage *stage = &build->plan.stages[0];
+    bool overlaps = build->has_launched && shared_bytes <= stage->cta.shared_bytes;
     stage->cta.shared_bytes = shared_bytes;
     build->params.step = step;
-    return rg_launch_stage(&build->plan, stage, (uint32_t)ctas, true, build->recipe->args.run.stream, &build->params);
+    build->has_launched = true;
+    return rg_launch_stage(&build->plan, stage, (uint32_t)ctas, overlaps, build->recipe->args.run.stream,
+                           &build->params);
 }
 
 /* How many CTAs fit at once. The driver keeps 1 KiB for each. */
@@ -64,8 +70,8 @@ static regard_status take_source(builder *build) {
         p->given = build->recipe->given[i];
         p->array = source->function.arrays[i];
         if (source->kind == MASK_DENSE)
-            return launch(build, STEP_PACK, rg_divide_up(p->array.count, 32ll * PACKED_AT_ONCE), 0);
-        RG_TRY(launch(build, STEP_COPY, rg_divide_up(p->array.count, 32ll * RUN), 0));
+            return launch(build, STEP_PACK, rg_divide_up(p->array.count, (int64_t)32 * PACKED_AT_ONCE), 0);
+        RG_TRY(launch(build, STEP_COPY, rg_divide_up(p->array.count, (int64_t)32 * RUN), 0));
     }
     int length = distinct_size(&p->array, 3);
     if (source->kind != MASK_BLOCKS || length < 2) return REGARD_OK;
