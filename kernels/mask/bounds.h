@@ -100,18 +100,20 @@ INLINE Bounds bounds_of_groups(const Bounds *groups, int count, int type) {
     return bounds;
 }
 
-/* Of the elements at these indices. A few are read, and more are judged by the groups that they lie among. */
-INLINE Bounds array_bounds(const char *base, const Array *array, const Bounds indices[ARRAY_RANK]) {
+/* Of the elements at these indices, which are named by their places in `found`. A few are read, and more are judged by
+ * the groups that they lie among. */
+INLINE Bounds array_bounds(const char *base, const Array *array, const Bounds *found, const u8 indices[ARRAY_RANK]) {
     int counts[ARRAY_RANK] = {1, 1, 1, 1};
     i64 first = 0, last = 0, count = 1;
     UNROLL for (int axis = 0; axis < ARRAY_RANK; axis++) {
         if (axis >= array->rank || !array->strides[axis]) continue;
-        Bounds index = index_bounds(indices[axis], array->sizes[axis]);
+        Bounds index = index_bounds(found[indices[axis]], array->sizes[axis]);
         first += index.low.integer * array->strides[axis];
         last += index.high.integer * array->strides[axis];
         counts[axis] = (int)(index.high.integer - index.low.integer) + 1;
         count *= counts[axis];
     }
+    if (count == 1) return element_bounds(base + array->data, array->type, first);
     int is_group = count == GROUP && first / GROUP == last / GROUP;
     if (count <= GROUP && !is_group) return bounds_of_elements(base, array, first, counts);
     if (last / GROUP - first / GROUP >= MOST_GROUPS) return no_bounds(array->type);
@@ -219,18 +221,16 @@ INLINE Bounds conversion_bounds(Bounds x, int from, int to) {
 
 INLINE Bounds range_bounds(Range range) { return integer_bounds(range.begin, range.end - 1); }
 
+INLINE Bounds box_bounds(const MaskBox *box, int op) {
+    if (op >= OP_QUERY) return range_bounds(op == OP_QUERY ? box->rows : box->keys);
+    return exact_bounds(integer_value(op == OP_BATCH ? box->batch : box->head));
+}
+
 INLINE Bounds node_bounds(const Function *function, const Node *node, const MaskBox *box, const Bounds *found) {
-    if (node->op == OP_BATCH) return integer_bounds(box->batch, box->batch);
-    if (node->op == OP_HEAD) return integer_bounds(box->head, box->head);
-    if (node->op == OP_QUERY) return range_bounds(box->rows);
-    if (node->op == OP_KEY) return range_bounds(box->keys);
+    if (node->op < INDICES) return box_bounds(box, node->op);
     if (node->op == OP_SCALAR) return exact_bounds(node->constant);
-    if (node->op == OP_LOAD) {
-        const Array *array = &function->arrays[node->constant.integer];
-        Bounds indices[ARRAY_RANK];
-        UNROLL for (int axis = 0; axis < ARRAY_RANK; axis++) indices[axis] = found[node->args[axis]];
-        return array_bounds((const char *)function, array, indices);
-    }
+    if (node->op == OP_LOAD)
+        return array_bounds((const char *)function, &function->arrays[node->constant.integer], found, node->args);
     Bounds a = found[node->args[0]], b = found[node->args[1]], c = found[node->args[2]];
     if (node->op == OP_CONVERT) return conversion_bounds(a, node->operand_type, node->type);
     if (node->op == OP_SELECT) return !is_exact(a) ? join_bounds(b, c, node->type) : a.low.integer ? b : c;

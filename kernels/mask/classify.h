@@ -30,8 +30,9 @@ INLINE int guess_intervals(const MaskSource *source, const MaskBox *box) {
     if (arrays[0].sizes[3] == 0) return SOME_HIDDEN;
     const Bounds indices[ARRAY_RANK] = {integer_bounds(box->batch, box->batch), integer_bounds(box->head, box->head),
                                         range_bounds(box->rows), integer_bounds(0, arrays[0].sizes[3] - 1)};
-    Bounds begin = array_bounds((const char *)source, &arrays[0], indices);
-    Bounds end = array_bounds((const char *)source, &arrays[1], indices);
+    const u8 in_order[ARRAY_RANK] = {0, 1, 2, 3};
+    Bounds begin = array_bounds((const char *)source, &arrays[0], indices, in_order);
+    Bounds end = array_bounds((const char *)source, &arrays[1], indices, in_order);
     if (begin.low.integer >= box->keys.end || end.high.integer <= box->keys.begin) return SOME_HIDDEN;
     return begin.high.integer <= box->keys.begin && end.low.integer >= box->keys.end ? SOME_SEEN : SOME_OF_EACH;
 }
