@@ -20,12 +20,8 @@ typedef struct {
     u32 some_seen, some_hidden;
 } CellBits;
 
-INLINE Bounds range_bounds(Range range) { return integer_bounds(range.begin, range.end - 1); }
-
 INLINE int guess_function(const Function *function, const MaskBox *box, int changed, Bounds *scratch) {
-    const Bounds indices[INDICES] = {integer_bounds(box->batch, box->batch), integer_bounds(box->head, box->head),
-                                     range_bounds(box->rows), range_bounds(box->keys)};
-    Bounds seen = function_bounds(function, indices, changed, scratch);
+    Bounds seen = function_bounds(function, box, changed, scratch);
     return (seen.high.integer ? SOME_SEEN : 0) | (seen.low.integer ? 0 : SOME_HIDDEN);
 }
 
@@ -34,17 +30,21 @@ INLINE int guess_intervals(const MaskSource *source, const MaskBox *box) {
     if (arrays[0].sizes[3] == 0) return SOME_HIDDEN;
     const Bounds indices[ARRAY_RANK] = {integer_bounds(box->batch, box->batch), integer_bounds(box->head, box->head),
                                         range_bounds(box->rows), integer_bounds(0, arrays[0].sizes[3] - 1)};
-    Bounds begin = array_bounds((const char *)source, &arrays[0], indices);
-    Bounds end = array_bounds((const char *)source, &arrays[1], indices);
+    const u8 in_order[ARRAY_RANK] = {0, 1, 2, 3};
+    Bounds begin = array_bounds((const char *)source, &arrays[0], indices, in_order);
+    Bounds end = array_bounds((const char *)source, &arrays[1], indices, in_order);
     if (begin.low.integer >= box->keys.end || end.high.integer <= box->keys.begin) return SOME_HIDDEN;
     return begin.high.integer <= box->keys.begin && end.low.integer >= box->keys.end ? SOME_SEEN : SOME_OF_EACH;
 }
 
-/* For a box of many cells. */
-INLINE int guess_box(const MaskSource *source, const MaskBox *box, MaskScratch scratch) {
-    if (source->kind == MASK_FUNCTION) return guess_function(&source->function, box, 0, scratch.bounds);
+/* For a box of many cells. `changed` is as for function_run. */
+INLINE int guess_box(const MaskSource *source, const MaskBox *box, int changed, Bounds *scratch) {
+    if (source->kind == MASK_FUNCTION) return guess_function(&source->function, box, changed, scratch);
     return source->kind == MASK_INTERVALS ? guess_intervals(source, box) : SOME_OF_EACH;
 }
+
+/* Of one query. `all` has a bit for each key. */
+INLINE int found_in_word(u64 word, u64 all) { return (word ? SOME_SEEN : 0) | (word != all ? SOME_HIDDEN : 0); }
 
 /* ---- The box of one record ---- */
 
@@ -102,8 +102,7 @@ INLINE int classify_cell(const MaskSource *source, const MaskBox *cell, Strips s
     for (int rows = 1; part.rows.begin < cell->rows.end && found != SOME_OF_EACH; rows *= 8) {
         part.rows.end = min_int(part.rows.begin + rows, cell->rows.end);
         source_words(source, &part, strips, words);
-        for (int row = 0; row < part.rows.end - part.rows.begin; row++)
-            found |= (words[row] ? SOME_SEEN : 0) | (words[row] != all ? SOME_HIDDEN : 0);
+        for (int row = 0; row < part.rows.end - part.rows.begin; row++) found |= found_in_word(words[row], all);
         part.rows.begin = part.rows.end;
     }
     return found;
