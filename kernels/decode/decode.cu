@@ -21,7 +21,8 @@ typedef struct {
     float scale[2]; /* if MAKES_LOGITS the hook's descale, and otherwise from a score to its logit */
 } Queries;
 
-/* Only the hook and masked blocks need a thread's two head values and two tokens, so those wait here and not in registers. */
+/* Only the hook and masked blocks need a thread's two head values and two tokens, so those wait here and not in
+ * registers. */
 INLINE u32 row_notes(void) { return shared_address(shared_memory()) + NOTES_OFFSET + thread_index() / 4 * 16; }
 
 /* Turns row r of q from bf16 into f16, with its largest element near 2^14. That is exact down to 2^-31 of the largest.
@@ -77,7 +78,8 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
     if (MAKES_LOGITS) shared_load_floats(notes, row_notes());
     UNROLL for (int r = 0; r < 2; r++) {
         int index = (int)(thread_index() / 32 % WORKER_WARPS) * 16 + lane / 4 + 8 * r;
-        ScoreHead head = {split->sequence.index, row_of(p, split, index).head, band.rows, band.keys, notes[r], queries->scale[r]};
+        ScoreHead head = {split->sequence.index, row_of(p, split, index).head, band.rows, band.keys, notes[r],
+                          queries->scale[r]};
         float row[KEYS / 4], scale = MAKES_LOGITS ? logit_scale(call) : queries->scale[r];
         UNROLL for (int j = 0; j < KEYS / 4; j++) row[j] = s[score_index(r, j)];
         make_logits(row, row, call, &head, place_of(QUAD_ROW, (int)bits_of_float(notes[2 + r]), key, KEYS, lane));
@@ -85,7 +87,9 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
     }
     if (band_covers(band, split->token, min_int(p->division.tile_tokens, band.rows - split->token), key, KEYS)) return;
     shared_load_floats(notes, row_notes());
-    UNROLL for (int r = 0; r < 2; r++) mask_row(s, KEYS, r, band, (int)bits_of_float(notes[2 + r]), key, lane, MINUS_INFINITY);
+    UNROLL for (int r = 0; r < 2; r++) {
+        keep_scores(s, KEYS, r, visible_keys(band, (int)bits_of_float(notes[2 + r]), key, lane), MINUS_INFINITY);
+    }
 }
 
 /* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling.

@@ -41,6 +41,8 @@ typedef struct {
     ScoreState scores;
     Range unmasked;
     int half, warp;
+    WITH_MASK(u32 notes;) /* read so far */
+    WITH_MASK(int left;)  /* of the item's steps, with the one that `scores` is at */
     Shared *shared;
 } Consumer;
 
@@ -52,6 +54,20 @@ INLINE void start_product(const Consumer *c, float *out, int is_keys, u32 right)
     wgmma_fence();
     start_scores(out, DIM_QK, held_of(c->shared, c->items, c->half, is_keys), KV_IN_REGISTERS ? registers : 0, right);
 }
+
+#if MASKED
+/* The note of the step after the current one, whose stage must be full. It needs no wait and no release: see
+ * run_loader. */
+INLINE Step look_ahead(Consumer *c) {
+    const Step *note = &c->shared->control.notes.steps[c->notes % NOTES];
+    Step next = {note->row, note->head, {note->cells[c->half], 0}};
+    if (--c->left == 0)
+        next.cells[0] = CELL_HIDDEN;
+    else
+        c->notes++;
+    return next;
+}
+#endif
 
 /* The hot loop. Any access to shared memory queues behind the products for a hundred clocks or more, so each comes well
  * before its use, or where the warp waits for a product anyway. */
@@ -90,11 +106,13 @@ INLINE void run_step(Consumer *c, const BackwardParams *p) {
     }
 
     /* dK += dS Q, and dS goes to the third warpgroup */
+    WITH_MASK(Step next = look_ahead(c);)
     start_key_gradient(c->gradients, 1, ds, q);
     await(empty_of(slot), c->sent / DS_STAGES - 1);
     u32 matrix = shared_address(shared->ds[c->half][c->sent++ % DS_STAGES]);
     UNROLL for (int i = 0; i < 4; i++) store_matrices(fragment_address(matrix, c->warp, i), &ds[4 * i]);
     hand_over(full_of(slot));
+    WITH_MASK(go_to_step(&c->scores, p, next);)
     WGMMA_WAIT(0);
     pin_words(probabilities, 16);
     pin_words(ds, 16);
@@ -127,14 +145,14 @@ INLINE void send_gradients(Consumer *c, const BackwardParams *p) {
 }
 
 #if MASKED
-/* Passes the steps whose cell of these keys is hidden. True if it has come to one that is not, of those `left`. */
-INLINE int find_step(Consumer *c, const BackwardParams *p, int *left) {
-    NO_UNROLL while (--*left >= 0) {
-        take_next_step(&c->scores, p, &c->shared->control.notes, c->half);
-        if (c->scores.cell != CELL_HIDDEN) return 1;
-        skip_block(&c->stages);
+/* Passes the steps whose cell of these keys is hidden. True if it has come to one that is not. */
+INLINE int find_step(Consumer *c, const BackwardParams *p) {
+    NO_UNROLL while (c->left > 0 && c->scores.cell == CELL_HIDDEN) {
+        ring_wait_full(&c->stages);
+        go_to_step(&c->scores, p, look_ahead(c));
+        ring_release(&c->stages);
     }
-    return 0;
+    return c->left > 0;
 }
 
 INLINE void run_item(Consumer *c, const BackwardParams *p, const Item *item) {
@@ -143,13 +161,16 @@ INLINE void run_item(Consumer *c, const BackwardParams *p, const Item *item) {
     c->scores.item = item;
     floats_clear(c->gradients, GRADIENTS);
     u32 first = c->sent;
-    int left = warp_uniform(item->steps), has_step = find_step(c, p, &left);
+    c->left = warp_uniform(item->steps) + 1;
+    if (c->left > 1) ring_wait_full(&c->stages);
+    go_to_step(&c->scores, p, look_ahead(c));
+    int has_step = find_step(c, p);
     take_keys(c);
     NO_UNROLL
     do {
         NO_UNROLL for (int room = RUN_TERMS / 64; has_step && room > 0; room--) {
             run_step(c, p);
-            has_step = find_step(c, p, &left);
+            has_step = find_step(c, p);
         }
         end_steps(carry, c->gradients, GRADIENTS, c->sent - first, 64, !has_step);
     } while (has_step);
@@ -197,6 +218,7 @@ INLINE void consume(const BackwardParams *p, Shared *shared, int warp) {
     c->half = warp / 4;
     c->warp = warp % 4;
     c->sent = 0;
+    WITH_MASK(c->notes = 0;)
     c->stages = ring_make(shared->control.q_slots, STAGES);
     c->scores = score_state_make(&p->call, 16 * warp);
     for (c->items = 0;; c->items++) {

@@ -11,6 +11,9 @@
 #include "hopper/operands_16.h"
 #endif
 
+/* Where the exponentials take longer than the products, a warp leaves out each 16 keys that none of its rows sees. */
+#define SKIPS_SLICES (MASKED && DIM_V <= 64)
+
 enum { Q_WORDS = 4 * DIM_QK / PRODUCT_K, P_WORDS = 4 * BLOCK_N / PRODUCT_K };
 
 /* Lives in registers: every function is inlined, every index is a constant, and an unused field costs nothing. */
@@ -32,16 +35,16 @@ typedef struct {
     Shared *shared;
 
 #if IN_IS_FP8
-    float scale;      /* the tile's */
-    float least;      /* what the thread's sums should be by now */
-    int stop;         /* the value of `blocks` at which the stretch ends */
+    float scale; /* the tile's */
+    float least; /* what the thread's sums should be by now */
+    int stop;    /* the value of `blocks` at which the stretch ends */
 #endif
 #if MASKED
     const Params *params;
     int token;                    /* of the thread's first row */
     int keys[BLOCK_CELLS];        /* the first of each of the current block's cells */
     u32 quarters[BLOCK_CELLS][2]; /* what those show of the thread's two rows */
-    u32 partial;                  /* a bit for each of them that is not full */
+    int is_masked;                /* either cell, by the mask or by the band; otherwise `quarters` is not set */
 #endif
 } Consumer;
 
@@ -86,17 +89,21 @@ INLINE void load_query_fragments(Consumer *c) {
 }
 
 #if MASKED
-/* The bitmaps come from global memory while S is made. */
+/* Taking it before the products gives a bitmap time to arrive. But two consumers have no time to spare there. */
+#define TAKES_NOTE_EARLY (CONSUMERS == 3)
+
 INLINE void take_note(Consumer *c) {
+    const Params *p = c->params;
     BlockNote note = c->shared->notes[c->k_ring.stage][c->group];
-    c->partial = 0;
+    c->is_masked = 0;
     UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
         c->keys[i] = note.keys[i];
-        c->partial |= (u32)(note.cells[i] != CELL_FULL) << i;
-        UNROLL for (int r = 0; r < 2; r++) {
-            int token = c->token + (8 * r >> c->params->work.gqa_shift);
-            c->quarters[i][r] = cell_quarter(&c->params->mask.by_query, note.cells[i], token, c->lane);
-        }
+        c->is_masked |= (note.cells[i] != CELL_FULL) | !in_range(c->unmasked, note.keys[i]);
+    }
+    if (!c->is_masked) return;
+    const u16 *first = first_quarter(&p->mask.by_query, c->token, c->lane);
+    UNROLL for (int r = 0; r < 2; r++, first += 4 * 8 >> p->work.gqa_shift) {
+        UNROLL for (int i = 0; i < BLOCK_CELLS; i++) c->quarters[i][r] = load_quarter(first, note.cells[i]);
     }
 }
 #endif
@@ -105,7 +112,7 @@ INLINE void start_qk(Consumer *c) {
     u32 k = operand_of(shared_address(c->shared->k) + c->k_ring.stage * K_BYTES + c->k_skew, KV_ROWS);
     if (Q_IN_REGISTERS) pin_words(c->q, Q_WORDS);
     ring_wait_full(&c->k_ring);
-    WITH_MASK(take_note(c);)
+    WITH_MASK(if (TAKES_NOTE_EARLY) take_note(c);)
     if (PING_PONG) ping_pong_wait(c->group);
     u32 q = Q_IN_REGISTERS ? 0 : fresh_operand(query_matrix(c), 64);
     wgmma_fence();
@@ -138,11 +145,41 @@ INLINE u64 apply_features(const Consumer *c, const Params *p, float *s, ScorePla
     int first = SCORES & SCORE_READS_MEMORY && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
     make_logits(s, s, &p->work.call, &head, own_place(c, p, at.key, first));
     if (first < at.columns)
-        make_logits(s + first / 2, s + first / 2, &p->work.call, &head, own_place(c, p, at.key + first, at.columns - first));
+        make_logits(s + first / 2, s + first / 2, &p->work.call, &head,
+                    own_place(c, p, at.key + first, at.columns - first));
     return kept;
 }
 
-#if !MASKED
+#if MASKED
+/* In a masked block, the scores that the mask and the band show of the thread's row r, as keep_scores takes them. */
+INLINE u32 shown_scores(const Consumer *c, const Params *p, int r) {
+    u32 shown = 0;
+    UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
+        u32 quarter = c->quarters[i][r];
+        if (!in_range(c->unmasked, c->keys[i]))
+            quarter &=
+                visible_keys(tile_back(c, 0)->band, c->token + (8 * r >> p->work.gqa_shift), c->keys[i], c->lane);
+        shown |= quarter << 16 * i;
+    }
+    return shown;
+}
+
+INLINE void mask_block(Consumer *c, const Params *p) {
+    if (!c->is_masked) return;
+    UNROLL for (int r = 0; r < 2; r++) keep_scores(c->s, BLOCK_N, r, shown_scores(c, p, r), MINUS_INFINITY);
+}
+
+/* Follows the wait for S. */
+INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
+    release_qk(c, is_first);
+    c->kept = 0;
+    UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
+        u32 kept = (u32)apply_features(c, p, &c->s[i * CELL / 2], own_place(c, p, c->keys[i], CELL));
+        c->kept |= (u64)kept << i * CELL / 2;
+    }
+    if (is_first || !SKIPS_SLICES) mask_block(c, p);
+}
+#else
 /* Follows the wait for S. With an FP8 q and no feature, the sign of the scale comes with the mask. */
 INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
     release_qk(c, is_first);

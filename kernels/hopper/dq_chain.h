@@ -2,8 +2,12 @@
  *
  * The first key block that a query tile sees stores its part in fp32, the middle ones add theirs, and the last loads
  * the sum, adds its own and writes dQ. So nothing is zeroed and no pass converts. One counter for each tile keeps the
- * order, strictly so when deterministic. A CTA waits only for tickets drawn before its own. Under a mask,
- * step_notes.h gives the order.
+ * order, strictly so when deterministic. A CTA waits only for tickets drawn before its own.
+ *
+ * Under a mask the turns go by arrival: in the order of keys, a block that every query sees would open every tile, and
+ * stall all others. A CTA claims its turns one at a time, in the order of its steps, so it only ever waits for claims
+ * that were made earlier. It claims a turn only when the one before has come. Two CTAs that claimed further ahead could
+ * go on overtaking each other, and then each would wait for the other at every second step.
  *
  * A step's dQ travels one panel at a time, through boxes in shared memory. Two writers, one thread each, take
  * alternate steps, since making a sum visible to other CTAs takes longer than a step. */
@@ -22,8 +26,15 @@ typedef struct ALIGNED(16) {
     u32 bytes;
 } Source;
 
+/* A key block's, at a tile's sum. */
+typedef struct {
+    u32 number;
+    int is_last;
+} Turn;
+
 /* By writer and panel. */
 typedef struct {
+    WITH_MASK(u64 turn_came[2]; Turn turns[2];) /* a barrier, and the writer's latest */
     Slot slots[2][DQ_PANELS];
     u64 sum_arrived[2][DQ_PANELS];
     Source sources[2][DQ_PANELS];
@@ -32,6 +43,7 @@ typedef struct {
 INLINE void chain_init(ChainControl *chain) {
     UNROLL for (int i = 0; i < 2; i++) {
         slots_init(chain->slots[i], DQ_PANELS, 4, 1);
+        WITH_MASK(mbarrier_init(shared_address(&chain->turn_came[i]), 1);)
         UNROLL for (int j = 0; j < DQ_PANELS; j++) mbarrier_init(shared_address(&chain->sum_arrived[i][j]), 1);
     }
 }
@@ -79,7 +91,17 @@ typedef struct {
     u32 sums_got;     /* for each writer a bit: the parity of the sums that it has brought */
     Step step, stride;
     int first_from, last_below;
+    WITH_MASK(Turn turn;)
 } Chain;
+
+#if MASKED
+INLINE void await_writer(const ChainControl *chain, u32 n) { await(shared_address(&chain->turn_came[n % 2]), n / 2); }
+INLINE int has_first_turn(const Chain *c) { return c->turn.number == 0; }
+INLINE int has_last_turn(const Chain *c) { return c->turn.is_last; }
+#else
+INLINE int has_first_turn(const Chain *c) { return c->step.row >= c->first_from; }
+INLINE int has_last_turn(const Chain *c) { return c->step.row < c->last_below; }
+#endif
 
 /* Only a step's row matters here, so all passes are alike. */
 INLINE void chain_begin_pass(Chain *c, const Item *item) {
@@ -90,22 +112,27 @@ INLINE void chain_begin_pass(Chain *c, const Item *item) {
 }
 
 INLINE void chain_advance(Chain *c, const BackwardParams *p) {
-    if (HAS_LAST_TURN(c->step, c) && !HAS_FIRST_TURN(c->step, c)) c->sums_got ^= 1 << c->steps % 2;
+    if (has_last_turn(c) && !has_first_turn(c)) c->sums_got ^= 1 << c->steps % 2;
     c->steps++;
     c->step = next_step(p, c->step, c->stride);
 }
 
-INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Chain *c, int panel,
-                       float *dq) {
+INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain, Chain *c, int panel, float *dq) {
     u32 box = box_of(boxes, c->steps, panel), writer = c->steps % 2;
+#if MASKED
+    if (panel == 0) {
+        await_writer(chain, c->steps);
+        c->turn = chain->turns[writer];
+    }
+#endif
     await_box(chain, c->steps, panel);
-    if (!HAS_LAST_TURN(c->step, c)) {
+    if (!has_last_turn(c)) {
         u32 first = first_piece(box, panel);
         UNROLL for (int i = 0; i < panel_width(panel) / 8; i++) {
             shared_store_floats(piece_address(first, i), &dq[4 * i]);
         }
     } else {
-        if (!HAS_FIRST_TURN(c->step, c)) {
+        if (!has_first_turn(c)) {
             await(shared_address(&chain->sum_arrived[writer][panel]), c->sums_got >> writer);
             add_sum(dq, box, &chain->sources[writer][panel], panel);
         }
@@ -143,32 +170,27 @@ INLINE void fetch_sum(Boxes boxes, ChainControl *chain, Sum sum, u32 n) {
     }
 }
 
-/* `counted` is a value that the tile's counter is known to have reached. */
-INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, Step step, u32 n,
-                    u32 counted) {
-    u32 tile = step_tile(p, item, step);
-#if MASKED
-    u32 turn = step.turn;
-#else
-    u32 turn = dq_turn((u32)item->key / ITEM_KEYS, ITEM_KEYS, item->band, step.row);
-#endif
-    int is_last = HAS_LAST_TURN(step, item);
-    Sum sum = sum_of(p, item, step);
-
-    /* Wait for the turn. Middle blocks need only the first one's store, unless the order is strict. */
-    for (u32 needed = is_last || p->deterministic || turn == 0 ? turn : 1; counted < needed;)
+/* Middle blocks need only the first one's store, unless the order is strict. `counted` is a value that the tile's
+ * counter is known to have reached. */
+INLINE void await_turn(const BackwardParams *p, u32 tile, Turn turn, u32 counted) {
+    for (u32 needed = turn.is_last || p->deterministic || turn.number == 0 ? turn.number : 1; counted < needed;)
         counted = load_acquire(&p->turns[tile]);
+}
+
+INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, Step step, Turn turn,
+                    u32 n) {
+    Sum sum = sum_of(p, item, step);
     fence_async_global();
-    if (is_last && turn > 0) fetch_sum(boxes, chain, sum, n);
+    if (turn.is_last && turn.number > 0) fetch_sum(boxes, chain, sum, n);
 
     /* The last block writes dQ, the first stores its part, and the others add theirs. */
     UNROLL for (int panel = 0; panel < DQ_PANELS; panel++) {
         u32 box = box_of(boxes, n, panel), bytes = panel_bytes(sum, panel);
         await(full_of(&chain->slots[n % 2][panel]), n / 2);
         fence_async_shared();
-        if (is_last)
+        if (turn.is_last)
             panel_store(box, panel, &p->dq, origin_at(item->dq, step), step.row, evict_first());
-        else if (turn > 0)
+        else if (turn.number > 0)
             bulk_add_floats(panel_of(sum, panel), box, bytes);
         else
             bulk_store(panel_of(sum, panel), box, bytes);
@@ -178,25 +200,40 @@ INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, c
     }
 }
 
-/* Counts this key block's part of a tile. The fence for that also acquires a look at another tile's counter. */
-INLINE u32 count_and_look(const BackwardParams *p, u32 tile, u32 other) {
-    u32 counted = *(const volatile u32 *)&p->turns[other];
+/* Counts this key block's part of a tile. */
+INLINE void count_turn(const BackwardParams *p, u32 tile) {
     bulk_wait_written();
     fence_async_global();
     fence_gpu();
     atomic_add(&p->turns[tile], 1);
-    return counted;
 }
 
 /* `before` counts the CTA's steps before this pass. */
 #if MASKED
+/* Claims the turn of the CTA's n-th step, and waits for it. */
+INLINE Turn take_turn(const BackwardParams *p, ChainControl *chain, const Item *item, Step step, u32 n) {
+    u32 tile = step_tile(p, item, step), turns = p->claims[tile].turns;
+    if (n > 0) await_writer(chain, n - 1);
+    Turn turn = {p->deterministic ? blocks_before_key(&p->mask, plane_of_step(p, item, step.head), item->band, step.row,
+                                                      64, ITEM_KEYS, item->key)
+                                  : atomic_add(&p->claims[tile].made, 1),
+                 0};
+    u32 counted = load_acquire(&p->turns[tile]); /* while the claim is on its way */
+    turn.is_last = turn.number + 1 == turns;
+    await_turn(p, tile, turn, counted);
+    chain->turns[n % 2] = turn;
+    mbarrier_arrive(shared_address(&chain->turn_came[n % 2]));
+    return turn;
+}
+
 INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item,
                          const StepNotes *notes, u32 before, u32 writer) {
     NO_UNROLL for (u32 own = before + (before + writer) % 2; (int)(before + (u32)item->steps - own) > 0; own += 2) {
         Step step = await_step(notes, own);
         mbarrier_arrive(note_release_barrier(notes, own));
-        deliver(p, boxes, chain, item, step, own, 0);
-        if (!step.is_last) count_and_look(p, step_tile(p, item, step), step_tile(p, item, step));
+        Turn turn = take_turn(p, chain, item, step, own);
+        deliver(p, boxes, chain, item, step, turn, own);
+        if (!turn.is_last) count_turn(p, step_tile(p, item, step));
     }
 }
 #else
@@ -206,11 +243,17 @@ INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *cha
     Step step = pass_start(item->first, pass);
     if (own != before) step = next_step(p, step, item->stride);
     NO_UNROLL for (; (int)(end - own) > 0; own += 2) {
-        deliver(p, boxes, chain, item, step, own, counted);
+        Turn turn = {dq_turn((u32)item->key / ITEM_KEYS, ITEM_KEYS, item->band, step.row), step.row < item->last_below};
         u32 tile = step_tile(p, item, step);
-        int is_last = step.row < item->last_below;
+        await_turn(p, tile, turn, counted);
+        deliver(p, boxes, chain, item, step, turn, own);
         step = next_step(p, next_step(p, step, item->stride), item->stride);
-        counted = is_last ? 0 : count_and_look(p, tile, end - own > 2 ? step_tile(p, item, step) : tile);
+        counted = 0;
+        if (turn.is_last) continue;
+
+        /* The count's fence also acquires a look at the next tile's counter. */
+        counted = *(const volatile u32 *)&p->turns[end - own > 2 ? step_tile(p, item, step) : tile];
+        count_turn(p, tile);
     }
 }
 #endif

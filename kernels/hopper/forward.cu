@@ -17,7 +17,7 @@
 
 enum {
     RUN_BLOCKS = (RUN_KEYS(BLOCK_N) + BLOCK_N - 1) / BLOCK_N,
-    EARLY_KEYS = CONSUMERS == 2 ? 32 : 0 /* of a block; their P is made while P V still runs */
+    EARLY_KEYS = CONSUMERS == 2 && !SKIPS_SLICES ? 32 : 0 /* of a block; their P is made while P V still runs */
 };
 
 /* Whether a tile's last P V may wait for the next tile's first Q K^T. Unless o has room of its own, the next Q comes
@@ -62,27 +62,16 @@ INLINE void sign_queries(Consumer *c, const Params *p) {
     if (!MAKES_LOGITS && p->q_factor != 1) multiply_queries(c, p->q_factor);
 }
 
-#if MASKED
-INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
-    release_qk(c, is_first);
-    c->kept = 0;
-    UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
-        float *s = &c->s[i * CELL / 2];
-        ScorePlace at = own_place(c, p, c->keys[i], CELL);
-        c->kept |= (u64)(u32)apply_features(c, p, s, at) << i * CELL / 2;
-        if (c->partial >> i & 1) {
-            UNROLL for (int r = 0; r < 2; r++) keep_scores(s, CELL, r, c->quarters[i][r], MINUS_INFINITY);
-        }
-        if (!in_range(c->unmasked, c->keys[i])) mask_scores(s, tile_back(c, 0)->band, at, MINUS_INFINITY);
-    }
+INLINE void pass_turn(Consumer *c) {
+    ping_pong_pass(c->group);
+    WITH_MASK(if (!TAKES_NOTE_EARLY) take_note(c);)
 }
-#endif
 
 INLINE void start_products(Consumer *c, int early_keys) {
     pin_pv(c);
     start_qk(c);
     start_pv(c, early_keys);
-    ping_pong_pass(c->group);
+    pass_turn(c);
 }
 
 /* ---- Results ---- */
@@ -154,7 +143,7 @@ INLINE void opening_block(Consumer *c, const Params *p) {
     load_query_fragments(c);
     sign_queries(c, p);
     start_qk(c);
-    ping_pong_pass(c->group);
+    pass_turn(c);
     WGMMA_WAIT(0);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -185,6 +174,23 @@ INLINE void joining_block(Consumer *c, const Params *p) {
     floats_clear(c->o, DIM_V / 2);
 }
 
+/* P of a block but for its early keys. With SKIPS_SLICES, the block is yet to be masked. */
+INLINE void exponentiate_rest(Consumer *c, const Params *p, float *sums) {
+#if SKIPS_SLICES
+    if (c->is_masked) {
+        u32 shown[2] = {shown_scores(c, p, 0), shown_scores(c, p, 1)};
+        UNROLL for (int i = 0; i < BLOCK_N / 16; i++) {
+            UNROLL for (int j = 0; j < 4; j++) c->p[4 * i + j] = 0;
+            if (!warp_any((shown[0] | shown[1]) >> 4 * i & 15)) continue;
+            UNROLL for (int r = 0; r < 2; r++) keep_scores(&c->s[8 * i], 16, r, shown[r] >> 4 * i, MINUS_INFINITY);
+            exponentiate(c->p, sums, &c->rows, c->s, 16 * i, 16 * i + 16, p->scale, 1);
+        }
+        return;
+    }
+#endif
+    exponentiate(c->p, sums, &c->rows, c->s, EARLY_KEYS, BLOCK_N, p->scale, 1);
+}
+
 /* Any other block: the hot loop. */
 INLINE void next_block(Consumer *c, const Params *p) {
     float sums[2] = {0, 0};
@@ -205,11 +211,12 @@ INLINE void next_block(Consumer *c, const Params *p) {
 
     /* Wait for P V, and make the rest of P. */
     finish_pv(c);
-    exponentiate(c->p, sums, &c->rows, c->s, EARLY_KEYS, BLOCK_N, p->scale, 1);
+    exponentiate_rest(c, p, sums);
 
     /* Rarely, the reference was too low: raise it, rescale o, and make P again. */
     if (warp_any(!(sums[0] + sums[1] <= limit))) {
         sums[0] = sums[1] = 0;
+        WITH_MASK(if (SKIPS_SLICES) mask_block(c, p);)
         rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, p->scale);
         exponentiate(c->p, sums, &c->rows, c->s, 0, BLOCK_N, p->scale, 0);
     }
@@ -344,7 +351,7 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
     REGISTERS_SHRINK_TO(CONSUMERS == 2 ? 40 : 32);
     if (warp >= 2)
         run_storer(&params, shared, warp - 2);
-    else if (!elect_one())
+    else if (!(MASKED && warp == 1) && !elect_one())
         return;
     else if (warp == 1)
         run_loader(&params, shared);

@@ -5,7 +5,7 @@
  * they leave the registers. It makes either a pass down the tiles for each head, or one pass that takes each tile
  * through the heads: see key_order.h. With splits, a ticket takes every splits-th step of a pass.
  *
- * Under a mask it has a single pass, which goes down the tiles that are not hidden for one head after the other. */
+ * Under a mask it takes the tiles that are not hidden, in either order, and that counts as a single pass. */
 #ifndef HOPPER_ITEMS_H
 #define HOPPER_ITEMS_H
 
@@ -34,14 +34,7 @@ enum {
     DO_BYTES = MATRIX_BYTES(64, DIM_V)
 };
 
-/* Of the turns at a step's sum of dQ. `of` is its Item, or has the same two fields. */
-#if MASKED
-#define HAS_FIRST_TURN(step, of) ((step).turn == 0)
-#define HAS_LAST_TURN(step, of) ((step).is_last)
-#else
-#define HAS_FIRST_TURN(step, of) ((step).row >= (of)->first_from)
-#define HAS_LAST_TURN(step, of) ((step).row < (of)->last_below)
-
+#if !MASKED
 typedef struct {
     int row, head; /* `head` counts within the group */
 } Step;
@@ -52,6 +45,7 @@ typedef struct ALIGNED(16) {
     int key;   /* the first */
     int steps; /* of each pass; negative when no work is left */
     int passes;
+    WITH_MASK(int by_head;)
     Step first, stride; /* the first pass's first step, and what each step takes off the one before */
     Range active[2];    /* the steps of a pass that see the first 64 keys, and the others */
     int first_from;     /* this item is the first to add to the dQ of the tiles from this row up, */
@@ -86,7 +80,8 @@ INLINE void items_init(ItemControl *control, u32 readers) {
     slots_init(control->q_slots, STAGES, 1, 8);
     if (WIDE) slots_init(control->d_o_slots, STAGES, 1, 8);
     UNROLL for (int i = 0; i < HELD_SETS; i++) slots_init(control->held_slots[i], HELD, 1, 4);
-    WITH_MASK(notes_init(&control->notes, WIDE ? 4 : 12 + 1);) /* the warps that make P or dQ, and a dQ writer */
+    WITH_MASK(slots_init(control->notes.slots, NOTES, 1,
+                         WIDE ? 4 : 4 + 1);) /* the warps that make P, or else dQ, and a dQ writer */
 }
 
 INLINE void items_prefetch_maps(const BackwardParams *p) {
@@ -132,41 +127,68 @@ INLINE i64 plane_of_step(const BackwardParams *p, const Item *item, int head) {
     return plane_of(&p->mask.shape, item->sequence, item->q.head + head);
 }
 
-/* The step that follows `step` and `*skipped` others. If there is none, that count has fallen by all that were left. */
-INLINE Step step_below(const BackwardParams *p, const Item *item, Step step, int *skipped) {
-    NO_UNROLL for (; step.head < p->call.group; step.head++, step.row = WALK_NEVER) {
-        Lines lines = lines_of_keys(&p->mask, plane_of_step(p, item, step.head), item->band, item->key, ITEM_KEYS);
-        step.row = CELL * seen_below(&lines, 0, step.row / CELL, skipped);
-        if (step.row >= 0) break;
-    }
-    return step;
+INLINE Lines lines_of_item(const BackwardParams *p, const Item *item, int head, int keys_on) {
+    return lines_of_keys(&p->mask, plane_of_step(p, item, head), item->band, item->key + keys_on, ITEM_KEYS);
 }
 
-INLINE Step step_of_split(const BackwardParams *p, const Item *item, Step step, u32 skipped) {
-    int left = (int)skipped;
-    return step_below(p, item, step, &left);
+/* As in key_order.h: the next block starts a few tiles away from this one. */
+INLINE int slides(const BackwardParams *p, const Item *item) {
+    int tops[2];
+    NO_UNROLL for (int i = 0; i < 2; i++) {
+        Lines lines = lines_of_item(p, item, 0, i * ITEM_KEYS);
+        tops[1] = tops[0];
+        tops[0] = last_seen(&lines, MANY_CELLS);
+    }
+    return tops[0] != tops[1] && (u32)(tops[0] - tops[1] + 4) <= 8;
 }
 
 INLINE void describe_steps(Item *item, const BackwardParams *p, u32 split) {
-    Step above = {WALK_NEVER, 0, {0, 0}, 0, 0};
-    int left = MANY_CELLS;
-    step_below(p, item, above, &left);
+    int planes = p->mask.shape.flags & MASK_BY_HEAD ? p->call.group : 1;
+    u32 steps = 0;
+    NO_UNROLL for (int head = 0; head < planes; head++) {
+        Lines lines = lines_of_item(p, item, head, 0);
+        steps += (u32)count_seen(&lines, MANY_CELLS);
+    }
+    if (planes == 1) steps *= (u32)p->call.group;
+    item->by_head = planes == p->call.group || p->order.least_sliding == 0 || slides(p, item);
     item->passes = 1;
-    item->steps = (int)(((u32)(MANY_CELLS - left) + p->splits - 1 - split) / p->splits);
-    item->first = step_of_split(p, item, above, split);
+    item->steps = (int)(p->splits > 1 ? (steps + p->splits - 1 - split) / p->splits : steps);
 }
 
-/* Adds the step's cells and its turn. */
-INLINE Step complete_step(const BackwardParams *p, const Item *item, Step step) {
-    i64 plane = plane_of_step(p, item, step.head);
-    UNROLL for (int half = 0; half < ITEM_KEYS / CELL; half++) {
-        step.cells[half] = cell_at(&p->mask, &p->mask.by_key, plane, item->key + CELL * half, step.row);
+/* Where the loader is in an item. It has few registers and little time: one thread takes ten clocks an instruction. */
+typedef struct {
+    int row, head;
+    int inner_heads; /* those that take each tile in turn; 0 if the item goes by head */
+    Seen rest;       /* the tiles below this one, as far as they are known */
+} QueryWalk;
+
+/* Finds more tiles, for this head or a later one, and keeps their records. */
+INLINE void look_further(const BackwardParams *p, const Item *item, QueryWalk *walk, MaskRecord *records) {
+    NO_UNROLL for (; walk->head < p->call.group; walk->head++, walk->rest.first = MANY_CELLS) {
+        Lines lines = lines_of_item(p, item, walk->head, 0);
+        walk->rest = seen_below(&lines, walk->rest.first);
+        if (!walk->rest.bits) continue;
+        UNROLL for (int half = 0; half < ITEM_KEYS / CELL; half++) {
+            records[half] = record_or_none(&p->mask.by_key, plane_of_step(p, item, walk->head), item->key / CELL + half,
+                                           walk->rest.first);
+        }
+        return;
     }
-    if (WIDE) return step;
-    u32 turns = blocks_before_key(&p->mask, plane, item->band, step.row, 64, ITEM_KEYS, NO_KEY);
-    step.turn = p->deterministic ? blocks_before_key(&p->mask, plane, item->band, step.row, 64, ITEM_KEYS, item->key)
-                                 : atomic_add(&p->claims[step_tile(p, item, step)], 1);
-    step.is_last = step.turn + 1 == turns;
+}
+
+/* Moves on to the item's next step, of any split. */
+INLINE void step_on(const BackwardParams *p, const Item *item, QueryWalk *walk, MaskRecord *records) {
+    if (walk->inner_heads && ++walk->head < walk->inner_heads) return;
+    if (walk->inner_heads) walk->head = 0;
+    if (!walk->rest.bits) look_further(p, item, walk, records);
+    walk->row = CELL * take_cell(&walk->rest);
+}
+
+INLINE Step step_of_walk(const BackwardParams *p, const QueryWalk *walk, const MaskRecord *records) {
+    Step step = {walk->row, walk->head, {0, 0}};
+    UNROLL for (int half = 0; half < ITEM_KEYS / CELL; half++) {
+        step.cells[half] = cell_in_record(&p->mask, records[half], (int)((u32)walk->row / CELL));
+    }
     return step;
 }
 #else
@@ -240,6 +262,7 @@ INLINE void draw_item(const BackwardParams *p, ItemControl *control, u32 n) {
     item->steps = -1;
     if (ticket < tickets) {
         if (n == 0 && ticket < cta_count()) pause_clocks(ticket * p->stagger);
+        WITH_MASK(if (p->tickets) ticket = p->tickets[ticket];)
         describe_item(item, p, ticket);
     }
     mbarrier_arrive(full_of(&control->item_slots[n % ITEMS]));
@@ -260,12 +283,8 @@ INLINE void load_stats(u32 to, const char *stats, int row, u32 barrier) {
 
 INLINE void load_step(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control, const Item *item,
                       Step step, Ring *ring) {
-#if MASKED
-    step = complete_step(p, item, step);
-    post_step(&control->notes, step);
-#endif
     u32 stage = ring->stage, full = ring_full(ring), d_o_full = WIDE ? full_of(&control->d_o_slots[stage]) : full;
-    u64 policy = !WIDE && HAS_LAST_TURN(step, item) ? evict_first() : evict_normal();
+    u64 policy = !WIDE && !MASKED && step.row < item->last_below ? evict_first() : evict_normal();
     if (WIDE) {
         await(empty_of(&control->d_o_slots[stage]), ring->parity ^ 1);
         mbarrier_arrive_expect(d_o_full, DO_BYTES);
@@ -286,6 +305,31 @@ INLINE void load_step(const BackwardParams *p, ItemMatrices *matrices, ItemContr
     ring_advance(ring);
 }
 
+#if MASKED
+STATIC_ASSERT(NOTES > STAGES + 1, "a note outlasts the stage of the step before it");
+
+/* Within an item the notes run a step ahead of the loads. So a stage's barriers stand for the next step's note too. */
+INLINE void run_loader(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control) {
+    Ring ring = ring_make(control->q_slots, STAGES);
+    for (u32 n = 0, posted = 0;; n++) {
+        draw_item(p, control, n);
+        const Item *item = &control->items[n % ITEMS];
+        if (item->steps < 0) return;
+        int inner_heads = item->by_head ? 0 : p->call.group;
+        QueryWalk walk = {-1, inner_heads, inner_heads, {MANY_CELLS, 0}};
+        u32 ahead = p->splits > 1 ? item->ticket % p->splits + 1 : 1;
+        NO_UNROLL for (int left = item->steps; left >= 0; left--, ahead = p->splits) {
+            Step before = {walk.row, walk.head, {0, 0}};
+            if (left > 0) {
+                NO_UNROLL for (; ahead > 0; ahead--) step_on(p, item, &walk, control->notes.records);
+                post_step(&control->notes, posted++, step_of_walk(p, &walk, control->notes.records));
+            }
+            if (before.row >= 0) load_step(p, matrices, control, item, before, &ring);
+        }
+        mbarrier_arrive(item_release_barrier(control, n));
+    }
+}
+#else
 /* The next item is drawn late, for balance: just before this one's last step, while that waits for a stage. */
 INLINE void run_loader(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control) {
     Ring ring = ring_make(control->q_slots, STAGES);
@@ -299,17 +343,13 @@ INLINE void run_loader(const BackwardParams *p, ItemMatrices *matrices, ItemCont
             Step step = pass_start(item->first, pass), stride = item->stride;
             NO_UNROLL for (int left = item->steps - (pass + 1 == item->passes); left > 0; left--) {
                 load_step(p, matrices, control, item, step, &ring);
-#if MASKED
-                (void)stride;
-                step = step_of_split(p, item, step, p->splits - 1);
-#else
                 step = next_step(p, step, stride);
-#endif
             }
             control->last_step = step;
         }
     }
 }
+#endif
 
 /* ---- The K/V mover brings K and V in, and takes dK and dV out, in the order in which they are usually done ---- */
 

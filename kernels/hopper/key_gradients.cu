@@ -122,6 +122,7 @@ INLINE void consume(const BackwardParams *p, Shared *shared, Carried *carry, int
     c->d_o = ring_make(control->d_o_slots, STAGES);
     c->weights = ring_make(shared->weight_slots, WEIGHT_STAGES);
     c->scores = score_state_make(&p->call, 16 * warp);
+    WITH_MASK(u32 taken = 0;)
 
     for (u32 n = 0;; n++) {
         const Item *item = await_item(control, n);
@@ -140,7 +141,7 @@ INLINE void consume(const BackwardParams *p, Shared *shared, Carried *carry, int
             int steps = steps_in_run(done, left, 64);
             done += (u32)steps;
             NO_UNROLL for (left -= steps; steps > 0; steps--, advance(&c->scores, p)) {
-                WITH_MASK(if (!is_keys) take_next_step(&c->scores, p, &control->notes, 0);)
+                WITH_MASK(if (!is_keys) go_to_step(&c->scores, p, take_step(&control->notes, taken++));)
                 if (is_keys)
                     key_step(c);
                 else

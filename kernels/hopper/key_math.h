@@ -7,6 +7,9 @@
 #include "score/gradient.h"
 #include "sum/runs.h"
 
+/* Where the arithmetic takes longer than the products, a warp leaves out the slices that see none of its keys. */
+#define SKIPS_SLICES (MASKED && DIM_QK <= 64)
+
 /* ---- Products ---- */
 
 /* out (keys x queries) = left (keys x dims) right^T. `left_registers` is NULL or holds the fragments of `left`. */
@@ -48,7 +51,6 @@ typedef struct {
     u32 kept; /* by dropout */
 #if MASKED
     const MaskSide *side;
-    u32 taken;       /* the CTA's steps so far */
     u32 cell;        /* of this one */
     u32 quarters[2]; /* what that shows of the thread's two rows */
 #endif
@@ -80,12 +82,11 @@ INLINE u32 own_quarter(const ScoreState *state, int r) {
 /* The bitmap comes from global memory while S is made, unless a feature's own loads need the registers. */
 #define LOADS_BITMAP_LATE (SCORES & SCORE_READS_MEMORY)
 
-/* Takes the CTA's next step, in the place of `advance`. */
-INLINE void take_next_step(ScoreState *state, const BackwardParams *p, const StepNotes *notes, int half) {
-    Step step = take_step(notes, state->taken++);
+/* In the place of `advance`. `next` has the warp's own cell first. */
+INLINE void go_to_step(ScoreState *state, const BackwardParams *p, Step next) {
     state->side = &p->mask.by_key;
-    state->step = uniform_step(step);
-    state->cell = (u32)warp_uniform((int)(half ? step.cells[1] : step.cells[0]));
+    state->step = uniform_step(next);
+    state->cell = (u32)warp_uniform((int)next.cells[0]);
     UNROLL for (int r = 0; r < 2 && !LOADS_BITMAP_LATE; r++) state->quarters[r] = own_quarter(state, r);
 }
 #endif
@@ -191,10 +192,18 @@ INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Ra
         }
         UNROLL for (int r = 0; r < 2; r++) {
             masked.visible[r] = visible_queries(state->item->band, state->item->key + state->key, state->step.row, r,
-                                                (int)thread_index() % 32);
+                                                (int)(MASKED ? thread_index_anew() : thread_index()) % 32);
             WITH_MASK(masked.visible[r] &= LOADS_BITMAP_LATE ? own_quarter(state, r) : state->quarters[r];)
         }
-        UNROLL for (int i = 0; i < 4; i++) weigh_slice(packed, s, &lse[4 * i], state, &masked, i);
+        u32 any = SKIPS_SLICES ? warp_or(masked.visible[0] | masked.visible[1]) : ~0u;
+        UNROLL for (int i = 0; i < 4; i++) {
+            if (any >> 4 * i & 15) {
+                weigh_slice(packed, s, &lse[4 * i], state, &masked, i);
+                continue;
+            }
+            floats_clear(&s[8 * i], 8);
+            UNROLL for (int j = 0; j < 4; j++) packed[4 * i + j] = 0;
+        }
     } else {
         UNROLL for (int i = 0; i < 4; i++) weigh_slice(packed, s, &lse[4 * i], state, 0, i);
     }

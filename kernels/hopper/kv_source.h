@@ -12,33 +12,42 @@ typedef struct {
     const TensorMap *map;
 } KvSource;
 
+/* One thread loads K or V. Under a mask it is a whole warp, whose lanes make the notes between them: one thread alone
+ * would take longer over a block than the consumers do. Only this one of them starts copies and arrives at barriers. */
+INLINE int leads_loader(void) {
+    if (MASKED) sync_warp();
+    return !MASKED || elect_one();
+}
+
 /* Starts to load the block at `key` into the ring's next stage, once that is free. */
 INLINE void kv_feed(KvSource *source, Origin origin, BlockKey key) {
+    u32 stage = source->stages + source->ring.stage * MATRIX_BYTES(source->height, source->dim);
+    u32 full = ring_full(&source->ring);
     ring_wait_empty(&source->ring);
-    mbarrier_arrive_expect(ring_full(&source->ring), MATRIX_BYTES(source->rows, source->dim));
+    if (leads_loader()) {
+        mbarrier_arrive_expect(full, MATRIX_BYTES(source->rows, source->dim));
 #if MASKED
-    UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
-        u32 stage = source->stages + source->ring.stage * MATRIX_BYTES(source->height, source->dim);
-        matrix_load(stage + i * CELL * ROW_BYTES, source->height, source->dim, source->map, origin, key_of_cell(key, i),
-                    ring_full(&source->ring), evict_normal());
-    }
+        UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
+            matrix_load(stage + i * CELL * ROW_BYTES, source->height, source->dim, source->map, origin, key.keys[i],
+                        full, evict_normal());
+        }
 #else
-    matrix_load(source->stages + source->ring.stage * MATRIX_BYTES(source->height, source->dim), source->height,
-                source->dim, source->map, origin, key, ring_full(&source->ring), evict_normal());
+        matrix_load(stage, source->height, source->dim, source->map, origin, key, full, evict_normal());
 #endif
+    }
     ring_advance(&source->ring);
 }
 
 #if MASKED
-/* Comes before K's kv_feed, whose barrier then stands for the notes too. */
+/* Comes before K's kv_feed, whose barrier then stands for the notes too. A lane takes one cell of one consumer. */
 INLINE void note_block(BlockNote notes[][CONSUMERS], const KvSource *keys, const BuiltMask *mask, const Tile *tile,
-                       int gqa_shift, BlockKey key) {
-    BlockNote made[CONSUMERS];
-    UNROLL for (int i = 0; i < CONSUMERS; i++) {
-        made[i] = note_of_block(mask, tile->plane, token_at(tile, 64 * i, gqa_shift), key);
-    }
+                       int gqa_shift, BlockKey block) {
+    int own = (int)(thread_index() % 32 % (CONSUMERS * BLOCK_CELLS)), group = own / BLOCK_CELLS, i = own % BLOCK_CELLS;
+    int key = i ? block.keys[BLOCK_CELLS - 1] : block.keys[0];
+    u32 cell = cell_at(mask, &mask->by_query, tile->plane, token_at(tile, 64 * group, gqa_shift), key);
     ring_wait_empty(&keys->ring);
-    UNROLL for (int i = 0; i < CONSUMERS; i++) notes[keys->ring.stage][i] = made[i];
+    notes[keys->ring.stage][group].keys[i] = key;
+    notes[keys->ring.stage][group].cells[i] = cell;
 }
 #endif
 

@@ -17,6 +17,7 @@ INLINE void feed_queries(const Params *p, Shared *shared, const Tile *tile, u32 
     NO_UNROLL for (int group = 0; group < CONSUMERS; group++) {
         const Slot *slot = &shared->q_slots[group][n % Q_STAGES];
         await(empty_of(slot), n / Q_STAGES - 1);
+        if (!leads_loader()) continue;
         if (tile->seen[group] > 0)
             load_queries(p, tile, tile->row + (64 * group >> p->work.gqa_shift), group, n % Q_STAGES, full_of(slot));
         else
@@ -27,7 +28,8 @@ INLINE void feed_queries(const Params *p, Shared *shared, const Tile *tile, u32 
 /* It loads all in the order of use, which is also the order in which memory serves it. V runs a block behind. */
 INLINE void run_loader(const Params *p, Shared *shared) {
     int rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift);
-    BlockKey v_key = -1;
+    BlockKey v_key;
+    int owes_v = 0;
     KvSource keys = {ring_make(shared->k_slots, KV_STAGES), shared_address(shared->k), KV_ROWS, rows, DIM_QK, &p->k};
     KvSource values = {ring_make(shared->v_slots, KV_STAGES), shared_address(shared->v), KV_ROWS, rows, DIM_V, &p->v};
     Origin v = {0, 0, 0, 0};
@@ -38,21 +40,22 @@ INLINE void run_loader(const Params *p, Shared *shared) {
         if (O_THROUGH_SHARED || blocks == 0) feed_queries(p, shared, tile, n);
         if (blocks == 0) break;
         NO_UNROLL for (; blocks > 0; blocks--, key = next_key(tile, key)) {
-            if (blocks == asks_at) ask_for_tile(&shared->queue);
+            if (blocks == asks_at && leads_loader()) ask_for_tile(&shared->queue);
             WITH_MASK(note_block(shared->notes, &keys, &p->mask, tile, p->work.gqa_shift, key);)
             kv_feed(&keys, tile->k, key);
-            if (!O_THROUGH_SHARED && key == tile->key)
+            if (!O_THROUGH_SHARED && blocks == tile->blocks)
                 feed_queries(p, shared, tile, n); /* Q's buffer is the last to be free */
-            if (v_key >= 0) kv_feed(&values, v, v_key);
+            if (owes_v) kv_feed(&values, v, v_key);
             v = tile->v;
             v_key = key;
+            owes_v = 1;
         }
-        mbarrier_arrive(tile_release_barrier(&shared->queue, n));
+        if (leads_loader()) mbarrier_arrive(tile_release_barrier(&shared->queue, n));
         if (O_THROUGH_SHARED) continue;
         kv_feed(&values, v, v_key);
-        v_key = -1;
+        owes_v = 0;
     }
-    if (v_key >= 0) kv_feed(&values, v, v_key);
+    if (owes_v) kv_feed(&values, v, v_key);
 }
 
 /* ---- The storers: each is a whole warp, and serves every other warpgroup ---- */

@@ -33,7 +33,7 @@ typedef struct {
 
 STATIC_ASSERT(sizeof(Shared) <= QUERY_GRADIENTS_SHARED(DIM_QK, DIM_V, BLOCK_N), "the spec's size is too small");
 
-/* ---- Producers, one thread each ---- */
+/* ---- Producers, one thread each, but see leads_loader ---- */
 
 /* A warpgroup's slot serves only the tiles of which it sees a block. */
 INLINE void load_queries(const QueryGradientsParams *p, TileQueue *queue, const Slot *slots) {
@@ -64,11 +64,11 @@ INLINE void load_blocks(TileQueue *queue, KvSource source, int of_keys WITH_MASK
         if (blocks == 0) return;
         Origin origin = of_keys ? tile->k : tile->v;
         NO_UNROLL for (BlockKey key = tile->key; blocks > 0; blocks--, key = next_key(tile, key)) {
-            if (of_keys && blocks == asks_at) ask_for_tile(queue);
+            if (of_keys && blocks == asks_at && leads_loader()) ask_for_tile(queue);
             WITH_MASK(if (of_keys) note_block(((Shared *)shared_memory())->notes, &source, mask, tile, 0, key);)
             kv_feed(&source, origin, key);
         }
-        mbarrier_arrive(tile_release_barrier(queue, n));
+        if (leads_loader()) mbarrier_arrive(tile_release_barrier(queue, n));
     }
 }
 
@@ -274,7 +274,7 @@ KERNEL(regard_hopper_query_gradients, TILES_THREADS(CONSUMERS), 1, QueryGradient
 
     if (warp < 4) {
         REGISTERS_SHRINK_TO(MASKED ? 40 : 24);
-        if (elect_one()) produce(&params, shared, warp);
+        if ((MASKED && warp >= 2) || elect_one()) produce(&params, shared, warp);
     } else {
         REGISTERS_GROW_TO(MASKED ? 232 : 240);
         consume(&params, shared, warp - 4);

@@ -128,7 +128,8 @@ typedef struct {
     KeyOrder order;
     int deterministic;
     u32 stagger; /* clocks of delay for each ticket of the first wave, so that the CTAs do not all load at once */
-    WITH_MASK(BuiltMask mask; u32 * claims;) /* for each tile of stats, how many turns have been given out */
+    WITH_MASK(BuiltMask mask; Claims * claims;) /* for each tile of stats */
+    WITH_MASK(const u32 *tickets;)              /* NULL, or the ticket that each draw stands for */
 } BackwardParams;
 
 /* ---- query_gradients: IN_DTYPE, DIM_QK, DIM_V, BLOCK_N, SCORES ---- */

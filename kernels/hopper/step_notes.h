@@ -1,8 +1,4 @@
-/* Under a mask, only the loader can tell an item's steps. It passes each to the other warps in a note.
- *
- * A step's turn at its tile's sum of dQ then goes by arrival: in the order of keys, a block that every query sees would
- * open every tile, and stall all the others. A CTA works its steps off in the order of its claims, and makes one claim
- * at a time, so it only ever waits for claims that were made earlier. */
+/* Under a mask, only the loader can tell an item's steps. It passes each to the other warps in a note. */
 #ifndef HOPPER_STEP_NOTES_H
 #define HOPPER_STEP_NOTES_H
 
@@ -10,28 +6,20 @@
 #include "score/cell_mask.h"
 #include "work/mask_walk.h"
 
-enum { NOTES = 6 }; /* even, so that a note always has the same one of the two dQ writers */
+enum { NOTES = 8 }; /* even, so that a note always has the same one of the two dQ writers */
 
-typedef struct {
+typedef struct ALIGNED(16) {
     int row, head; /* `head` counts within the group */
     u32 cells[2];  /* of the item's first 64 keys, and of the others */
-    u32 turn;
-    int is_last; /* of the turns */
 } Step;
 
 typedef struct {
     Step steps[NOTES];
     Slot slots[NOTES];
-    u32 posted;
+    MaskRecord records[2]; /* the loader's own: those that `cells` come from */
 } StepNotes;
 
-INLINE void notes_init(StepNotes *notes, u32 readers) {
-    slots_init(notes->slots, NOTES, 1, readers);
-    notes->posted = 0;
-}
-
-INLINE void post_step(StepNotes *notes, Step step) {
-    u32 n = notes->posted++;
+INLINE void post_step(StepNotes *notes, u32 n, Step step) {
     await(empty_of(&notes->slots[n % NOTES]), n / NOTES - 1);
     notes->steps[n % NOTES] = step;
     mbarrier_arrive(full_of(&notes->slots[n % NOTES]));

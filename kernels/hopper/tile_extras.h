@@ -46,7 +46,8 @@ INLINE void describe_extras(TileExtras *extras, const TileWork *w, const Work *w
         UNROLL for (int i = 0; i < MOST_PACKED_HEADS; i++) extras->head_values[i] = loaded[i];
     }
     if (MAKES_DQ || !call->sinks) return;
-    UNROLL for (int i = 0; i < MOST_PACKED_HEADS; i++) loaded[i] = call->sinks[work->head + head_of_row(i, w->gqa_shift)];
+    UNROLL for (int i = 0; i < MOST_PACKED_HEADS; i++) loaded[i] =
+        call->sinks[work->head + head_of_row(i, w->gqa_shift)];
     UNROLL for (int i = 0; i < MOST_PACKED_HEADS; i++) extras->sinks[i] = loaded[i];
 }
 

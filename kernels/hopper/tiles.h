@@ -23,8 +23,10 @@ typedef int BlockKey; /* a block's first key */
 
 enum {
     BLOCK_M = 64 * CONSUMERS,
-    TILES = 8,
-    DRAW_AHEAD = 2 /* blocks of K that are left to load when the next ticket is drawn: late, for balance */
+    TILES = MASKED ? 4 : 8, /* the notes need the room */
+    /* Blocks of K that are left to load when the next ticket is drawn: late, for balance. A walk under a mask takes
+     * longer to begin, which the four stages of width 64 make up for. */
+    DRAW_AHEAD = MASKED && DIM_V > 64 ? 4 : 2
 };
 
 typedef struct ALIGNED(16) {
@@ -39,14 +41,12 @@ typedef struct ALIGNED(16) {
     u32 ticket;
     Origin q, k, v;
     TileExtras extras;
-    WITH_MASK(KeyWalk walk; i64 plane;)
+    WITH_MASK(Lines lines; i64 plane;)
 } Tile;
 
 /* The block that the walk takes after the one at `key`. */
 #if MASKED
-INLINE BlockKey next_key(const Tile *tile, BlockKey key) {
-    return block_from(&tile->walk, key_after(&tile->walk, key_of_cell(key, BLOCK_CELLS - 1)));
-}
+INLINE BlockKey next_key(const Tile *tile, BlockKey key) { return block_after(key.rest, &tile->lines); }
 #else
 INLINE int next_key(const Tile *tile, int key) {
     return !WALKS_DOWN ? key + BLOCK_N : key == tile->low_key ? tile->high_key : key - BLOCK_N;
@@ -63,7 +63,8 @@ INLINE int key_of_block(const Tile *tile, int i) {
 INLINE int token_at(const Tile *tile, int row, int gqa_shift) { return tile->row + (row >> gqa_shift); }
 
 INLINE ScoreHead head_of_tile(const Tile *tile, int lane) {
-    ScoreHead head = {tile->sequence, tile->q.head, tile->band.rows, tile->band.keys, tile->extras.head_values[lane / 4], 1};
+    ScoreHead head = {
+        tile->sequence, tile->q.head, tile->band.rows, tile->band.keys, tile->extras.head_values[lane / 4], 1};
 #if IN_IS_FP8
     head.descale = tile->extras.scales.factor;
 #endif
@@ -80,14 +81,18 @@ INLINE char *tile_row(const Tile *tile, const View *view, char *first, int row, 
 }
 
 #if MASKED
-/* Sets the tile's walk, and returns how many blocks that has; at least one. */
-INLINE int begin_walk(Tile *tile, const TileWork *w, const BuiltMask *mask, const Work *work, int row) {
+/* The walk over the cells of one split of the tile's keys. */
+INLINE KeyWalk begin_walk(Tile *tile, const TileWork *w, const BuiltMask *mask, const Work *work, int row, u32 ticket) {
     Band band = band_of_work(&w->call, work);
     int tokens = BLOCK_M >> w->gqa_shift, end = row + tokens + window_diagonal(w->call.window, band.rows, band.keys);
     tile->plane = plane_of(&mask->shape, work->sequence, work->head);
-    tile->walk.lines = lines_of_queries(mask, tile->plane, band, row, tokens);
-    tile->walk.pivot = divide_up(max_int(end, 0), CELL);
-    return divide_up(max_int(count_seen(&tile->walk.lines, MANY_CELLS), 1), BLOCK_CELLS);
+    Lines lines = tile->lines = lines_of_queries(mask, tile->plane, band, row, tokens);
+    KeyWalk walk = {{divide_up(max_int(end, 0), CELL), 0}, count_seen(&lines, MANY_CELLS)};
+    if (w->splits == 1) return walk;
+    int each = divide_up(walk.left, (int)w->splits * BLOCK_CELLS) * BLOCK_CELLS;
+    NO_UNROLL for (int before = (int)(ticket % w->splits) * each; before > 0; before--) walk_on(&walk, &lines);
+    walk.left = min_int(walk.left, each);
+    return walk;
 }
 #endif
 
@@ -100,10 +105,9 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
     Band band = band_of_work(call, &work);
 #if MASKED
     int tokens = 64 >> w->gqa_shift, row = tile_of_work(&work, w->first_rows_first) * CONSUMERS * tokens;
-    int blocks = begin_walk(tile, w, mask, &work, row), each = divide_up(blocks, (int)w->splits);
-    int before = (int)(ticket % w->splits) * each;
-    BlockKey key = block_from(&tile->walk, key_below(&tile->walk, tile->walk.pivot, 0, before * BLOCK_CELLS));
-    blocks = clamp_int(blocks - before, 1, each);
+    KeyWalk walk = begin_walk(tile, w, mask, &work, row, ticket);
+    int blocks = divide_up(max_int(walk.left, 1), BLOCK_CELLS);
+    BlockKey key = block_after(walk, &tile->lines);
     UNROLL for (int i = 0; i < CONSUMERS; i++) tile->seen[i] = row + i * tokens < band.rows ? blocks : 0;
 #else
     int tokens = 64 >> w->gqa_shift, from_end = w->first_rows_first ? work.tiles - work.rank : work.rank + 1;
@@ -138,12 +142,12 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
     tile->sequence = work.sequence;
     tile->start = work.q.start;
     tile->ticket = ticket;
-    if (WALKS_DOWN) {
-        int diagonal = row + CONSUMERS * tokens - 1 + window_diagonal(call->window, band.rows, band.keys);
-        tile->low_key = tile->key;
-        tile->high_key = tile->key + (tile->blocks - 1) * BLOCK_N;
-        tile->key += clamp_int(diagonal - tile->key, 0, tile->high_key - tile->key) / BLOCK_N * BLOCK_N;
-    }
+#if WALKS_DOWN
+    int diagonal = row + CONSUMERS * tokens - 1 + window_diagonal(call->window, band.rows, band.keys);
+    tile->low_key = tile->key;
+    tile->high_key = tile->key + (tile->blocks - 1) * BLOCK_N;
+    tile->key += clamp_int(diagonal - tile->key, 0, tile->high_key - tile->key) / BLOCK_N * BLOCK_N;
+#endif
 
     int kv_head = call->group > 1 ? kv_head_of(call, work.head) : work.head;
     tile->q = origin_of(&call->q, work.sequence, work.q, work.head);

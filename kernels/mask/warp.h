@@ -3,27 +3,13 @@
 #define MASK_WARP_H
 
 #include "mask/spec.h"
-#include "ptx/ptx.h"
+#include "work/running_sum.h"
 
 INLINE int own_lane(void) { return (int)thread_index(); }
 
 INLINE u64 warp_read_wide(u64 x, int lane) {
     u32 low = warp_read((u32)x, lane);
     return (u64)warp_read((u32)(x >> 32), lane) << 32 | low;
-}
-
-INLINE u32 warp_or(u32 x) {
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) x |= warp_read(x, own_lane() ^ distance);
-    return x;
-}
-
-/* Of this lane's value and those of the lanes below it. */
-INLINE u32 warp_running_sum(u32 x) {
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        u32 below = warp_read(x, (own_lane() - distance) & 31);
-        x += own_lane() >= distance ? below : 0;
-    }
-    return x;
 }
 
 INLINE u32 warp_total(u32 x) { return warp_read(warp_running_sum(x), 31); }

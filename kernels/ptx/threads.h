@@ -36,6 +36,7 @@ INLINE float warp_exchange(float x, int lane_xor) { return __shfl_xor_sync(ALL_L
 INLINE u32 warp_read(u32 x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
 INLINE int warp_any(int condition) { return __any_sync(ALL_LANES, condition); }
 INLINE u32 warp_ballot(int condition) { return __ballot_sync(ALL_LANES, condition); }
+INLINE u32 warp_or(u32 x) { return __reduce_or_sync(ALL_LANES, x); }
 
 /* Tells the compiler that all lanes hold the same value, so that it may use the uniform registers. */
 INLINE int warp_uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }

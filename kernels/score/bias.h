@@ -30,7 +30,8 @@ INLINE void add_bias_pair(float *two, const char *from, int dtype) {
 /* `dtype` is a constant. Nothing outside the sequence is read. */
 INLINE void add_bias_of_dtype(float *logits, const View *bias, const ScoreHead *head, ScorePlace at, int dtype) {
     int bytes = dtype == DTYPE_F32 ? 4 : dtype == DTYPE_BOOL ? 1 : 2;
-    int rows = at.layout == QUAD_ROWS ? 16 >> at.gqa_shift : at.columns, keys = at.layout == QUAD_ROWS ? at.columns : 16;
+    int rows = at.layout == QUAD_ROWS ? 16 >> at.gqa_shift : at.columns,
+        keys = at.layout == QUAD_ROWS ? at.columns : 16;
     int query = query_of_score(at, 0), key = key_of_score(at, 0);
     const char *corner = view_row(bias, head->sequence, at.query, head->head) + at.key * bias->dim;
     const char *own = corner + (query - at.query) * bias->token + (key - at.key) * bias->dim +
@@ -40,7 +41,8 @@ INLINE void add_bias_of_dtype(float *logits, const View *bias, const ScoreHead *
 
     if (dense && at.layout == QUAD_ROWS && ((u64)corner | steps) % (2 * bytes) == 0) {
         UNROLL for (int i = 0; i < at.columns / 2; i += 2) {
-            add_bias_pair(&logits[i], own + ((i & 2) * 4 >> at.gqa_shift) * bias->token + (i64)(i / 4 * 8 * bytes), dtype);
+            add_bias_pair(&logits[i], own + ((i & 2) * 4 >> at.gqa_shift) * bias->token + (i64)(i / 4 * 8 * bytes),
+                          dtype);
         }
     } else if (dense && at.layout == QUAD_COLUMNS) {
         UNROLL for (int i = 0; i < at.columns / 2; i++) {

@@ -9,22 +9,41 @@
 #define CELL_FULL 0xfffffffeu
 #define CELL_HIDDEN 0xffffffffu
 
-/* The cell that holds a token of this side and one of the other. One that has spilled passes for full, and
- * mask/guard.cu then spoils the call. */
-INLINE u32 cell_at(const BuiltMask *mask, const MaskSide *side, i64 plane, int own, int other) {
-    int line = (int)((u32)own / CELL), cell = (int)((u32)other / CELL);
-    if (line >= side->line_count || cell >= side->record_count * RECORD_CELLS) return CELL_HIDDEN;
-    MaskRecord record = *record_of(side, plane, line, cell);
-    if (!(record.seen & cell_bit(cell))) return CELL_HIDDEN;
-    u32 slot = cell_slot(&record, cell);
-    return record.partial & cell_bit(cell) && slot < (u32)mask->shape.slots ? slot : CELL_FULL;
+/* Outside the mask's sizes, one of hidden cells. */
+INLINE MaskRecord record_or_none(const MaskSide *side, i64 plane, int line, int cell) {
+    MaskRecord record = {0, 0, 0, 0};
+    if (line < side->line_count && cell < side->record_count * RECORD_CELLS)
+        record = *record_of(side, plane, line, cell);
+    return record;
 }
 
-/* The bits of a thread's 16 scores in the row of this token, as keep_scores takes them. */
-INLINE u32 cell_quarter(const MaskSide *side, u32 cell, int token, int lane) {
+/* One that has spilled passes for full, and mask/guard.cu then spoils the call. */
+INLINE u32 cell_in_record(const BuiltMask *mask, MaskRecord record, int cell) {
+    u32 slot = cell_slot(&record, cell);
+    u32 whole = record.seen & cell_bit(cell) ? CELL_FULL : CELL_HIDDEN;
+    return record.partial & cell_bit(cell) && slot < (u32)mask->shape.slots ? slot : whole;
+}
+
+/* The cell that holds a token of this side and one of the other. */
+INLINE u32 cell_at(const BuiltMask *mask, const MaskSide *side, i64 plane, int own, int other) {
+    int line = (int)((u32)own / CELL), cell = (int)((u32)other / CELL);
+    return cell_in_record(mask, record_or_none(side, plane, line, cell), cell);
+}
+
+/* Where the bits of a thread's 16 scores in the row of this token lie in the first bitmap. A row has four quarters. */
+INLINE const u16 *first_quarter(const MaskSide *side, int token, int lane) {
+    return (const u16 *)side->bitmaps + ((u32)token % CELL * 4 + (u32)lane % 4);
+}
+
+/* The same bits of any cell, as keep_scores takes them. */
+INLINE u32 load_quarter(const u16 *first, u32 cell) {
     u32 quarter = cell == CELL_FULL ? 0xffff : 0;
-    if (cell < CELL_FULL) quarter = ((const u16 *)(side->bitmaps + (u64)cell * CELL))[(u32)token % CELL * 4 + lane % 4];
+    if (cell < CELL_FULL) quarter = first[(u64)cell * (4 * CELL)];
     return quarter;
+}
+
+INLINE u32 cell_quarter(const MaskSide *side, u32 cell, int token, int lane) {
+    return load_quarter(first_quarter(side, token, lane), cell);
 }
 
 /* The side whose tokens are the rows of the scores. */

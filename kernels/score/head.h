@@ -7,7 +7,8 @@
 
 INLINE int uses(const Call *call, int feature) { return (SCORES == SCORE_ANY ? call->scores : SCORES) & feature; }
 
-/* One query head of one sequence; with pack GQA the first of several, but with the thread's own value. Fields that SCORES does not need cost nothing while this lives in registers. */
+/* One query head of one sequence; with pack GQA the first of several, but with the thread's own value. Fields that
+ * SCORES does not need cost nothing while this lives in registers. */
 typedef struct {
     int sequence, head;
     int rows, keys;

@@ -28,10 +28,14 @@ INLINE ScorePlace place_of(int layout, int query, int key, int columns, int lane
     return at;
 }
 
-INLINE int score_count(ScorePlace at) { return at.columns / (at.layout == THREAD_ROW ? 1 : at.layout == QUAD_ROW ? 4 : 2); }
+INLINE int score_count(ScorePlace at) {
+    return at.columns / (at.layout == THREAD_ROW ? 1 : at.layout == QUAD_ROW ? 4 : 2);
+}
 
 /* The first of this thread's scores that shares a row with score i. */
-INLINE int first_in_row(ScorePlace at, int i) { return at.layout == QUAD_ROWS || at.layout == QUAD_COLUMNS ? i & 2 : 0; }
+INLINE int first_in_row(ScorePlace at, int i) {
+    return at.layout == QUAD_ROWS || at.layout == QUAD_COLUMNS ? i & 2 : 0;
+}
 
 /* With pack GQA, how many heads a warp's row `row` lies after the first. A thread's two rows have the same. */
 INLINE int head_of_row(int row, int gqa_shift) { return row & ((1 << gqa_shift) - 1); }

@@ -18,10 +18,10 @@ INLINE void keep_scores(float *s, int columns, int r, u32 kept, float hidden) {
     }
 }
 
-/* Row r of a quad layout is `query`, and its first column is `key`. */
-INLINE void mask_row(float *s, int columns, int r, Band band, int query, int key, int lane, float hidden) {
-    int begin = query + band.first - key, end = min_int(query + band.end, band.keys) - key;
-    keep_scores(s, columns, r, scores_before(end, lane) & ~scores_before(begin, lane), hidden);
+/* For a row that is `query`, and whose first column is `key`. Bit j is for its j-th score. */
+INLINE u32 visible_keys(Band band, int query, int key, int lane) {
+    return scores_before(min_int(query + band.end, band.keys) - key, lane) &
+           ~scores_before(query + band.first - key, lane);
 }
 
 /* In QUAD_COLUMNS, whose first row is key `key` and first column query `row`. Bit j is for the j-th score of row r. */
@@ -44,7 +44,7 @@ INLINE void mask_scores(float *s, Band band, ScorePlace at, float hidden) {
     if (at.layout == QUAD_ROWS) {
         UNROLL for (int r = 0; r < 2; r++) {
             int query = at.query + ((at.lane / 4 + 8 * r) >> at.gqa_shift);
-            mask_row(s, at.columns, r, band, query, at.key, at.lane, hidden);
+            keep_scores(s, at.columns, r, visible_keys(band, query, at.key, at.lane), hidden);
         }
     } else if (at.layout == QUAD_COLUMNS) {
         UNROLL for (int r = 0; r < 2; r++) {

@@ -163,10 +163,11 @@ INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
         global_store_words(p->zeroed + entry_of(p, tile) * p->zeroed_bytes + at, zeros);
 #if MASKED
     if (!p->claims) return; /* the main kernels then write all of dQ */
-    if (thread_index() == 0) p->claims[tile->index] = 0;
     i64 plane = plane_of(&p->mask.shape, tile->work.sequence, tile->work.head);
     Band band = band_of_work(&p->call, &tile->work);
-    if (blocks_before_key(&p->mask, plane, band, tile->first_row, TILE_ROWS, 2 * CELL, NO_KEY) == 0)
+    Claims claims = {0, blocks_before_key(&p->mask, plane, band, tile->first_row, TILE_ROWS, 2 * CELL, NO_KEY)};
+    if (thread_index() == 0) p->claims[tile->index] = claims;
+    if (claims.turns == 0)
 #else
     if (dq_has_no_turn(band_of_work(&p->call, &tile->work), tile->first_row, TILE_ROWS))
 #endif

@@ -14,6 +14,11 @@
  * it was when they were found. A fused multiply-add would leave the rounding error in the exponent. */
 #define LARGE_LOGIT 4096.0f
 
+/* Under a mask, of the key blocks' turns at a query tile's dQ. */
+typedef struct {
+    u32 made, turns;
+} Claims;
+
 /* The CTAs share out the list of query tiles, and write the stats of stats.h. It also zeroes dQ in tiles that see no
  * key. */
 typedef struct {
@@ -27,7 +32,7 @@ typedef struct {
     const u32 *first_query_tiles; /* with lengths */
     char *zeroed;                 /* an engine's own `zeroed_bytes` for each entry_of_tile; set to 0 */
     u32 zeroed_bytes;
-    WITH_MASK(BuiltMask mask; u32 * claims;) /* NULL, or as `turns`, for a backward whose key blocks are two cells */
+    WITH_MASK(BuiltMask mask; Claims * claims;) /* NULL, or as `turns`, for a backward whose key blocks are two cells */
 } OgradParams;
 
 /* ---- sum_sinks: one CTA for each head adds up sink_terms in a fixed order. It takes OgradParams. ---- */

@@ -1,6 +1,6 @@
 /* The walks of walk.h under a built mask: of the cells that the band reaches, those that are not hidden.
  *
- * A walk goes down, and keeps no state but its last cell. What lies outside the mask's sizes counts as hidden, so a
+ * A walk goes down. What lies outside the mask's sizes counts as hidden, so a
  * sequence that the mask does not cover reads nothing out of bounds. */
 #ifndef WORK_MASK_WALK_H
 #define WORK_MASK_WALK_H
@@ -12,24 +12,26 @@
 #define MANY_CELLS 0x7fffffff
 #define NO_KEY (BAND_UNBOUNDED + CELL) /* starts a cell beyond every sequence */
 
-/* Some cells of one line, or of the union of two adjacent ones. */
+/* Some cells of one line, or of the union of up to three adjacent ones. */
 typedef struct {
     const MaskRecord *records; /* of the first */
     u64 busy;                  /* as in MaskLine */
-    int apart;                 /* records from the first line to the second; 0 if there is one */
+    int middle, last;          /* records from the first line to the others; a line may stand for several */
     int grain;
     Range cells;
 } Lines;
 
-/* The lines of the tokens `own`, which span at most two, and their cells among the other side's tokens `others`. */
+/* The lines of the tokens `own`, which span at most three, and their cells among the other side's tokens `others`. */
 INLINE Lines lines_of(const MaskSide *side, i64 plane, Range own, Range others) {
-    Lines lines = {side->records, 0, 0, side->grain, {0, 0}};
+    Lines lines = {side->records, 0, 0, 0, side->grain, {0, 0}};
     int first = own.begin / CELL;
     if (own.end <= own.begin || others.end <= others.begin || first >= side->line_count) return lines;
-    int has_two = own.end > (first + 1) * CELL && first + 1 < side->line_count;
+    int more = min_int((own.end - 1) / CELL, side->line_count - 1) - first;
+    const MaskLine *line = line_of(side, plane, first);
     lines.records = record_of(side, plane, first, 0);
-    lines.busy = line_of(side, plane, first)->busy | line_of(side, plane, first + has_two)->busy;
-    lines.apart = has_two ? side->record_count : 0;
+    lines.busy = line->busy | line[more / 2].busy | line[more].busy;
+    lines.middle = more / 2 * side->record_count;
+    lines.last = more * side->record_count;
     lines.cells.begin = others.begin / CELL;
     lines.cells.end = min_int(divide_up(others.end, CELL), side->record_count * RECORD_CELLS);
     return lines;
@@ -47,34 +49,45 @@ INLINE Lines lines_of_keys(const BuiltMask *mask, i64 plane, Band band, int key,
     return lines_of(&mask->by_key, plane, own, band_rows(band, key, key + keys));
 }
 
-/* The highest seen cell in [begin, end), after `*skipped` others, or -1. That count falls by those that it passes. */
-INLINE int seen_below(const Lines *lines, int begin, int end, int *skipped) {
-    begin = max_int(begin, lines->cells.begin);
-    end = min_int(end, lines->cells.end);
-    NO_UNROLL while (end > begin) {
-        int index = (int)((u32)(end - 1) / RECORD_CELLS), first = index * RECORD_CELLS;
-        u32 seen = lines->records[index].seen | lines->records[index + lines->apart].seen;
-        seen &= low_bits((u32)(end - first)) & ~low_bits((u32)max_int(begin - first, 0));
-        if (count_bits(seen) > *skipped) {
-            NO_UNROLL for (; *skipped > 0; --*skipped) seen ^= 1u << last_bit(seen);
-            return first + last_bit(seen);
-        }
-        *skipped -= count_bits(seen);
+/* Some seen cells of one record. A walk keeps those that it has yet to visit, so most of its steps load nothing. */
+typedef struct {
+    int first; /* the cell of bit 0 */
+    u32 bits;
+} Seen;
+
+/* Those below the cell `end`, of the highest record that has any. */
+INLINE Seen seen_below(const Lines *lines, int end) {
+    Seen seen = {0, 0};
+    NO_UNROLL for (end = min_int(end, lines->cells.end); !seen.bits && end > lines->cells.begin;) {
+        int index = (int)((u32)(end - 1) / RECORD_CELLS);
+        const MaskRecord *record = &lines->records[index];
+        seen.first = index * RECORD_CELLS;
+        seen.bits = (record->seen | record[lines->middle].seen | record[lines->last].seen) &
+                    low_bits((u32)(end - seen.first)) & ~low_bits((u32)max_int(lines->cells.begin - seen.first, 0));
         u64 busy = lines->busy & bits_below((index + (1 << lines->grain) - 1) >> lines->grain);
         end = busy ? min_int(index, (last_bit(busy) + 1) << lines->grain) * RECORD_CELLS : 0;
     }
-    return -1;
+    return seen;
+}
+
+/* Takes out the highest cell, and returns it; -1 if there is none. */
+INLINE int take_cell(Seen *seen) {
+    if (!seen->bits) return -1;
+    int bit = 31 - leading_zeros(seen->bits);
+    seen->bits ^= 1u << bit;
+    return seen->first + bit;
 }
 
 INLINE int last_seen(const Lines *lines, int end) {
-    int none = 0;
-    return seen_below(lines, 0, end, &none);
+    Seen seen = seen_below(lines, end);
+    return take_cell(&seen);
 }
 
 INLINE int count_seen(const Lines *lines, int end) {
-    int left = MANY_CELLS;
-    seen_below(lines, 0, end, &left);
-    return MANY_CELLS - left;
+    int count = 0;
+    NO_UNROLL for (Seen seen = {end, 1}; seen.bits; count += count_bits(seen.bits)) seen =
+        seen_below(lines, seen.first);
+    return count;
 }
 
 /* ---- Over keys, from the diagonal ----
@@ -83,21 +96,17 @@ INLINE int count_seen(const Lines *lines, int end) {
  * step. It goes down, and then from the last cell down to where it began. */
 
 typedef struct {
-    Lines lines;
-    int pivot; /* it begins below this cell */
+    Seen seen; /* at first no bits, and the cell below which it begins */
+    int left;  /* cells */
 } KeyWalk;
 
-/* The first key of a cell, or NO_KEY. The walk has come down to the cell `end`. */
-INLINE int key_below(const KeyWalk *walk, int end, int has_wrapped, int skipped) {
-    int cell = -1;
-    NO_UNROLL for (; cell < 0 && has_wrapped < 2; has_wrapped++, end = MANY_CELLS) {
-        cell = seen_below(&walk->lines, has_wrapped ? walk->pivot : 0, end, &skipped);
+/* The first key of the next cell, or NO_KEY. */
+INLINE int walk_on(KeyWalk *walk, const Lines *lines) {
+    if (walk->left-- <= 0) return NO_KEY;
+    NO_UNROLL for (int has_wrapped = 0; !walk->seen.bits && has_wrapped < 2; has_wrapped++) {
+        walk->seen = seen_below(lines, has_wrapped ? MANY_CELLS : walk->seen.first);
     }
-    return cell < 0 ? NO_KEY : cell * CELL;
-}
-
-INLINE int key_after(const KeyWalk *walk, int key) {
-    return key == NO_KEY ? NO_KEY : key_below(walk, key / CELL, key / CELL >= walk->pivot, 0);
+    return take_cell(&walk->seen) * CELL;
 }
 
 /* ---- The order of dQ ---- */

@@ -1,6 +1,7 @@
 /* Runs first in a call with lengths: checks them, lists each good sequence's tiles, and fills all other rows of the
  * outputs. The host never reads a length, so a captured graph replays with new ones. */
 #include "work/report.h"
+#include "work/running_sum.h"
 #include "work/schedule.h"
 
 /* ---- The lists: a counting sort by length ---- */
@@ -31,12 +32,7 @@ INLINE void accumulate(u32 *buckets, const WorkList *list, int lane) {
     enum { EACH = SCHEDULE_BUCKETS / 32 };
     u32 sizes[EACH], own = 0;
     UNROLL for (int i = 0; i < EACH; i++) own += sizes[i] = buckets[EACH * lane + i];
-    u32 end = own;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        u32 before = warp_read(end, max_int(lane - distance, 0));
-        if (lane >= distance) end += before;
-    }
-    u32 start = end - own;
+    u32 end = warp_running_sum(own), start = end - own;
     UNROLL for (int i = 0; i < EACH; i++) {
         buckets[EACH * lane + i] = start;
         start += sizes[i];

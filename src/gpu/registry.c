@@ -19,6 +19,7 @@ const rg_family *const rg_families[] = {
     &rg_hopper_key_gradients_family,
     &rg_hopper_query_gradients_family,
     &rg_hopper_sum_parts_family,
+    &rg_hopper_order_items_family,
     &rg_mma_forward_family,
     &rg_mma_fp8_family,
     &rg_mma_dqdkdv_family,

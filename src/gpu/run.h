@@ -24,7 +24,7 @@ typedef struct {
     float *sink_terms;
     char *zeroed; /* the path sets these three, if it wants them */
     u32 zeroed_bytes;
-    u32 *claims;
+    Claims *claims;
 } rg_run;
 
 /* Lays out the workspace that all paths have. Needs only call->pass and call->problem. */

@@ -13,11 +13,13 @@ def test_indices(device):
 
 def test_shuffles_and_votes(device):
     x, thread = noise(64), np.arange(64)
-    result = device.run("threads.shuffles", (64, 10), np.uint32, x, threads=64, shared=256).T
+    result = device.run("threads.shuffles", (64, 11), np.uint32, x, threads=64, shared=256).T
     ballots = np.packbits(x & 6 != 0, bitorder="little").view(np.uint32)
     exchanged = [x[thread ^ 1 << bit] for bit in range(5)]
     warp = thread // 32
-    assert_array_equal(result, [*exchanged, x[32 * warp + x % 32], warp, ballots[warp], warp == 1, x[thread ^ 31]])
+    assert_array_equal(result[:10], [*exchanged, x[32 * warp + x % 32], warp, ballots[warp], warp == 1, x[thread ^ 31]])
+    bits = np.where(x % 4, 0, np.uint32(1) << x // 4 % 32)
+    assert_array_equal(result[10], np.bitwise_or.reduce(bits.reshape(2, 32), 1)[warp])
 
 
 def test_sync_cta(device):

@@ -21,6 +21,8 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
         RG_TRY(rg_add_stages(plan, &rg_hopper_query_gradients_family, facts));
     }
     RG_TRY(rg_add_stages(plan, &rg_hopper_sum_parts_family, facts));
+    if (facts->pass == RG_BACKWARD && facts->features & RG_MASK)
+        RG_TRY(rg_add_stages(plan, &rg_hopper_order_items_family, facts));
     const rg_variant *v = &plan->stages[0].variant;
     rg_tiling backward = {.query_rows = BACKWARD_STATS_ROWS(v->dim_qk), .key_rows = BACKWARD_KEYS(v->dim_qk)};
     return rg_add_prologue(plan, facts, facts->pass == RG_FORWARD ? rg_hopper_forward_tiling(v, facts) : backward);

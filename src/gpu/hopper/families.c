@@ -9,7 +9,8 @@ static const rg_axis skew_axis = RG_NAMED_AXIS(SKEW, skew, {0, ""}, {1, "skew"})
 /* The engine declines any other set of score features. */
 static const rg_axis scores_axis =
     RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"}, {SCORE_ALIBI, "alibi"},
-                  {SCORE_DROPOUT, "dropout"}, {SCORE_BIAS | SCORE_DROPOUT, "bias.dropout"}, {SCORE_ALIBI | SCORE_DROPOUT, "alibi.dropout"});
+                  {SCORE_DROPOUT, "dropout"}, {SCORE_BIAS | SCORE_DROPOUT, "bias.dropout"},
+                  {SCORE_ALIBI | SCORE_DROPOUT, "alibi.dropout"});
 
 #define COMMON_AXES &rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &scores_axis, &rg_mask_axis
 
@@ -21,6 +22,7 @@ enum { LOADS = SCORE_READS_MEMORY, HEAVY = LOADS | (SCORE_ANY & ~SCORE_MAKES_LOG
  * keys. Skew spares each consumer the keys that only the others see, for shared memory that only width 64 has.
  * Under a mask a block is two cells or one. */
 static const rg_variant forward_shapes[] = {
+    {RG_DIMS(64, 64), .block_n = 128, .consumers = 3, .masked = 1, .without = SCORE_ANY},
     {RG_DIMS(64, 64), .block_n = 128, .consumers = 2, .masked = 1, .without = LOADS},
     {RG_DIMS(64, 64), .block_n = 64, .consumers = 2, .masked = 1},
     {RG_DIMS(96, 96), .block_n = 128, .consumers = 2, .masked = 1, .without = LOADS},
@@ -94,3 +96,5 @@ const rg_family rg_hopper_query_gradients_family = {
     RG_SHAPES(two_pass_shapes), .cta_of = query_gradients_cta};
 const rg_family rg_hopper_sum_parts_family = {RG_HOPPER_KERNEL(sum_parts), .axes = {&rg_half_axis},
                                               .cta.threads = SUM_PARTS_THREADS};
+
+const rg_family rg_hopper_order_items_family = {RG_HOPPER_KERNEL(order_items), .cta = {ORDER_THREADS, ORDER_SHARED}};

@@ -4,6 +4,7 @@
 #define RG_HOPPER_H
 
 #include "gpu/prologue.h"
+#include "hopper/order_spec.h"
 #include "hopper/spec.h"
 
 /* ---- families.c ---- */
@@ -12,7 +13,7 @@
 
 extern const rg_axis rg_hopper_consumers_axis;
 extern const rg_family rg_hopper_forward_family, rg_hopper_backward_family, rg_hopper_key_gradients_family,
-    rg_hopper_query_gradients_family, rg_hopper_sum_parts_family;
+    rg_hopper_query_gradients_family, rg_hopper_sum_parts_family, rg_hopper_order_items_family;
 
 /* ---- order.c ---- */
 
@@ -24,6 +25,7 @@ typedef struct {
     bool tickets; /* are drawn from a counter */
     u32 stagger;
     KeyOrder keys;
+    bool reorders; /* order_items comes first */
 } rg_hopper_order;
 
 rg_tiling rg_hopper_forward_tiling(const rg_variant *forward, const rg_facts *facts);

@@ -15,6 +15,8 @@ typedef struct {
     sweep tiles, key_blocks; /* the first for the forward and query_gradients */
     TicketCounter *counter;
     char *sums;
+    ItemLoad *loads; /* of order_items */
+    u32 *tickets;
 } layout;
 
 static uint64_t count_tickets(const sweep *s) { return rg_count_items(&s->order.list) * s->order.splits; }
@@ -48,7 +50,12 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
         rg_hopper_order_key_blocks(&l->run, two_passes ? &rg_hopper_key_gradients_family : &rg_hopper_backward_family);
     int keys = plan->tiling.key_rows, width = l->key_blocks.order.stage->variant.dim_qk;
     lay_out_parts(&l->key_blocks, keys / 8, width, arena);
-    if (!two_passes && call->problem.mask.kind) l->run.claims = rg_arena_take(arena, l->run.stats_tiles, sizeof(u32));
+    if (!two_passes && call->problem.mask.kind)
+        l->run.claims = rg_arena_take(arena, l->run.stats_tiles, sizeof(Claims));
+    if (l->key_blocks.order.reorders) {
+        l->loads = rg_arena_take(arena, count_tickets(&l->key_blocks), sizeof(ItemLoad));
+        l->tickets = rg_arena_take(arena, count_tickets(&l->key_blocks), sizeof(u32));
+    }
     if (!two_passes && call->problem.seq_kv > keys)
         l->sums = rg_arena_take(arena, count_sum_pairs(&call->problem),
                                 (size_t)call->problem.heads_q * BACKWARD_PAIR_BYTES((size_t)width));
@@ -106,6 +113,20 @@ static regard_status run_forward(const layout *l) {
     return sum_parts(run, &l->tiles);
 }
 
+static regard_status order_items(const layout *l, const Call *c) {
+    const rg_run *run = &l->run;
+    OrderParams p = {.call = *c,
+                     .list = l->key_blocks.order.list,
+                     .mask = run->mask,
+                     .loads = l->loads,
+                     .rounds = 3,
+                     .tickets = l->tickets,
+                     .ctas = (u32)run->plan->device.multiprocessors,
+                     .margin = 1,
+                     .floor = 16};
+    return rg_run_stage(run, rg_stage_of(run->plan, &rg_hopper_order_items_family), 1, true, &p);
+}
+
 static regard_status run_backward(const layout *l) {
     const rg_run *run = &l->run;
     const rg_hopper_order *order = &l->key_blocks.order;
@@ -121,7 +142,8 @@ static regard_status run_backward(const layout *l) {
                         .deterministic = (run->call->problem.flags & REGARD_DETERMINISTIC) != 0,
                         .stagger = order->stagger,
                         .mask = run->mask,
-                        .claims = run->claims};
+                        .claims = run->claims,
+                        .tickets = l->tickets};
     const Call *c = &p.call;
     rg_gpu_call(run->call, &p.call);
 
@@ -137,6 +159,7 @@ static regard_status run_backward(const layout *l) {
         RG_TRY(map_keys_and_values(c, c->k, c->v, l->tiles.order.stage->variant.block_n, &second.k, &second.v));
     }
     RG_TRY(rg_run_prologue(run, c));
+    if (order->reorders) RG_TRY(order_items(l, c));
     RG_TRY(launch(run, &l->key_blocks, true, &p));
     RG_TRY(launch(run, &l->tiles, count_tickets(&l->key_blocks) > 0, &second));
     RG_TRY(sum_parts(run, &l->key_blocks));

@@ -8,7 +8,7 @@ TEST(indices, 96) {
 }
 
 TEST(shuffles, 64) {
-    u32 x = params.a[thread_index()], *out = params.out + 10 * thread_index();
+    u32 x = params.a[thread_index()], *out = params.out + 11 * thread_index();
     UNROLL for (int i = 0; i < 5; i++) out[i] = bits_of_float(warp_exchange(float_of_bits(x), 1 << i));
     out[5] = warp_read(x, (int)(x % 32));
     out[6] = (u32)warp_uniform((int)(thread_index() / 32));
@@ -17,6 +17,7 @@ TEST(shuffles, 64) {
     shared_words()[thread_index()] = x;
     sync_warp();
     out[9] = shared_words()[thread_index() ^ 31];
+    out[10] = warp_or(x % 4 ? 0 : 1u << x / 4 % 32);
 }
 
 TEST(sync_cta, 256) {

@@ -75,6 +75,12 @@ static void vote(Warp *warp) {
     EACH_LANE(lane) warp->lanes[lane].operands.result = ballot;
 }
 
+static void gather_bits(Warp *warp) {
+    u32 bits = 0;
+    EACH_LANE(lane) bits |= warp->lanes[lane].operands.value;
+    EACH_LANE(lane) warp->lanes[lane].operands.result = bits;
+}
+
 void sync_warp(void) { meet(__func__, do_nothing, false); }
 
 float warp_exchange(float x, int lane_xor) {
@@ -91,6 +97,7 @@ u32 warp_read(u32 x, int lane) {
 
 int warp_any(int condition) { return warp_instruction(__func__, vote, (Operands){.value = condition != 0}) != 0; }
 u32 warp_ballot(int condition) { return warp_instruction(__func__, vote, (Operands){.value = condition != 0}); }
+u32 warp_or(u32 x) { return warp_instruction(__func__, gather_bits, (Operands){.value = x}); }
 int warp_uniform(int x) { return (int)warp_instruction(__func__, shuffle, (Operands){.value = (u32)x}); }
 
 int elect_one(void) {

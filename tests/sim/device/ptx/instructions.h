@@ -52,6 +52,7 @@ INSTRUCTION(float, warp_exchange, float x, int lane_xor);
 INSTRUCTION(u32, warp_read, u32 x, int lane);
 INSTRUCTION(int, warp_any, int condition);
 INSTRUCTION(u32, warp_ballot, int condition);
+INSTRUCTION(u32, warp_or, u32 x);
 INSTRUCTION(int, warp_uniform, int x);
 INSTRUCTION(void, pause_clocks, u32 clocks);
 INSTRUCTION(void, wait_for_previous_kernel, void);
