@@ -1,5 +1,6 @@
 """The pages of the manual, and their fenced blocks. docs/internals/testing.md says what a fence's mark means."""
 
+import importlib.util
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+OPTIONAL = ("diffusers",)  # no later block of a page uses the names of one that imports these
 FENCE = re.compile(r"^ *```(\w*) *(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
 
 
@@ -32,11 +34,17 @@ def files(page):
     return {block.mark.removeprefix("file="): block.code for block in blocks(page) if block.mark.startswith("file=")}
 
 
+def missing_packages(block):
+    imported = re.findall(r"^(?:from|import) (\w+)", block.code, re.MULTILINE)
+    return [name for name in OPTIONAL if name in imported and importlib.util.find_spec(name) is None]
+
+
 def program(page, device="cpu"):
     """The page's Python blocks, each on the lines that it has in the page, so that a traceback points there."""
     text = ""
     for block in blocks(page, "python", ("", "gpu") if device == "cuda" else ("",)):
-        text += "\n" * (block.line - text.count("\n")) + block.code
+        if not missing_packages(block):
+            text += "\n" * (block.line - text.count("\n")) + block.code
     return text
 
 

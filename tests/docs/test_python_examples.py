@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.docs.pages import PAGES, blocks, program, read, run_python
+from tests.docs.pages import PAGES, blocks, missing_packages, program, read, run_python
 from tests.harness.philox import philox
 from tests.integrations.support import calls_from
 
@@ -49,6 +49,8 @@ def test_the_program_runs_and_prints_what_the_page_shows(page, device, capsys):
         follows_at_once = output.line == code.line + code.code.count("\n") + 3
         if (code.language, output.language) == ("python", "text") and follows_at_once:
             assert output.code in printed
+    if missing := [name for block in blocks(page, "python") for name in missing_packages(block)]:
+        pytest.skip(f"{missing[0]} is not installed, so its example was left out; the page's others passed")
 
 
 def test_the_model_of_the_switching_guide_gives_regard_its_window():
