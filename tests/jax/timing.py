@@ -4,16 +4,19 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tests.harness.binding import BUILD
 
-TURNS = 5
-SECONDS_A_TURN = 0.3
+TURNS = 3
+SECONDS_A_TURN = 0.05
+CHAIN = 20  # each backward shrinks the gradient that it hands on, so a much longer chain would compute with zeros
 SHAPES = {  # batch, tokens, heads and dim
     "cpu": [(1, 1, 1, 64), (1, 512, 8, 64), (1, 2048, 8, 64)],
     "gpu": [(1, 128, 2, 64), (4, 2048, 16, 128), (1, 8192, 16, 128)],
@@ -24,7 +27,7 @@ def milliseconds(call):
     """A GPU's calls are queued ten at a time, as a training loop's are. The CPU's are timed singly, as C's are."""
     queued = 1 if jax.default_backend() == "cpu" else 10
     times, end = [], time.perf_counter() + SECONDS_A_TURN
-    while time.perf_counter() < end or len(times) < 3:
+    while not times or time.perf_counter() < end:
         start = time.perf_counter()
         for _ in range(queued):
             result = call()
@@ -33,13 +36,24 @@ def milliseconds(call):
     return median(times)
 
 
-def jitted(function, inputs):
-    """A function that times the forward and the backward."""
+def jitted(function, inputs, count):
+    """The forward and the backward, compiled. Each makes `count` calls, and hands one's result to the next."""
     attend = partial(function, is_causal=True)
-    o, pull_back = jax.vjp(attend, *inputs)
-    calls = partial(jax.jit(attend), *inputs), partial(jax.jit(lambda back, d_o: back(d_o)), pull_back, o)
+
+    def forward(q, k, v):
+        for _ in range(count):
+            q = attend(q, k, v)
+        return q
+
+    def backward(pull_back, d_o):
+        for _ in range(count):
+            d_o, *others = pull_back(d_o)
+        return d_o, *others
+
+    _, pull_back = jax.jit(partial(jax.vjp, attend))(*inputs)
+    calls = partial(jax.jit(forward), *inputs), partial(jax.jit(backward), pull_back, inputs[0])
     jax.block_until_ready([call() for call in calls])
-    return lambda: [milliseconds(call) for call in calls]
+    return calls, count
 
 
 def from_c(shape):
@@ -50,21 +64,35 @@ def from_c(shape):
     return [float(re.search(rf"^{name} +(\S+) ms", report, re.MULTILINE)[1]) for name in ("forward", "backward")]
 
 
+def compile_all(ours, backend):
+    """For each shape, what `jitted` gives for each contender. They compile side by side, before anything is timed."""
+    dtype, peers = (jnp.float32, ["xla"]) if backend == "cpu" else (jnp.bfloat16, ["xla", "cudnn"])
+    contenders = {"in a chain": (ours, CHAIN), "regard.jax": (ours, 1)}
+    contenders |= {name: (partial(jax.nn.dot_product_attention, implementation=name), 1) for name in peers}
+    generator, jobs = np.random.default_rng(0), {}
+    with ThreadPoolExecutor(1 if backend == "cpu" else None) as pool:
+        for shape in SHAPES[backend]:
+            inputs = jax.device_put(list(generator.standard_normal((3, *shape), np.float32).astype(dtype)))
+            jobs[shape] = {name: pool.submit(jitted, call, inputs, n) for name, (call, n) in contenders.items()}
+    return {shape: {name: job.result() for name, job in row.items()} for shape, row in jobs.items()}
+
+
 def main():
+    start = time.perf_counter()
     sys.path.insert(0, str(BUILD / "python"))
     import regard.jax
 
-    backend = jax.default_backend()
-    dtype, peers = (jnp.float32, ["xla"]) if backend == "cpu" else (jnp.bfloat16, ["xla", "cudnn"])
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; ms, the best of {TURNS} turns")
-    for shape in SHAPES[backend]:
-        inputs = list(jax.random.normal(jax.random.key(0), (3, *shape), dtype))
-        timers = {"C": partial(from_c, shape), "regard.jax": jitted(regard.jax.dot_product_attention, inputs)}
-        timers |= {name: jitted(partial(jax.nn.dot_product_attention, implementation=name), inputs) for name in peers}
-        turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
-        for index, which in enumerate(("forward", "backward")):
-            best = (f"{name} {min(turn[name][index] for turn in turns):.4g}" for name in timers)
-            print(f"{shape!s:20}{which:10}{', '.join(best)}", flush=True)
+    print(
+        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; ms for a call, the best of {TURNS} turns", flush=True
+    )
+    programs = compile_all(regard.jax.dot_product_attention, jax.default_backend())
+    print(f"compiled in {time.perf_counter() - start:.0f} s", flush=True)
+    for shape, row in programs.items():
+        for index, (which, in_c) in enumerate(zip(("forward", "backward"), from_c(shape), strict=True)):
+            turns = [{name: milliseconds(calls[index]) / n for name, (calls, n) in row.items()} for _ in range(TURNS)]
+            best = (f"{name} {min(turn[name] for turn in turns):.4g}" for name in row)
+            print(f"{shape!s:20}{which:10}C {in_c:.4g}, {', '.join(best)}", flush=True)
+    print(f"{time.perf_counter() - start:.0f} s in all")
 
 
 if __name__ == "__main__":
