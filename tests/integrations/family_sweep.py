@@ -4,7 +4,7 @@ import argparse
 import collections
 import contextlib
 import importlib
-import multiprocessing
+import multiprocessing.connection
 import os
 import resource
 import signal
@@ -185,25 +185,34 @@ def judge_and_send(family, pipe):
         pipe.send(judge_despite_ties(family))
 
 
-def judge_in_a_process(family):
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=judge_and_send, args=(family, sender))
-    process.start()
-    process.join()
-    return receiver.recv() if receiver.poll() else ("did not end", f"exit status {process.exitcode}")
+def judge_in_processes(families, jobs):
+    """Yields each family with its verdict and detail, as its process ends."""
+    context, waiting, running = multiprocessing.get_context("fork"), collections.deque(families), {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            family, (receiver, sender) = waiting.popleft(), context.Pipe(duplex=False)
+            process = context.Process(target=judge_and_send, args=(family, sender))
+            process.start()
+            running[process.sentinel] = family, process, receiver, sender  # with no sender left, poll() would be true
+        for sentinel in multiprocessing.connection.wait(running):
+            family, process, receiver, _ = running.pop(sentinel)
+            process.join()
+            yield family, *(receiver.recv() if receiver.poll() else ("did not end", f"exit status {process.exitcode}"))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="model types; all by default")
-    families = parser.parse_args().families or sorted(CONFIG_MAPPING_NAMES, key=model_type_to_module_name)
+    parser.add_argument("--jobs", type=int, default=1, help="how many families run at once, each on one core")
+    arguments = parser.parse_args()
+    if arguments.jobs < 1:
+        parser.error(f"--jobs is {arguments.jobs}, but it must be at least 1")
+    families = arguments.families or sorted(CONFIG_MAPPING_NAMES, key=model_type_to_module_name)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     counts = collections.Counter()
-    for family in families:
-        verdict, detail = judge_in_a_process(family)
+    for family, verdict, detail in judge_in_processes(families, arguments.jobs):
         counts[verdict] += 1
         print(family, verdict, detail, sep="\t", flush=True)
     print(*(f"{count} {verdict}" for verdict, count in counts.most_common()), sep=", ")
