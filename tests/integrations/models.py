@@ -40,6 +40,24 @@ MODELS = {
 CHUNKED = {"attention_chunk_size": 8, "moe_layers": [], "intermediate_size_mlp": 32, "no_rope_layers": [1, 0]}
 
 
+def image_model(device):
+    """Gemma 3, in which the tokens of an image see each other. It makes its masks from token_type_ids alone."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    options = {"text_config": COMMON | HYBRID, "vision_config": vision | {"image_size": 8, "patch_size": 4}}
+    models = build("gemma3", device, options | {"mm_tokens_per_image": 4}, transformers.AutoModelForImageTextToText)
+    for model in models:
+        model.model.vision_tower = model.model.multi_modal_projector = None  # they would get no gradient
+    return models
+
+
+def with_images(inputs, *places):
+    """The tokens of each (row, begin, end) are one image's."""
+    types = torch.zeros_like(inputs["input_ids"])
+    for row, begin, end in places:
+        types[row, begin:end] = 1
+    return inputs | {"token_type_ids": types}
+
+
 def build(name, device, options=None, auto=transformers.AutoModelForCausalLM):
     """The same weights on Regard, on eager attention, and on eager attention in higher precision."""
     config = transformers.AutoConfig.for_model(name, **COMMON | (MODELS[name] if options is None else options))

@@ -29,7 +29,7 @@ def test_logits_and_gradients(device, name):
     for kind, calls in zip(kinds, compare(models, *(batch(kind, device) for kind in kinds)), strict=True):
         assert len(calls) == LAYERS
         assert_compact(calls)
-        assert all((call["bias"] is not None) == (kind == "holes") for call in calls)
+        assert all((call["bias"] is not None) == (kind == "holes") and "mask" not in call for call in calls)
 
 
 @on_devices
@@ -50,12 +50,14 @@ def test_generate(device, name, cache):
         assert_close(*(x.to(dtype_on(device)) for x in logits[:2]), logits[2], f"{kind} {prompt}")
         assert len(calls) == 6 * LAYERS
         assert_compact(calls)
+        assert all(call["bias"] is None for call in calls[LAYERS:])
+        assert kind != "plain" or not any("mask" in call for call in calls)
 
 
 @on_devices
-def test_other_masks_are_honoured_as_a_bias(device):
+def test_other_masks_are_honoured(device):
     (calls,) = compare(build("llama4_text", device, CHUNKED), batch("left", device))
-    assert calls[0]["bias"].shape == (3, 1, TOKENS, TOKENS)
+    assert (calls[0]["mask"].shape, calls[0]["bias"]) == ((3, 1, TOKENS, TOKENS), None)
     keep = (torch.rand(3, 1, TOKENS, TOKENS) < 0.5) | torch.eye(TOKENS, dtype=torch.bool)
     mask = torch.where(keep, 0, -torch.inf).to(device, dtype_on(device))
     assert compare(build("llama", device), batch("plain", device) | {"attention_mask": mask})[0]
@@ -71,6 +73,18 @@ def test_a_window_on_both_sides(device):
         (calls,) = compare(models, batch(kind, device))
         assert calls[0]["window"] == (5, 5)
         assert_compact(calls)
+        assert not any("mask" in call for call in calls)
+
+
+@torch.no_grad()
+def test_recurrent_gemma_carries_left_padding_into_its_tokens_as_under_sdpa():
+    options = {"block_types": ["attention", "recurrent"], "lru_width": 64, "attention_window_size": 9, "head_dim": 16}
+    ours, sdpa, _ = build("recurrent_gemma", "cpu", options)
+    sdpa.set_attn_implementation("sdpa")
+    inputs = batch("left", "cpu")
+    with calls_from("transformers") as calls:
+        assert_close(*(model(**inputs, use_cache=False).logits for model in (ours, sdpa)), None)
+    assert [call["bias"] for call in calls] == [None]
 
 
 def test_a_collators_boundaries_hold_even_with_a_cache():
@@ -81,7 +95,7 @@ def test_a_collators_boundaries_hold_even_with_a_cache():
     assert_close(ours(**inputs, use_cache=True).logits, expected, None)
 
 
-@pytest.mark.parametrize("kind", ["right", "left", "holes", "packed", "position bias", "own mask"])
+@pytest.mark.parametrize("kind", ["right", "left", "holes", "packed", "chunks", "position bias", "own mask"])
 def test_a_collators_boundaries_hold_beside_a_mask(kind):
     q, k, v = torch.randn(3, 1, 2, 8, 16)
     cu, ids = torch.tensor([0, 4, 8]), torch.arange(8)[None] // 4
@@ -91,6 +105,8 @@ def test_a_collators_boundaries_hold_beside_a_mask(kind):
     if kind == "packed":
         sequences = masking_utils.packed_sequence_mask_function(ids)
         arguments = {"mask_function": masking_utils.and_masks(masking_utils.causal_mask_function, sequences)}
+    if kind == "chunks":  # the boundaries cut the second
+        arguments = {"mask_function": masking_utils.chunked_causal_mask_function(3, torch.tensor([0]))}
     mask = describe(batch_size=1, q_length=8, kv_length=8, **arguments)
     bias = torch.randn(1, 2, 8, 8) if kind in ("packed", "position bias") else None
 
@@ -100,7 +116,8 @@ def test_a_collators_boundaries_hold_beside_a_mask(kind):
         return regard.transformers._attend(None, q, k, v, given, **options)[0].transpose(1, 2)
 
     scores = q @ k.mT / 4 + (0 if bias is None else bias)
-    expected = scores.where((ids == ids.mT).tril() & keep, -torch.inf).softmax(-1) @ v
+    chunks = torch.arange(8) // (3 if kind == "chunks" else 8)
+    expected = scores.where((ids == ids.mT).tril() & (chunks == chunks[:, None]) & keep, -torch.inf).softmax(-1) @ v
     torch.testing.assert_close(attend(cu)[:, :, keep], expected[:, :, keep])
     if kind == "left":
         with pytest.raises(NotImplementedError, match="cu_seq_lens_q ends at 7"):
@@ -136,7 +153,7 @@ def test_a_window_over_packed_positions(monkeypatch, positions, compact):
     arguments = {"batch_size": 1, "q_length": 6, "kv_length": 6}
     arguments["mask_function"] = masking_utils.and_masks(window, sequences)
     mask = describe(**arguments)
-    assert (mask.keep is None) == compact
+    assert (mask.built is None) == compact
     assert torch.equal(mask.additive(), masking_utils.eager_mask(**arguments))
 
 

@@ -4,7 +4,10 @@ import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import masking_utils
 
+from regard.transformers import _attend
+from regard.transformers._mask_reader import describe
 from tests.integrations.models import CHUNKED, LAYERS, assert_close, batch, build
 from tests.integrations.support import calls_from, on_devices
 from tests.integrations.test_transformers_graphs import RECORDERS, biases_in, recording
@@ -143,6 +146,36 @@ def test_a_compiled_model_finds_samples_without_the_host(fullgraph):
         for place in (0, 21):
             assert_close(real_logits(compiled, padded(inputs, place)), alone(eager, inputs, lengths), None)
     assert all(shape is None or shape[2] == 1 for shape in biases_in(graphs))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@torch.no_grad()
+def test_a_built_mask_holds_the_samples(fullgraph):
+    ours, eager, _ = build("llama4_text", "cpu", CHUNKED | {"attention_chunk_size": 32, "no_rope_layers": [1, 1]})
+    graphs = []
+    compiled = torch.compile(ours, backend=recording(graphs), fullgraph=fullgraph)
+    for lengths in (LENGTHS, (21,)):
+        inputs = flattened("cpu", lengths)
+        assert_close(real_logits(compiled, padded(inputs, 0)), alone(eager, inputs, lengths), None)
+    assert biases_in(graphs) == [None] * LAYERS
+
+
+def test_positions_that_a_built_mask_was_made_without():
+    """An eager layer keeps the samples apart by a bias, which a graph would always have to pay for."""
+    q, k, v = torch.randn(3, 1, 2, 8, 16)
+    chunks = masking_utils.chunked_causal_mask_function(6, torch.tensor([0]))
+
+    def layer(positions):
+        mask = describe(batch_size=1, q_length=8, kv_length=8, mask_function=chunks)
+        return _attend(None, q, k, v, mask, is_causal=True, position_ids=positions)[0].transpose(1, 2)
+
+    positions, parts = torch.arange(8)[None], torch.tensor([[0, 0, 0, 0, 1, 1, 2, 2]])
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, (parts == parts.T).tril())
+    torch.testing.assert_close(layer(positions % 4), expected)
+    compiled = torch.compile(layer, backend=recording([]), fullgraph=True)
+    torch.testing.assert_close(compiled(positions), layer(positions))
+    with pytest.raises(RuntimeError, match="made with these position_ids"):
+        compiled(positions % 4)
 
 
 @pytest.mark.parametrize("recorder", RECORDERS)

@@ -153,6 +153,10 @@ def from_recipe(recipe: Recipe, source: Callable[..., Recipe] | None = None, arg
     return Mask(data, recipe.shape, source, args)
 
 
+def moved(mask: Mask, device: torch.device) -> Mask:
+    return Mask(mask._data.to(device), Shape(*mask._shape), None, ())
+
+
 def kinds_of(mask: Mask, block: tuple[int, int]) -> Tensor:
     return block_kinds(mask._data, mask._shape, block)
 

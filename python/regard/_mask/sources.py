@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from regard._function.graph import BATCH, HEAD, Program
+from regard._function.graph import BATCH, HEAD, Graph, Program, Value
 from regard._function.trace import MaskFunction, on_device, trace
 from regard._mask.size import BLOCKS, BY_BATCH, BY_HEAD, DENSE, FUNCTION, INTERVALS, Shape, divide_up
 
@@ -51,7 +51,8 @@ def function(
 ) -> Recipe:
     if not callable(fn):
         raise ValueError(f"fn is a {type(fn)}, but it must be a function of (b, h, q, k)")
-    sizes = (_size("batch", 1 if batch is None else batch), _size("heads", 1 if heads is None else heads, 1))
+    batch = None if batch is None else _size("batch", batch)
+    heads = None if heads is None else _size("heads", heads, 1)
     lengths = (_size("seq_q", seq_q), _size("seq_kv", seq_kv))
     if isinstance(q_offset, Tensor):
         _check_tensor("q_offset", q_offset, _INTEGERS, (0, 1), "[batch], or have no axes")
@@ -59,8 +60,12 @@ def function(
             raise ValueError(f"q_offset has shape {tuple(q_offset.shape)}, but it must be [batch], with batch {batch}")
     elif q_offset is not None:
         q_offset = _size("q_offset", q_offset, -_MOST_SIZE)
+    return traced(*trace(fn, q_offset, device), batch, heads, *lengths, device)
 
-    graph, result = trace(fn, q_offset, device)
+
+def traced(
+    graph: Graph, result: Value, batch: int | None, heads: int | None, seq_q: int, seq_kv: int, device: Any
+) -> Recipe:
     flags = 0
     for name, size, index, flag in (("batch", batch, BATCH, BY_BATCH), ("heads", heads, HEAD, BY_HEAD)):
         if graph.reads(result, index):
@@ -71,7 +76,8 @@ def function(
     devices = [array.device for array in program.arrays if array.ndim]
     device = devices[0] if device is None and devices else torch.empty(0, device=device).device
     arrays = [on_device(device, array, "mask", "the mask") for array in program.arrays]
-    return Recipe(Shape(FUNCTION, flags, *sizes, *lengths), device, Program(arrays, *program[1:]))
+    sizes = (1 if batch is None else batch, 1 if heads is None else heads, seq_q, seq_kv)
+    return Recipe(Shape(FUNCTION, flags, *sizes), device, Program(arrays, *program[1:]))
 
 
 def _tables(kind: int, arrays: list[Tensor], seq_q: int, seq_kv: int, block: tuple[int, int] = (1, 1)) -> Recipe:

@@ -59,16 +59,20 @@ def _make_mask(*, attention_mask: Any = None, config: Any = None, **arguments: A
         return attention_mask
     arguments["boolean"] = _defaults_to_sdpa(type(config))
     arguments["may_be_cross"] = getattr(config, "is_encoder_decoder", False) or getattr(config, "is_decoder", False)
-    mask = describe_in_any_mode(attention_mask=attention_mask, **arguments)
+    mask = describe_in_any_mode(attention_mask=attention_mask, config=config, **arguments)
     return mask.tensor() if _adds_keys(config) else mask
 
 
-def _mask_options(mask: Mask, may_pack: bool) -> Options:
+def _mask_options(mask: Mask, queries: int, may_pack: bool) -> Options:
     if mask.cu_seqlens is not None and may_pack:
-        return packing(mask.cu_seqlens, mask.cu_seqlens, mask.longest, mask.longest) | {"window": mask.window}
+        options = packing(mask.cu_seqlens, mask.cu_seqlens, mask.longest, mask.longest)
+        return options | {"window": mask.window, "seqlens_kv": mask.packed_keys}
     if mask.cu_seqlens is not None and mask.keep is None:
         return {"bias": mask.visible()}
-    return {"window": mask.window, "align": mask.align, "seqlens_kv": mask.seqlens_kv, "bias": mask.keep}
+    options = {"window": mask.window, "align": mask.align, "seqlens_kv": mask.seqlens_kv}
+    if mask.built is not None and queries == mask.shape[2]:
+        return options | {"mask": mask.built}
+    return options | {"bias": mask.bias()}
 
 
 def _own_mask(mask: Tensor, q: Tensor) -> Tensor:
@@ -99,13 +103,13 @@ def _layer_options(module: Any, mask: Tensor | None, q: Tensor, keywords: dict[s
 def _fits_any_keys(mask: Mask) -> bool:
     """Whether it is only a band at the end of a cache, whose layers may have been pruned to different lengths."""
     _, _, queries, keys = mask.shape
-    is_plain = mask.keep is None and mask.seqlens_kv is None and mask.cu_seqlens is None
+    is_plain = mask.is_band() and mask.keep is None and mask.seqlens_kv is None and mask.cu_seqlens is None
     return is_plain and (queries == 1 or queries < keys)
 
 
 def _fits_any_queries(mask: Mask) -> bool:
     """Whether it says the same to each query. Models broadcast such a mask, or use it for cross-attention too."""
-    return mask.window == (None, None) and mask.cu_seqlens is None and (mask.keep is None or mask.keep.shape[2] == 1)
+    return mask.window == (None, None) and mask.cu_seqlens is None and (mask.is_band() or mask.shape[2] == 1)
 
 
 def _one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -168,12 +172,16 @@ def _attend_in_regard(q: Tensor, k: Tensor, v: Tensor, query_sinks: Tensor | Non
     return o.contiguous().view(shape)  # models merge the last two axes with view()
 
 
-def _attend_anywhere(q: Tensor, k: Tensor, v: Tensor, query_sinks: Tensor | None, options: Options) -> Tensor:
+def _attend_anywhere(
+    q: Tensor, k: Tensor, v: Tensor, query_sinks: Tensor | None, options: Options, mask: Any
+) -> Tensor:
     if not is_declined(q, k, v):
         try:
             return _attend_in_regard(q, k, v, query_sinks, options)
         except NotImplementedError as error:
             warn_once(q.device, kinds(q, k, v), str(error))
+    if "mask" in options:
+        options = options | {"bias": join(options["bias"], mask.bias() if mask.is_band() else mask.visible())}
     return attend_in_torch(q, k, v, query_sinks, options).contiguous()
 
 
@@ -216,7 +224,7 @@ def _attend(
                 f"but the layer has {q.shape[1]} queries and {k.shape[1]} keys"
             )
         loses_padding = cu_q is not None and attention_mask.keep is not None  # its boundaries replace the mask's
-        calls = [_mask_options(attention_mask, may_pack=position_bias is None and not loses_padding)]
+        calls = [_mask_options(attention_mask, q.shape[1], may_pack=position_bias is None and not loses_padding)]
         if cu_q is None and not attention_mask.has_samples and queries == q.shape[1] != 1:
             causal, has_bias = _is_causal(module, keywords), position_bias is not None
             calls = split_samples(attention_mask, keywords.get("position_ids"), calls[0], causal, has_bias)
@@ -233,12 +241,13 @@ def _attend(
                     "cu_seq_lens_k does not say to which sequence the model's compressed keys belong"
                 )
             cu_q, cu_kv = cu_q.to(q.device, torch.int32), cu_kv.to(q.device, torch.int32)
-            if bias is None and options.get("seqlens_kv") is None:
+            is_masked = bias is not None or "mask" in options
+            if not is_masked and options.get("seqlens_kv") is None:
                 options.update(packing(cu_q, cu_kv, keywords.get("max_length_q"), keywords.get("max_length_k")))
             else:
-                bias = join(bias, _same_sequence(cu_q, cu_kv, q, k, options.get("window"), bias is not None))
+                bias = join(bias, _same_sequence(cu_q, cu_kv, q, k, options.get("window"), is_masked))
         options["bias"] = _readable(bias, q.dtype)
-        part = _attend_anywhere(q, k, v, sinks, options)
+        part = _attend_anywhere(q, k, v, sinks, options, attention_mask)
         o = part if o is None else o + part
     assert o is not None
     return o, None

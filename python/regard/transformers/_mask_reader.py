@@ -1,6 +1,9 @@
-"""Reduces the masks of Hugging Face transformers to a band, lengths and packing, once for all of a model's layers."""
+"""Reduces the masks of Hugging Face transformers, once for all of a model's layers.
 
-import dataclasses
+What a band, lengths and packing can say becomes those, which need no build. Other patterns become a regard.Mask.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,54 +11,49 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from regard._mask.mask import Mask as BuiltMask
+from regard._ops import engine_checks
 from regard._torch_internals import assert_async, compiles_one_graph
+from regard.transformers._mask_function import Traced, build, trace
+from regard.transformers._mask_pattern import Pattern
 from regard.transformers._mask_stand_in import Mask
+from regard.transformers._packed_samples import offsets_of, tokens_in
+
+_FEW_QUERIES = 16  # the most that the decode kernels take
 
 
-def _tighter(a: int | None, b: int | None) -> int | None:
-    return b if a is None else a if b is None else min(a, b)
+def _named_pattern(function: Any) -> Pattern | None:
+    if function is masking_utils.causal_mask_function:
+        return Pattern(None, 0)
+    return Pattern() if function is masking_utils.bidirectional_mask_function else None
 
 
-@dataclasses.dataclass
-class Pattern:
-    left: int | None = None
-    right: int | None = None
-    sequence_ids: Tensor | None = None  # [batch, tokens]
-    positions: Tensor | None = None  # [batch, tokens], where the band is over these and not over the indices
-
-    def narrow(self, left: int | None, right: int | None) -> None:
-        self.left, self.right = _tighter(self.left, left), _tighter(self.right, right)
-
-    def read(self, function: Any) -> bool:
-        """Takes in a mask function, if it is built only from those of transformers that a band or packing can say."""
-        if function is masking_utils.causal_mask_function:
-            self.narrow(None, 0)
-        elif parts := _closed_over(function, masking_utils.and_masks):
-            return all(self.read(part) for part in parts[0])
-        elif (size := _closed_over(function, masking_utils.sliding_window_overlay)) and size[0] >= 1:
-            self.narrow(size[0] - 1, None)
-        elif (size := _closed_over(function, masking_utils.sliding_window_bidirectional_overlay)) and size[0] >= 0:
-            self.narrow(size[0], size[0])
-        elif (ids := _closed_over(function, masking_utils.packed_sequence_mask_function)) and self.sequence_ids is None:
-            self.sequence_ids = ids[0]
-        elif (remapped := _closed_over(function, _position_remapper(), 2)) and self.positions is None:
-            inner, self.positions = remapped
-            return self.read(inner) and self.sequence_ids is None
-        else:
-            return function is masking_utils.bidirectional_mask_function
-        return True
+def _is_sliding(config: Any, size: int | None) -> bool:
+    """transformers gives the size of a window and of a chunk by one name."""
+    return bool(getattr(config, "sliding_window", None) == size != getattr(config, "attention_chunk_size", None))
 
 
-def _position_remapper() -> Any:
-    return getattr(masking_utils, "remap_positions_for_packed_sequence", None)  # transformers 5.17 has none
+def _window_of_a_step(function: Any, size: int, batch: int, query: int, kv_offset: int, keys: int) -> Pattern | None:
+    """If the one query of a step of decoding sees just its window. Evaluating its row takes a fraction of a trace."""
+    first, end = max(query - size + 1 - kv_offset, 0), query + 1 - kv_offset
+    rows, columns = torch.arange(batch, device="cpu"), torch.arange(kv_offset, kv_offset + keys, device="cpu")
+    seen = function(rows[:, None], rows.new_zeros(()), rows.new_full((), query), columns)
+    if seen.shape != columns.shape or not 0 <= first < end <= keys:
+        return None
+    is_window = int(seen.count_nonzero()) == end - first == int(seen[first:end].count_nonzero())
+    return Pattern(size - 1, 0) if is_window else None
 
 
-def _closed_over(function: Any, factory: Any, count: int = 1) -> list[Any]:
-    """The `count` arguments that `factory` was given, in the order of their names, if it made `function`."""
-    code = getattr(function, "__code__", None)
-    if code is None or factory is None or not any(code is constant for constant in factory.__code__.co_consts):
-        return []
-    return [cell.cell_contents for cell in function.__closure__] if len(code.co_freevars) == count else []
+@torch.compiler.assume_constant_result
+def _has_engine(device: torch.device, dtype: torch.dtype) -> bool:
+    return engine_checks.refusal(device, *[(dtype, 1, 64)] * 3) is None
+
+
+def _may_build(mask: Mask) -> bool:
+    """torch's own kernels have no use for a regard.Mask, and torch.jit.trace would fix its sizes."""
+    kind = "cuda" if mask.device.type == "cuda" else "cpu"
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else mask.float_dtype
+    return not torch.jit.is_tracing() and _has_engine(mask.device, dtype)
 
 
 def _steps(x: Tensor) -> Tensor:
@@ -63,56 +61,96 @@ def _steps(x: Tensor) -> Tensor:
     return x.long().diff(prepend=x[:, :1].long() - 1)
 
 
-def _pack(mask: Mask, sequence_ids: Tensor) -> None:
-    starts = _steps(sequence_ids) != 0
-    mask.cu_seqlens = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-    mask.longest = None if is_tracing(starts) else int(mask.cu_seqlens.diff().max())
+def _pack(mask: Mask, sequence_ids: Tensor) -> Tensor:
+    offsets = mask.cu_seqlens = offsets_of((_steps(sequence_ids) != 0).flatten())
+    if not is_tracing(offsets):
+        mask.longest = int(offsets.diff().max())
+    elif not torch.jit.is_tracing():
+        mask.longest = mask.shape[2]
+    return offsets
 
 
 def _holds(condition: Tensor, rule: str) -> bool:
-    """An exported graph cannot ask, so it goes on as if the answer were yes, and checks that when it runs."""
-    if not torch.compiler.is_exporting():
+    """A graph cannot ask, so it goes on as if the answer were yes, and checks that when it runs."""
+    if not is_tracing(condition):
         return bool(condition.all())
-    assert_async(condition.all(), f"Regard's exported graph needs {rule}")
+    assert_async(condition.all(), f"Regard's graph needs {rule}")
     return True
 
 
-def _add_padding(mask: Mask, keep: Tensor, shift: int | Tensor) -> None:
-    """`keep` is [batch, keys]. Lengths and packing skip the padding's work, so a bias is the last resort."""
+def _hide_keys(mask: Mask, keep: Tensor, few_queries: bool) -> None:
+    """The decode kernels take no bias. For many queries a regard.Mask would need room for each pair."""
+    mask.keep = keep[:, None, None].contiguous()
+    if few_queries and _may_build(mask):
+        mask.built = BuiltMask.from_dense(mask.keep.expand(mask.shape))
+
+
+def _add_padding(mask: Mask, keep: Tensor) -> None:
+    """`keep` is [batch, keys]. Lengths and packing skip the padding's work, so they come first."""
     _, _, queries, keys = mask.shape
-    if is_tracing(keep):  # the graph must serve any other padding too
-        mask.keep = keep[:, None, None].contiguous()
+    if is_tracing(keep):  # the graph must serve any other padding too, and may not bound the number of queries
+        _hide_keys(mask, keep, queries == 1)
         return
-    shift = int(shift)
+    shift = int(mask.shift)
     reached = keep[:, : shift + queries] if mask.window[1] == 0 else keep
-    steps = reached.to(torch.int8).diff()
-    whole, on_right, on_left = torch.stack([reached.all(), (steps <= 0).all(), (steps >= 0).all()]).tolist()
+    if shift == 0 or mask.window == (None, None):
+        steps = reached.to(torch.int8).diff()
+        whole, on_right, on_left = torch.stack([reached.all(), (steps <= 0).all(), (steps >= 0).all()]).tolist()
+    else:
+        whole, on_right, on_left = bool(reached.all()), False, False
     if whole:
         return
-    if on_right and (shift == 0 or mask.window == (None, None)):
+    if on_right:
         mask.align, mask.seqlens_kv = "top_left", reached.sum(1, dtype=torch.int32)
         return
-    mask.keep = keep[:, None, None].contiguous()
+    _hide_keys(mask, keep, queries <= _FEW_QUERIES and queries < keys)
     if on_left and mask.window[1] == 0 and queries == keys:
-        _pack(mask, keep)  # causal rows in left padding see no key, so they may as well see each other
+        mask.packed_keys = tokens_in(_pack(mask, keep), keep)  # the padding is a sequence with no keys
 
 
-def _is_compact(pattern: Pattern, mask: Mask, shift: int | Tensor, kv_offset: int, padded: bool) -> bool:
-    _, _, queries, keys = mask.shape
-    ids, positions = pattern.sequence_ids, pattern.positions
-    # A band is the same over positions as over indices if they rise by one within each sequence.
-    if positions is not None and (
-        ids is None
-        or ids.shape != positions.shape
-        or not _holds((_steps(positions) == 1) | (_steps(ids) != 0), "positions that rise by one within a sequence")
-    ):
+def _is_compact(pattern: Pattern, mask: Mask, kv_offset: int, from_the_model: bool) -> bool:
+    """`from_the_model` says that the function has parts from outside transformers' masking_utils."""
+    batch, _, queries, keys = mask.shape
+    ids, positions, shift = pattern.sequence_ids, pattern.positions, mask.shift
+    if ids is None:
+        if positions is not None:
+            return False
+        if pattern.right == 0:
+            return isinstance(shift, Tensor) or 0 <= shift + queries <= keys
+        is_unbounded = pattern.left is None and pattern.right is None
+        return is_unbounded or (not isinstance(shift, Tensor) and bool(shift + queries == keys))
+    if mask.padding is not None or isinstance(shift, Tensor) or shift != 0 or kv_offset != 0 or queries != keys:
         return False
-    if ids is not None:
-        whole = not padded and kv_offset == 0 and bool(shift == 0) and ids.shape == (mask.shape[0], queries)
-        return whole and queries == keys and _holds(_steps(ids) >= 0, "sequence ids that never fall")
-    if pattern.right == 0:
-        return isinstance(shift, Tensor) or 0 <= shift + queries <= keys
-    return mask.window == (None, None) or bool(shift + queries == keys)
+    if ids.shape != (batch, queries) or (positions is not None and positions.shape != ids.shape):
+        return False
+    if from_the_model and is_tracing(ids):  # its ids may be in any order
+        return False
+    # A band is the same over positions as over indices if they rise by one within each sequence.
+    return _holds(_steps(ids) >= 0, "sequence ids that never fall") and (
+        positions is None
+        or _holds((_steps(positions) == 1) | (_steps(ids) != 0), "positions that rise by one within a sequence")
+    )
+
+
+def _set_band(mask: Mask, pattern: Pattern) -> None:
+    batch, _, queries, keys = mask.shape
+    mask.window = pattern.left, pattern.right
+    if pattern.right == 0 and (isinstance(mask.shift, Tensor) or mask.shift + queries != keys):
+        # A static cache comes at its full capacity, and the diagonal must end at its last used key.
+        mask.seqlens_kv = (torch.full((batch,), queries, device=mask.device) + mask.shift).int()
+    if pattern.sequence_ids is not None:
+        _pack(mask, pattern.sequence_ids)
+    elif mask.padding is not None:
+        _add_padding(mask, mask.padding)
+
+
+def _build(mask: Mask, traced: Traced | None) -> BuiltMask:
+    if traced is not None:
+        positions = mask.positions if mask.may_hold_samples() else None
+        samples = None if positions is None else mask.restarts(positions).cumsum(1)
+        if (built := build(traced, mask.shape, mask.device, mask.padding, samples)) is not None:
+            return built
+    return BuiltMask.from_dense(mask.visible())
 
 
 def describe(
@@ -124,6 +162,8 @@ def describe(
     kv_offset: int = 0,
     mask_function: Any = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    config: Any = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
@@ -134,37 +174,36 @@ def describe(
     **_: Any,
 ) -> Mask:
     """Takes the arguments of a mask interface. Key j is at position kv_offset + j, and query i at q_offset + i."""
-    pattern = Pattern()
-    known = pattern.read(mask_function)
     shape = torch.Size((batch_size, 1, q_length, kv_length))
-    mask = Mask(shape, torch.bool if boolean else dtype, dtype, torch.device(device), (pattern.left, pattern.right))
-    shift = mask.shift = q_offset - kv_offset
-    mask.may_be_cross, mask.positions = may_be_cross, positions
-    mask.has_samples = has_samples or pattern.sequence_ids is not None
+    mask = Mask(shape, torch.bool if boolean else dtype, dtype, torch.device(device))
+    pattern, traced = _named_pattern(mask_function), None
+    is_sliding = pattern is None and not use_vmap and _is_sliding(config, local_size)
+    if is_sliding and local_size and q_length == 1 and isinstance(q_offset, int) and not is_tracing():
+        pattern = _window_of_a_step(mask_function, local_size, batch_size, q_offset, kv_offset, kv_length)
+    if pattern is None:
+        traced = trace(mask_function, batch_size, q_offset, kv_offset, mask.device)
+        pattern = None if traced is None else traced.pattern
+    mask.shift, mask.may_be_cross, mask.positions = q_offset - kv_offset, may_be_cross, positions
+    mask.has_samples = has_samples or (pattern is not None and pattern.sequence_ids is not None)
     if attention_mask is not None:
         padded: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         mask.padding = padded[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-    if not known or not _is_compact(pattern, mask, shift, kv_offset, attention_mask is not None):
-        mask.window, mask.is_band = (None, None), False
-        mask.keep = masking_utils.sdpa_mask(
-            batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
-            allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
-        )  # fmt: skip
+    if pattern is not None and _is_compact(pattern, mask, kv_offset, use_vmap):
+        _set_band(mask, pattern)
         return mask
-    if pattern.right == 0 and (isinstance(shift, Tensor) or shift + q_length != kv_length):
-        # A static cache comes at its full capacity, and the diagonal must end at its last used key.
-        mask.seqlens_kv = (torch.full((batch_size,), q_length, device=device) + shift).int()
-    if pattern.sequence_ids is not None:
-        _pack(mask, pattern.sequence_ids)
-    elif mask.padding is not None:
-        _add_padding(mask, mask.padding, shift)
+    first_query = mask.shift + kv_offset  # a copy, since the layers advance a static cache's own in place
+    mask.evaluate = partial(
+        masking_utils.sdpa_mask, batch_size, q_length, kv_length, first_query, kv_offset, mask_function, attention_mask,
+        allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
+    )  # fmt: skip
+    if _may_build(mask):
+        mask.built = _build(mask, traced)
+    else:
+        mask.keep = mask.evaluate()
     return mask
 
 
-_describe_outside_the_graph = torch.compiler.disable(
-    describe,
-    reason="Regard reads this mask outside the graph: compile without fullgraph=True, or export without strict=True",
-)
+_describe_outside_the_graph = torch.compiler.disable(describe)
 
 
 @torch.compiler.assume_constant_result
@@ -173,10 +212,10 @@ def _must_be_one_graph() -> bool:
 
 
 def describe_in_any_mode(**arguments: Any) -> Mask:
-    """torch.compile cannot see into the closure of a mask function, nor read the padding to skip its work."""
-    function = arguments.get("mask_function", masking_utils.causal_mask_function)
-    plain = function is masking_utils.causal_mask_function or function is masking_utils.bidirectional_mask_function
-    if torch.compiler.is_dynamo_compiling() and plain and (arguments["attention_mask"] is None or _must_be_one_graph()):
+    """A graph cannot read padding or count samples to skip work, so it breaks for those unless it must be whole."""
+    may_be_packed = arguments.get("has_samples") or arguments.get("use_vmap")
+    has_values = arguments["attention_mask"] is not None or may_be_packed
+    if torch.compiler.is_dynamo_compiling() and (not has_values or _must_be_one_graph()):
         return describe(**arguments)
     mask: Mask = _describe_outside_the_graph(**arguments)
     return mask

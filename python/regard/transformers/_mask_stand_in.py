@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from regard._mask.mask import Mask as BuiltMask
+from regard._mask.mask import moved
 from regard._torch_internals import tree_map_only
 
 
@@ -24,11 +27,13 @@ class Mask:
     window: tuple[int | None, int | None] = (None, None)
     align: str = "bottom_right"
     seqlens_kv: Tensor | None = None
-    keep: Tensor | None = None  # bool: [batch, 1, 1, keys] for padding, and of the full shape for an unknown pattern
-    # Cuts the flattened batch into sequences. It says all that `keep` says of the rows that are not padding.
+    keep: Tensor | None = None  # bool: [batch, 1, 1, keys] for padding, or else what `evaluate` gave
+    evaluate: Callable[[], Tensor] | None = None  # for a pattern that is no band: gives it as a bool of the full shape
+    built: BuiltMask | None = None  # says to the kernels what those two say
+    # Cuts the flattened batch into sequences. With their numbers of keys, it says all that `keep` says.
     cu_seqlens: Tensor | None = None
+    packed_keys: Tensor | None = None
     longest: int | None = None
-    is_band: bool = True  # or else an unknown pattern
     edited: Tensor | None = None  # replaces all of the above once the model has written to the mask
 
     # For finding samples by their positions.
@@ -41,12 +46,28 @@ class Mask:
 
     ndim = 4
 
+    def is_band(self) -> bool:
+        return self.evaluate is None
+
+    def bias(self) -> Tensor | None:
+        """What it hides besides the band, lengths and packing, as a bool that is true for the rest."""
+        if self.keep is not None or self.evaluate is None:
+            return self.keep
+        keep = self.evaluate().to(self.device)
+        if not is_dynamo_compiling():  # where a checkpointed layer may change nothing
+            self.keep = keep
+        return keep
+
     def takes_positions(self, positions: Any) -> bool:
         """Whether these give each query one number, and so may tell of samples that are not yet known."""
         batch, _, queries, _ = self.shape
         if self.has_samples or not isinstance(positions, Tensor) or positions.ndim != 2:
             return False
         return bool(queries != 1 and positions.shape[1] == queries and positions.shape[0] in (1, batch))
+
+    def may_hold_samples(self) -> bool:
+        """Whether a build of its pattern also keeps apart the samples that its positions tell of."""
+        return not self.is_band() and self.takes_positions(self.positions) and self.shape[2] == self.shape[3]
 
     def real_queries(self) -> Tensor | None:
         """Which queries are no padding: a bool [batch, queries], or None for all."""
@@ -87,8 +108,8 @@ class Mask:
             visible = visible & (columns >= diagonal - self.window[0])
         if self.window[1] is not None:
             visible = visible & (columns <= diagonal + self.window[1])
-        if self.keep is not None:
-            visible = visible & self.keep
+        if (keep := self.bias()) is not None:
+            visible = visible & keep
         elif self.cu_seqlens is not None:
             tokens = torch.arange(batch * keys, device=self.device, dtype=torch.int32)
             sequences = torch.bucketize(tokens, self.cu_seqlens, right=True).view(batch, 1, 1, keys)
@@ -125,10 +146,11 @@ class Mask:
         """A model that is spread over devices moves each layer's arguments with this."""
         device = kwargs.get("device", target)
         if args or kwargs.keys() - {"device", "non_blocking"} or not isinstance(device, (str, int, torch.device)):
-            moved: Tensor = self.tensor().to(*([] if target is None else [target]), *args, **kwargs)
-            return moved
+            converted: Tensor = self.tensor().to(*([] if target is None else [target]), *args, **kwargs)
+            return converted
         tensors: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return dataclasses.replace(self, device=torch.device(device), samples=None, **tensors)
+        built = None if self.built is None else moved(self.built, torch.device(device))
+        return dataclasses.replace(self, device=torch.device(device), built=built, samples=None, **tensors)
 
     def dim(self) -> int:
         return self.ndim

@@ -49,6 +49,20 @@ def packing(cu_q: Tensor, cu_kv: Tensor, longest_q: int | None, longest_kv: int 
     return {"cu_seqlens_q": cu_q, "cu_seqlens_kv": cu_kv, "max_seqlen_q": longest_q, "max_seqlen_kv": longest_kv}
 
 
+def offsets_of(starts: Tensor) -> Tensor:
+    """cu_seqlens, from a bool for each token of the flattened batch that says if it starts a sequence."""
+    if not is_tracing(starts):
+        return pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
+    # The host cannot count the sequences, so there is room for one for each token.
+    numbers = torch.arange(starts.shape[0] + 1, device=starts.device)
+    return torch.searchsorted(starts.cumsum(0) - 1, numbers, out_int32=True)
+
+
+def tokens_in(offsets: Tensor, real: Tensor) -> Tensor:
+    """How many of each sequence's tokens are no padding."""
+    return pad(real.flatten().cumsum(0), (1, 0))[offsets].diff().int()
+
+
 def _after_padding(real: Tensor) -> Tensor:
     return real & ~real.roll(1, 1)
 
@@ -57,18 +71,13 @@ def _packed(mask: Mask, restarts: Tensor, real: Tensor | None, wanted: Tensor | 
     """Padding on the left is a sequence with no keys, and on the right it adds only queries to the last sample."""
     queries = mask.shape[2]
     starts = restarts | (torch.arange(queries, device=mask.device) == 0)
-    starts = (starts if real is None else starts | _after_padding(real)).flatten()
-    if is_tracing(starts):  # the host cannot count the samples, so there is room for one for each token
-        numbers = torch.arange(starts.shape[0] + 1, device=mask.device)
-        offsets = torch.searchsorted(starts.cumsum(0) - 1, numbers, out_int32=True)
-    else:
-        offsets = pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
+    offsets = offsets_of((starts if real is None else starts | _after_padding(real)).flatten())
     if wanted is not None:
         offsets = offsets * wanted
     longest = int(queries) if torch.jit.is_tracing() else queries
     options = packing(offsets, offsets, longest, longest) | {"window": mask.window}
     if real is not None:
-        options |= {"align": "top_left", "seqlens_kv": pad(real.flatten().cumsum(0), (1, 0))[offsets].diff().int()}
+        options |= {"align": "top_left", "seqlens_kv": tokens_in(offsets, real)}
     return options
 
 
@@ -104,7 +113,7 @@ def _split_blindly(
     batch, _, queries, keys = mask.shape
     if may_pack:
         return [_packed(mask, restarts, real)]
-    if queries == keys and not mask.is_band:
+    if queries == keys and not mask.is_band():
         return [_with_bias(mask, restarts, options)]
     split = restarts.any()
     if queries != keys or batch != 1 or real is None:
@@ -118,6 +127,8 @@ def _split_blindly(
 
 def _split(mask: Mask, positions: Any, options: Options, causal: bool, has_bias: bool) -> list[Options]:
     _, _, queries, keys = mask.shape
+    if mask.built is not None and mask.may_hold_samples():
+        return [options]
     if mask.takes_positions(mask.positions):
         positions = mask.positions
     elif not mask.takes_positions(positions):
@@ -125,11 +136,16 @@ def _split(mask: Mask, positions: Any, options: Options, causal: bool, has_bias:
     if not (queries <= keys if causal or mask.window[1] == 0 else queries == keys and not mask.may_be_cross):
         return [options]
     real, restarts = mask.real_queries(), mask.restarts(positions)
-    may_pack = not has_bias and queries == keys and (mask.keep is None or mask.cu_seqlens is not None)
+    is_plain = mask.is_band() and (mask.keep is None or mask.cu_seqlens is not None)
+    may_pack = not has_bias and queries == keys and is_plain
     if not is_tracing(positions):
         return [_split_now(mask, restarts, real, options, may_pack)]
     if has_bias and queries == keys:
         return [_with_bias(mask, restarts, options)]
+    if causal and queries == keys and mask.built is not None and not mask.is_band():
+        # Such a mask is made without positions only if the caller gave none. The model then counts the tokens itself.
+        _refuse_in_graph(restarts.any(), "outside a graph, or in one whose mask was made with these position_ids")
+        return [options]
     return _split_blindly(mask, restarts, real, options, may_pack)
 
 
