@@ -2,6 +2,7 @@
 
 import random
 from itertools import product
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -139,6 +140,15 @@ def test_a_step_in_a_window_is_not_traced(overlay):
             mask = assert_same_pairs(arguments_for(function, place, local_size=3, config=config))
             assert mask.is_band() != overlay
     assert trace.call_count == 2 * overlay
+
+
+def test_a_step_in_chunks_is_not_traced():
+    arguments = arguments_for(
+        NO_BANDS["chunks"], PLACES[4], local_size=3, config=SimpleNamespace(attention_chunk_size=3)
+    )
+    with mock.patch.object(_mask_reader, "trace") as trace:
+        assert assert_same_pairs(arguments).built is not None
+    trace.assert_not_called()
 
 
 def test_a_mask_keeps_its_place_when_a_static_cache_advances():

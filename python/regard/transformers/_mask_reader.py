@@ -28,11 +28,6 @@ def _named_pattern(function: Any) -> Pattern | None:
     return Pattern() if function is masking_utils.bidirectional_mask_function else None
 
 
-def _is_sliding(config: Any, size: int | None) -> bool:
-    """transformers gives the size of a window and of a chunk by one name."""
-    return bool(getattr(config, "sliding_window", None) == size != getattr(config, "attention_chunk_size", None))
-
-
 def _window_of_a_step(function: Any, size: int, batch: int, query: int, kv_offset: int, keys: int) -> Pattern | None:
     """If the one query of a step of decoding sees just its window. Evaluating its row takes a fraction of a trace."""
     first, end = max(query - size + 1 - kv_offset, 0), query + 1 - kv_offset
@@ -176,11 +171,14 @@ def describe(
     """Takes the arguments of a mask interface. Key j is at position kv_offset + j, and query i at q_offset + i."""
     shape = torch.Size((batch_size, 1, q_length, kv_length))
     mask = Mask(shape, torch.bool if boolean else dtype, dtype, torch.device(device))
+    # A step of decoding is spared a trace where transformers has made all of its function.
+    step_size = local_size if q_length == 1 and not use_vmap and isinstance(q_offset, int) else None
+    in_chunks = step_size is not None and step_size == getattr(config, "attention_chunk_size", None)
+    in_window = step_size == getattr(config, "sliding_window", None) and not in_chunks
     pattern, traced = _named_pattern(mask_function), None
-    is_sliding = pattern is None and not use_vmap and _is_sliding(config, local_size)
-    if is_sliding and local_size and q_length == 1 and isinstance(q_offset, int) and not is_tracing():
-        pattern = _window_of_a_step(mask_function, local_size, batch_size, q_offset, kv_offset, kv_length)
-    if pattern is None:
+    if pattern is None and step_size and in_window and not is_tracing():
+        pattern = _window_of_a_step(mask_function, step_size, batch_size, int(q_offset), kv_offset, kv_length)
+    if pattern is None and not in_chunks:
         traced = trace(mask_function, batch_size, q_offset, kv_offset, mask.device)
         pattern = None if traced is None else traced.pattern
     mask.shift, mask.may_be_cross, mask.positions = q_offset - kv_offset, may_be_cross, positions
