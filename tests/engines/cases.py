@@ -78,6 +78,12 @@ def features():
     for axes in ("bhsd", "hsd", "bsd", "sd", "bd", "hs", ""):
         yield f"bias-{axes or 'scalar'}", SMALL.but(bias="f32", bias_axes=axes, d_bias=True)
     yield "bias-bf16-deterministic", SMALL.but(bias="bf16", bias_axes="sd", d_bias=True, deterministic=True)
+    for group in (4, 8):  # pack GQA, with odd and even strides between heads
+        grouped = SMALL.but(heads=2 * group, heads_kv=2, batch=1, q=41, kv=166 + group // 8, causal=False)
+        yield f"alibi-group-{group}", grouped.but(alibi="bh")
+        yield f"bias-group-{group}", grouped.but(bias="bf16", bias_axes="hsd")
+    yield "bias-dropout", SMALL.but(bias="bf16", dropout=0.2)
+    yield "alibi-dropout", SMALL.but(alibi="h", dropout=0.2, dim=128)
     yield "bias-bool", SMALL.but(bias="bool")
     yield "bias-transposed", SMALL.but(bias="f32", d_bias=True, views={"bias": View("bhds"), "d_bias": View("bhds")})
     padded = SMALL.but(q=Padded(70, (70, 33)), kv=Padded(135, (64, 130)), bias="f32", d_bias=True)

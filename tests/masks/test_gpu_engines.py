@@ -66,6 +66,13 @@ def test_first_keys_that_every_query_sees(backend, deterministic):
         check(Case(q=900, heads=2, heads_kv=1, mask=Masked(), deterministic=deterministic), backend)
 
 
+@over_backends("heads", lambda backend: [(100 if backend.device == "cuda" else 3,)], ("gpu-hopper", "sim-hopper"))
+def test_key_blocks_of_very_different_lengths(backend, heads):
+    """Some move to the front of the order. On a GPU there are more of them than threads to order them."""
+    with shows(lambda q, k: (k // 128 % 5).equals(3) | ((k <= q) & (q - k < 70))):
+        check(Case(q=1400, heads=heads, heads_kv=heads, mask=Masked()), backend)
+
+
 INVARIANT = {
     "rows": (Case(q=70, kv=500, dropout=0.1), lambda q, k: (q + k) % 7 < 6),
     "cells": (

@@ -70,6 +70,7 @@ WITHOUT_A_SHAPE = {
     "work/schedule.cu",
     "score/sum_sinks.cu",
     "hopper/sum_parts.cu",
+    "hopper/order_items.cu",
     "decode/combine.cu",
     "decode/merge.cu",
     "mask/build_mask.cu",
