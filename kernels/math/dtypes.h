@@ -11,5 +11,6 @@
 
 #define DTYPE_IS_HALF(dtype) ((dtype) == DTYPE_F16 || (dtype) == DTYPE_BF16)
 #define DTYPE_IS_FP8(dtype) ((dtype) == DTYPE_E4M3 || (dtype) == DTYPE_E5M2)
+#define DTYPE_BYTES(dtype) ((dtype) == DTYPE_F32 ? 4 : DTYPE_IS_HALF(dtype) ? 2 : 1)
 
 #endif

@@ -42,9 +42,7 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
         load_panel(1, global_rows(&call->k, at->sequence, at->kv, at->key, kv_head, call->dim_qk), column);
         load_panel(2, global_rows(&call->d_o, at->sequence, at->q, at->row, at->head, call->dim_v), column);
         load_panel(3, global_rows(&call->v, at->sequence, at->kv, at->key, kv_head, call->dim_v), column);
-        copy_commit();
-        COPY_WAIT(0);
-        sync_cta();
+        finish_loads(DBIAS_THREADS);
         UNROLL for (int k = 0; k < PANEL / 16; k++) {
             u32 a[4];
             fragment_load(a, panel(0), warp_row(), k);

@@ -73,8 +73,7 @@ enum {
     ASIDE_AT = DQDKDV_SHARED(DIM_QK, DIM_V, KEYS, QUERIES, STAGES) - 2 * KEYS * ASIDE,
     BOXES_AT = STAGES == 1 ? STAGES_AT : K_AT - WARPS * MMA_BOX_BYTES,
 
-    CTA_BARRIER = 1,
-    PAIR_BARRIERS = 2
+    PAIR_BARRIERS = CTA_BARRIER + 1
 };
 
 STATIC_ASSERT(PAIR_BARRIERS + PAIRS * SLICES <= 16, "too many barriers");
@@ -227,12 +226,6 @@ INLINE void load_step(const Warp *w, const DqdkdvParams *p, Step step, u32 n) {
     matrix_load(ograds(n), global_rows(&call->d_o, sequence, w->work.q, step.row, head, call->dim_v), THREADS / 2);
     u32 offset = 16 * (thread_index_anew() % (THREADS / 2));
     copy_async(stats_of(n) + offset, global_stats(p, step) + offset, offset < STATS_BYTES(QUERIES));
-}
-
-INLINE void finish_loads(void) {
-    copy_commit();
-    COPY_WAIT(0);
-    barrier_sync(CTA_BARRIER, THREADS);
 }
 
 /* ---- dV and dK ---- */
@@ -473,7 +466,7 @@ INLINE void dk_round(Warp *w, const DqdkdvParams *p, u32 n, Step next, int stead
     if (adds) make_dq(dq, w, p, n, steady);
     if (!LOADS_FIRST && loads) load_step(w, p, next, n + 1);
     if (adds) send_dq(dq, w, p, steady);
-    if (STAGES == 1) finish_loads();
+    if (STAGES == 1) finish_loads(THREADS);
     if (steady || in_range(w->seen, w->step.row)) {
         UNROLL for (int slice = 0; slice < SLICES; slice++) add_to_dk(w, &p->call, n, slice);
     } else {
@@ -486,7 +479,7 @@ INLINE void begin_round(const Warp *w, const DqdkdvParams *p, int role, u32 n, u
     int orders = role == MAKES_DK && p->deterministic;
     if (orders && n > 0) await_turn(w, p);
     if (role == MAKES_DK)
-        finish_loads();
+        finish_loads(THREADS);
     else
         barrier_sync(CTA_BARRIER, THREADS);
     if (orders && n > 1) pass_turn(p, added);
@@ -582,7 +575,7 @@ INLINE void write_record(const Warp *w, const DqdkdvParams *p, int role) {
 INLINE u32 run_item(Warp *w, const DqdkdvParams *p, Carried *carry, int role) {
     int count = STRIPS * (role == MAKES_DV ? DIM_V : DIM_QK) / 2;
     floats_clear(w->gradient, STRIPS * DIM_QK / 2);
-    finish_loads();
+    finish_loads(THREADS);
     UNROLL for (int k = 0; k < (role == MAKES_DV ? HELD_OF_K : HELD_OF_V + ASIDE) / 16; k++) {
         hold(w, role == MAKES_DV ? keys() : values(), k);
     }

@@ -1,54 +1,72 @@
-/* The forward on mma.sync.
+/* The forward on mma.sync, in 16 bits or, from sm_89 on, in FP8.
  *
  * A CTA takes one query tile of one head, and walks its keys BLOCK_N at a time. Each warp owns
  * WARP_ROWS of the rows, and sits out the blocks of keys that those do not see. With two stages the next K and V load
  * during this block's products. With one, V loads during Q K^T, and the next K during P V.
  *
- * Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling. */
+ * In 16 bits, softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no
+ * rescaling. FP8 has no range for that, and moves it in every block. */
 #include "mma/matrix.h"
 #include "mma/spec.h"
-#include "score/hook.h"
 #include "sum/rows_carry.h"
+#if IN_IS_FP8
+#include "io/fp8_output.h"
+#include "score/softmax_fp8.h"
+#endif
 #if MASKED
 #include "score/cell_mask.h"
 #include "work/mask_walk.h"
 #endif
 
-STATIC_ASSERT(DIM_QK % 32 == 0 && DIM_QK <= 256 && DIM_V % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
+enum {
+    QK_COLUMNS = DIM_QK * DTYPE_BYTES(IN_DTYPE) / 2,
+    V_COLUMNS = DIM_V * DTYPE_BYTES(IN_DTYPE) / 2
+}; /* of matrix.h */
+
+STATIC_ASSERT(QK_COLUMNS % 32 == 0 && DIM_QK <= 256 && V_COLUMNS % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
+STATIC_ASSERT(!IN_IS_FP8 || WARP_ROWS == 16, "in FP8 a warp has one strip");
 STATIC_ASSERT(!MASKED || BLOCK_N == 64, "under a mask a block is one cell");
 STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
 STATIC_ASSERT((WARP_ROWS == 16 || WARP_ROWS == 32) && WARP_ROWS * DIM_V <= 4096,
               "a warp's rows of o must fit in its registers");
 STATIC_ASSERT(BLOCK_N % 32 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
-STATIC_ASSERT(MMA_FORWARD_SHARED(DIM_QK, DIM_V, WARP_ROWS, BLOCK_N, STAGES) <= MMA_SHARED_LIMIT,
+STATIC_ASSERT(MMA_FORWARD_SHARED(IN_DTYPE, DIM_QK, DIM_V, WARP_ROWS, BLOCK_N, STAGES) <= MMA_SHARED_LIMIT,
               "too much shared memory");
 
 #define HEADROOM 11.0f /* in powers of two */
 
 enum {
-    THREADS = 32 * MMA_FORWARD_WARPS,
-    BLOCK_M = MMA_FORWARD_WARPS * WARP_ROWS,
+    THREADS = 32 * MMA_FORWARD_WARPS(IN_DTYPE),
+    BLOCK_M = MMA_FORWARD_WARPS(IN_DTYPE) * WARP_ROWS,
     STRIPS = WARP_ROWS / 16,
-    Q_BYTES = 2 * BLOCK_M * DIM_QK,
-    K_BYTES = 2 * BLOCK_N * DIM_QK,
-    STAGE_BYTES = 2 * BLOCK_N * (DIM_QK + DIM_V),
+    Q_BYTES = 2 * BLOCK_M * QK_COLUMNS,
+    K_BYTES = 2 * BLOCK_N * QK_COLUMNS,
+    STAGE_BYTES = 2 * BLOCK_N * (QK_COLUMNS + V_COLUMNS),
     CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE), /* of a strip; a staged one makes the main loop spill */
     SUMS = STRIPS * (DIM_V + BLOCK_N) / 2,                /* registers for o and S */
-    HOLDS_Q = SUMS + STRIPS * DIM_QK / 4 <= (SCORES || MASKED ? 160 : 184),
-    CTAS = SUMS + STRIPS * DIM_QK / 4 <= (SCORES || MASKED ? 88 : 120) ? 3 : 2
+    HOLDS_Q = !IN_IS_FP8 && SUMS + STRIPS * DIM_QK / 4 <= (SCORES || MASKED ? 160 : 184),
+
+    /* From sm_90 to sm_11x mma_fp8 is no instruction: ptxas widens its operands, in more registers, and adds in fp32.
+     */
+    HAS_FP8_MMA = TARGET < 90 || TARGET >= 120,
+    CTAS = IN_IS_FP8                                                     ? (HAS_FP8_MMA && DIM_QK == 64 ? 2 : 1)
+           : SUMS + STRIPS * DIM_QK / 4 <= (SCORES || MASKED ? 88 : 120) ? 3
+                                                                         : 2
 };
 
 STATIC_ASSERT((BLOCK_N & (BLOCK_N - 1)) == 0, "attend_until finds the end of a run by a mask");
 
 /* Lives in registers: every function is inlined, and every index is a constant. */
 typedef struct {
-    u32 q[DIM_QK / 16][4 * STRIPS];
+    u32 q[QK_COLUMNS / 16][4 * STRIPS];
     float s[STRIPS * BLOCK_N / 2];
     float o[STRIPS * DIM_V / 2];
     float sums[2 * STRIPS];
-    float top;                      /* the reference of one of the quad's rows: see rows_of */
+    float top[2];                   /* references: see rows_of */
     float gain, shifts[2 * STRIPS]; /* P = 2^(score * gain + shift) */
     int large;                      /* some row's reference is too large for that, or there is none yet */
+    float least;                    /* in FP8, what a thread's sums should be by now */
+    Fp8Scales scales;
     Work work;
     Band band;
     ScoreHead head;
@@ -64,39 +82,40 @@ typedef struct {
 #endif
 } Warp;
 
-INLINE Matrix queries(void) { return matrix_at(shared_address(shared_memory()), BLOCK_M, DIM_QK); }
-INLINE Matrix keys(u32 stage) { return matrix_at(queries().address + Q_BYTES + stage * STAGE_BYTES, BLOCK_N, DIM_QK); }
-INLINE Matrix values(u32 stage) { return matrix_at(keys(stage).address + K_BYTES, BLOCK_N, DIM_V); }
+INLINE Matrix queries(void) { return matrix_at(shared_address(shared_memory()), BLOCK_M, QK_COLUMNS); }
+INLINE Matrix keys(u32 stage) {
+    return matrix_at(queries().address + Q_BYTES + stage * STAGE_BYTES, BLOCK_N, QK_COLUMNS);
+}
+INLINE Matrix values(u32 stage) { return matrix_at(keys(stage).address + K_BYTES, BLOCK_N, V_COLUMNS); }
 
 /* ---- Loads ---- */
 
-INLINE void load_block(Matrix to, GlobalRows *own) { matrix_load_next(to, own, THREADS); }
+INLINE int columns_of(int dim) { return IN_IS_FP8 ? dim / 2 : dim; }
 
-INLINE void finish_loads(void) {
-    copy_commit();
-    COPY_WAIT(0);
-    barrier_sync(1, THREADS);
+/* FP8 has no registers for each thread's own part, so there `next` is the whole block's. */
+INLINE void load_block(Matrix to, GlobalRows *next) {
+    GlobalRows own = IN_IS_FP8 ? own_part(to, *next, THREADS) : *next;
+    matrix_load_next(to, &own, THREADS);
+    *next = IN_IS_FP8 ? rows_from(*next, BLOCK_N, 0) : own;
 }
 
-#if MASKED
-/* Blocks do not follow each other, so each load finds its rows anew. */
-INLINE GlobalRows rows_of_block(const Warp *w, int of_keys, int key) {
-    const Call *call = w->call;
+/* This thread's part of K or V from `key` on. Under a mask blocks do not follow each other, so each load asks anew. */
+INLINE GlobalRows rows_of_block(const Warp *w, const Call *call, int of_keys, int key) {
     Span kv = {w->work.kv.start, w->end};
     GlobalRows rows = global_rows(of_keys ? &call->k : &call->v, w->work.sequence, kv, key,
-                                  kv_head_of(call, w->work.head), of_keys ? call->dim_qk : call->dim_v);
-    return own_part(of_keys ? keys(0) : values(0), rows, THREADS);
+                                  kv_head_of(call, w->work.head), columns_of(of_keys ? call->dim_qk : call->dim_v));
+    return IN_IS_FP8 ? rows : own_part(of_keys ? keys(0) : values(0), rows, THREADS);
 }
-#endif
 
 /* Every warp calls these two for every block, whether it sees the block or not. After the last block they load zeros,
- * which spares the hot loop a register. */
+ * which spares the 16-bit loop a register. The FP8 loop would spill without the branch. */
 INLINE void await_keys(Warp *w) {
-    finish_loads();
-    WITH_MASK(w->k = rows_of_block(w, 1, w->next); w->v = rows_of_block(w, 0, STAGES == 1 ? w->key : w->next);)
+    finish_loads(THREADS);
+    WITH_MASK(w->k = rows_of_block(w, w->call, 1, w->next);
+              w->v = rows_of_block(w, w->call, 0, STAGES == 1 ? w->key : w->next);)
     if (STAGES == 1) {
         load_block(values(0), &w->v);
-    } else {
+    } else if (!IN_IS_FP8 || w->key + BLOCK_N < w->end) {
         load_block(keys(w->stage ^ 1), &w->k);
         load_block(values(w->stage ^ 1), &w->v);
     }
@@ -104,8 +123,8 @@ INLINE void await_keys(Warp *w) {
 
 INLINE void await_values(Warp *w) {
     if (STAGES == 2) return;
-    finish_loads();
-    WITH_MASK(w->k = rows_of_block(w, 1, w->next);)
+    finish_loads(THREADS);
+    WITH_MASK(w->k = rows_of_block(w, w->call, 1, w->next);)
     load_block(keys(0), &w->k);
 }
 
@@ -121,7 +140,7 @@ INLINE void skip_blocks(Warp *w, int until) {
     }
 }
 
-/* Softmax needs a positive scale, so its sign goes into Q. */
+/* Softmax needs a positive scale, so in 16 bits its sign goes into Q. */
 INLINE void multiply_queries(const Warp *w, float factor) {
     NO_UNROLL for (int i = 0; i < STRIPS * DIM_QK / 16; i++) {
         u32 q[4];
@@ -144,27 +163,43 @@ INLINE ScorePlace strip_place(const Warp *w, int t, int lane) {
     return place_of(QUAD_ROWS, w->row + 16 * t, w->key, BLOCK_N, lane);
 }
 
-INLINE void make_scores(Warp *w, const Call *call) {
+/* `widens` is a constant: see io/fp8.h. */
+INLINE void multiply_keys(Warp *w, int widens) {
+    Matrix block = keys(w->stage);
+    block.widens = widens;
     floats_clear(w->s, STRIPS * BLOCK_N / 2);
-    UNROLL for (int k = 0; k < DIM_QK / 16; k++) {
+    UNROLL for (int k = 0; k < QK_COLUMNS / 16; k++) {
+        u32 wide[8];
         if (!HOLDS_Q) take_queries(w, k);
-        multiply_across(w->s, BLOCK_N, w->q[k], STRIPS, keys(w->stage), 0, k);
+        if (widens) widen_fragment(wide, w->q[k]);
+        multiply_across(w->s, BLOCK_N, widens ? wide : w->q[k], STRIPS, block, 0, k);
     }
+}
+
+INLINE void make_scores(Warp *w, const Call *call) {
+    if (IN_IS_FP8 && (call->lse.data || !HAS_FP8_MMA))
+        multiply_keys(w, 1);
+    else
+        multiply_keys(w, 0);
     UNROLL for (int t = 0; t < STRIPS; t++) {
         make_logits(scores_of(w, t), scores_of(w, t), call, &w->head, strip_place(w, t, (int)own_lane()));
     }
-    if (band_covers(w->band, w->row, WARP_ROWS, w->key, BLOCK_N)) return;
+    float sign = IN_IS_FP8 && !MAKES_LOGITS ? w->scales.factor : 1;
+    if (sign == 1 && band_covers(w->band, w->row, WARP_ROWS, w->key, BLOCK_N)) return;
+    UNROLL for (int i = 0; IN_IS_FP8 && i < BLOCK_N / 2; i++) w->s[i] *= sign;
     int lane = (int)(thread_index_anew() % 32);
     UNROLL for (int t = 0; t < STRIPS; t++) {
         mask_scores(scores_of(w, t), w->band, strip_place(w, t, lane), MINUS_INFINITY);
     }
 }
 
-/* The references are rarely needed, so a quad keeps one in each lane. */
+/* In 16 bits the references are rarely needed, so a quad keeps one in each lane. */
 INLINE Rows rows_of(const Warp *w, int t) {
     Rows rows;
     UNROLL for (int r = 0; r < 2; r++) {
-        rows.top[r] = float_of_bits(warp_read(bits_of_float(w->top), (int)(thread_index_anew() & 28) + 2 * t + r));
+        rows.top[r] =
+            IN_IS_FP8 ? w->top[r]
+                      : float_of_bits(warp_read(bits_of_float(w->top[0]), (int)(thread_index_anew() & 28) + 2 * t + r));
         rows.sum[r] = w->sums[2 * t + r];
     }
     return rows;
@@ -172,11 +207,43 @@ INLINE Rows rows_of(const Warp *w, int t) {
 
 INLINE void keep_rows(Warp *w, int t, const Rows *rows) {
     UNROLL for (int r = 0; r < 2; r++) {
-        if (thread_index_anew() % 4 == (u32)(2 * t + r)) w->top = rows->top[r];
+        if (IN_IS_FP8 || thread_index_anew() % 4 == (u32)(2 * t + r)) w->top[IN_IS_FP8 ? r : 0] = rows->top[r];
         w->sums[2 * t + r] = rows->sum[r];
     }
 }
 
+#if IN_IS_FP8
+/* To the maximum, or down behind a heavy key. */
+INLINE void move_reference(Warp *w, float scale) {
+    Rows rows = rows_of(w, 0);
+    float lowest[2] = {rows.top[0], rows.top[1]};
+    if (warp_any(rows.sum[0] < w->least || rows.sum[1] < w->least)) find_lowest(lowest, &rows, rows.sum, w->least);
+    w->least += least_block_sum(BLOCK_N);
+    rows_move(&rows, lowest, w->o, DIM_V, w->s, BLOCK_N, scale);
+    keep_rows(w, 0, &rows);
+}
+
+/* The FP8 tensor cores may keep as few as 13 bits, so they add up only one block's P V. The blocks are added in fp32.
+ */
+INLINE void add_values(Warp *w, const u64 *kept) {
+    Rows rows = rows_of(w, 0);
+    Matrix v = values(w->stage);
+    u32 p[BLOCK_N / 8];
+    float sums[2] = {0, 0};
+    exponentiate_block(p, sums, &rows, w->s, BLOCK_N, w->scales.scale);
+    UNROLL for (int r = 0; r < 2; r++) w->sums[r] += sums[r];
+    UNROLL for (int i = 0; i < DIM_V / 16; i++) {
+        float own[8] = {0};
+        UNROLL for (int k = 0; k < BLOCK_N / 32; k++) {
+            u32 loaded[4], b[4];
+            load_matrices_transposed(loaded, chunk_address(v, chunk_offset(v, own_lane(), 0), 32 * k, i));
+            transpose_values(b, loaded);
+            multiply_fragment(own, 16, 0, &p[4 * k], 1, b, 0);
+        }
+        UNROLL for (int j = 0; j < 8; j++) w->o[8 * i + j] += own[j];
+    }
+}
+#else
 INLINE int outgrows_reference(Warp *w) {
     int outgrows = w->large;
     UNROLL for (int i = 0; i < 2 * STRIPS; i++) {
@@ -207,6 +274,10 @@ INLINE void raise_reference(Warp *w, float scale) {
     }
 }
 
+INLINE void move_reference(Warp *w, float scale) {
+    if (outgrows_reference(w)) raise_reference(w, scale);
+}
+
 /* P of the k-th 16 keys of strip t. sums[2] are the block's own, since the rows' would drift over so many terms. */
 INLINE void make_weights(u32 *four, float *sums, Warp *w, int t, int k) {
     UNROLL for (int i = 0; i < 4; i++) {
@@ -217,6 +288,21 @@ INLINE void make_weights(u32 *four, float *sums, Warp *w, int t, int k) {
         four[i] = pack_pair(x, y);
     }
 }
+
+/* 16 keys at a time. */
+INLINE void add_values(Warp *w, const u64 *kept) {
+    float sums[2 * STRIPS];
+    UNROLL for (int k = 0; k < BLOCK_N / 16; k++) {
+        u32 weights[4 * STRIPS];
+        UNROLL for (int t = 0; t < STRIPS; t++) {
+            make_weights(&weights[4 * t], &sums[2 * t], w, t, k);
+            drop_pairs(&weights[4 * t], 0, 16, kept[t] >> 8 * k);
+        }
+        multiply_down(w->o, DIM_V, weights, STRIPS, values(w->stage), 16 * k, 0);
+    }
+    UNROLL for (int i = 0; i < 2 * STRIPS; i++) w->sums[i] += sums[i];
+}
+#endif
 
 #if MASKED
 /* What the mask holds past a sequence's end must not touch the rounding of its rows, or those would not be batch
@@ -251,27 +337,25 @@ INLINE void attend(Warp *w, const MmaForwardParams *p) {
     }
 #endif
 
-    /* Rarely, raise the reference and rescale o */
-    if (outgrows_reference(w)) raise_reference(w, MAKES_LOGITS ? logit_scale(call) : p->scale);
+    /* If need be, move the reference and rescale o */
+    move_reference(w, IN_IS_FP8 ? w->scales.scale : MAKES_LOGITS ? logit_scale(call) : p->scale);
     UNROLL for (int t = 0; t < STRIPS; t++) {
         kept[t] = kept_scores(call, w->dropout, &w->head, strip_place(w, t, (int)own_lane()));
     }
 
-    /* P, and o += P V, 16 keys at a time */
-    float sums[2 * STRIPS];
+    /* P, and o += P V */
     await_values(w);
-    UNROLL for (int k = 0; k < BLOCK_N / 16; k++) {
-        u32 weights[4 * STRIPS];
-        UNROLL for (int t = 0; t < STRIPS; t++) {
-            make_weights(&weights[4 * t], &sums[2 * t], w, t, k);
-            drop_pairs(&weights[4 * t], 0, 16, kept[t] >> 8 * k);
-        }
-        multiply_down(w->o, DIM_V, weights, STRIPS, values(w->stage), 16 * k, 0);
-    }
-    UNROLL for (int i = 0; i < 2 * STRIPS; i++) w->sums[i] += sums[i];
+    add_values(w, kept);
 }
 
 /* ---- The tile ---- */
+
+INLINE void clear_rows(Warp *w) {
+    floats_clear(w->o, STRIPS * DIM_V / 2);
+    floats_clear(w->sums, 2 * STRIPS);
+    w->top[0] = w->top[1] = LOWEST_FLOAT;
+    w->least = 0;
+}
 
 INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
     UNROLL for (int t = 0; t < STRIPS; t++) {
@@ -280,6 +364,7 @@ INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
                        is_first, is_last);
         keep_rows(w, t, &rows);
     }
+    if (IN_IS_FP8 && !is_last) clear_rows(w);
     w->large = 1;
 }
 
@@ -333,8 +418,9 @@ INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
     }
 }
 
-/* o leaves through the warp's own rows of Q. */
-INLINE void store_output(const Warp *w, const Call *call) {
+/* After a 16-bit q, o leaves through the warp's own rows of Q. */
+INLINE void store_output(Warp *w, const MmaForwardParams *p) {
+    const Call *call = &p->call;
     const Work *work = &w->work;
     int lane = (int)own_lane();
     GlobalRows o = global_rows(&call->o, work->sequence, work->q, w->row, work->head, call->dim_v);
@@ -344,8 +430,14 @@ INLINE void store_output(const Warp *w, const Call *call) {
         float lse[2], factor[2];
         Rows rows = rows_of(w, t);
         rows_finish(lse, factor, &rows, sink);
+#if IN_IS_FP8
+        char *to[2];
+        UNROLL for (int r = 0; r < 2; r++) to[r] = lane / 4 + 8 * r < o.rows ? global_chunk(o, lane / 4 + 8 * r, 0) : 0;
+        store_fp8_output(&p->fp8, w->scales, to, call->dim_v, w->o, DIM_V, factor);
+#else
         UNROLL for (int r = 0; r < 2; r++) factor[r] *= keep_scale(call);
         accumulator_write(rows_from(o, 16 * t, 0), box, &w->o[t * DIM_V / 2], DIM_V, factor);
+#endif
         int row = w->row + 16 * t + lane / 4 + 8 * (lane % 2); /* lanes 0 and 1 of a quad write its two rows */
         if (call->lse.data && lane % 4 < 2 && row < work->q.length)
             *(float *)view_row(&call->lse, work->sequence, work->q.start + row, work->head) =
@@ -356,21 +448,19 @@ INLINE void store_output(const Warp *w, const Call *call) {
 INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     const Call *call = &p->call;
     const Work *work = &w->work;
-    matrix_load(queries(), global_rows(&call->q, work->sequence, work->q, w->row - w->first, work->head, call->dim_qk),
+    matrix_load(queries(),
+                global_rows(&call->q, work->sequence, work->q, w->row - w->first, work->head, columns_of(call->dim_qk)),
                 THREADS);
-    int kv_head = kv_head_of(call, work->head);
-    Span kv = {work->kv.start, w->end};
-    w->k = own_part(keys(0), global_rows(&call->k, work->sequence, kv, w->key, kv_head, call->dim_qk), THREADS);
-    w->v = own_part(values(0), global_rows(&call->v, work->sequence, kv, w->key, kv_head, call->dim_v), THREADS);
+    w->k = rows_of_block(w, call, 1, w->key);
+    w->v = rows_of_block(w, call, 0, w->key);
     load_block(keys(0), &w->k);
     if (STAGES == 2) load_block(values(0), &w->v);
     w->head = score_head(call, work->sequence, work->head, work->q.length, work->kv.length);
+    if (IN_IS_FP8) w->head.descale = w->scales.factor;
     w->dropout = call_dropout(call);
-    finish_loads();
-    if (!MAKES_LOGITS && p->q_factor != 1) multiply_queries(w, p->q_factor);
-    if (HOLDS_Q) {
-        UNROLL for (int k = 0; k < DIM_QK / 16; k++) take_queries(w, k);
-    }
+    finish_loads(THREADS);
+    if (!IN_IS_FP8 && !MAKES_LOGITS && p->q_factor != 1) multiply_queries(w, p->q_factor);
+    UNROLL for (int k = 0; HOLDS_Q && k < QK_COLUMNS / 16; k++) take_queries(w, k);
 
 #if MASKED
     attend_to_cells(w, p);
@@ -391,24 +481,23 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     Warp warp, *w = &warp;
     w->work = work_of_ticket(call, &p->list, ticket);
     w->band = band_of_work(call, &w->work);
+    if (IN_IS_FP8) w->scales = fp8_scales(call, &p->fp8, w->work.sequence, kv_head_of(call, w->work.head));
     int row = BLOCK_M * tile_of_work(&w->work, p->first_rows_first);
     w->first = WARP_ROWS * warp_uniform((int)(thread_index() / 32));
     w->row = row + w->first;
 
     Range seen = band_keys(w->band, row, row + BLOCK_M);
-    w->key = seen.begin / 16 * 16; /* as dropout needs it */
+    w->key = IN_IS_FP8 ? seen.begin : seen.begin / 16 * 16; /* as dropout needs it */
     w->end = seen.end;
     WITH_MASK(seen.begin = w->key = block_below(w, p, WALK_NEVER);)
     w->stage = 0;
-    floats_clear(w->o, STRIPS * DIM_V / 2);
-    floats_clear(w->sums, 2 * STRIPS);
+    clear_rows(w);
     floats_clear(w->shifts, 2 * STRIPS);
-    w->top = LOWEST_FLOAT;
-    WITH_MASK(if (w->row + (int)(own_lane() / 4 + own_lane() % 4 * 8) >= w->band.rows) w->top = 0;)
+    WITH_MASK(if (w->row + (int)(own_lane() / 4 + own_lane() % 4 * 8) >= w->band.rows) w->top[0] = 0;)
     w->gain = 0;
     w->large = 1;
     if (seen.begin < seen.end) run_tile(w, p);
-    store_output(w, call);
+    store_output(w, p);
 }
 
 KERNEL(regard_mma_forward, THREADS, CTAS, MmaForwardParams) {

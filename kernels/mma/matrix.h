@@ -2,20 +2,23 @@
  *
  * A chunk is 16 bytes of a row. A matrix is kept as panels of eight chunks, or of four if its width is no multiple of
  * 64, swizzled so that the same chunk of eight rows lies in eight different banks. A fragment is 16 x 16 elements in a
- * warp's registers, laid out as an A operand. */
+ * warp's registers, laid out as an A operand. Two columns of FP8 count as one of 16 bits. */
 #ifndef MMA_MATRIX_H
 #define MMA_MATRIX_H
 
-#include "score/layout.h"
+#include "io/fp8.h"
 #include "work/tickets.h"
+
+enum { CTA_BARRIER = 1 };
 
 typedef struct {
     u32 address;
     int rows, dim; /* constants */
+    int widens;    /* a constant: it is FP8, and multiply_across takes it as f16, with an `a` of twice the registers */
 } Matrix;
 
 INLINE Matrix matrix_at(u32 address, int rows, int dim) {
-    Matrix matrix = {address, rows, dim};
+    Matrix matrix = {address, rows, dim, 0};
     return matrix;
 }
 
@@ -129,6 +132,13 @@ INLINE void matrix_load(Matrix m, GlobalRows tensor, int threads) {
     matrix_load_next(m, &own, threads);
 }
 
+/* Every thread of the CTA calls this, and all that they have begun to load is then there. */
+INLINE void finish_loads(int threads) {
+    copy_commit();
+    COPY_WAIT(0);
+    barrier_sync(CTA_BARRIER, threads);
+}
+
 /* ---- Fragments: the i-th 16 columns of the 16 rows from `row` on ---- */
 
 INLINE u32 fragment_address(Matrix m, int row, int i) {
@@ -191,10 +201,23 @@ INLINE void accumulator_write(GlobalRows tensor, u32 box_address, const float *v
 
 /* ---- Products. `a` is `strips` fragments, one below the other, and `out` as many accumulators of `columns`. ---- */
 
-INLINE void multiply_fragment(float *out, int columns, int i, const u32 *a, int strips, const u32 *b) {
+INLINE void multiply_eight(float *out, const u32 *a, const u32 *b, int widens) {
+    UNROLL for (int half = 0; widens && half < 2; half++) {
+        u32 wide[2];
+        widen(wide, b[half]);
+        mma(out, &a[4 * half], wide);
+    }
+#if IN_IS_FP8
+    if (!widens) mma_fp8(out, a, b);
+#else
+    if (!widens) mma(out, a, b);
+#endif
+}
+
+INLINE void multiply_fragment(float *out, int columns, int i, const u32 *a, int strips, const u32 *b, int widens) {
     UNROLL for (int t = 0; t < strips; t++) {
-        mma(&out[t * columns / 2 + 8 * i], &a[4 * t], &b[0]);
-        mma(&out[t * columns / 2 + 8 * i + 4], &a[4 * t], &b[2]);
+        multiply_eight(&out[t * columns / 2 + 8 * i], &a[4 * t], &b[0], widens);
+        multiply_eight(&out[t * columns / 2 + 8 * i + 4], &a[4 * t], &b[2], widens);
     }
 }
 
@@ -204,7 +227,7 @@ INLINE void multiply_across(float *out, int columns, const u32 *a, int strips, M
     UNROLL for (int i = 0; i < columns / 16; i++) {
         u32 b[4];
         load_matrices(b, chunk_address(m, offset, (u32)(row + 16 * i), 2 * (u32)k));
-        multiply_fragment(out, columns, i, a, strips, b);
+        multiply_fragment(out, columns, i, a, strips, b, m.widens);
     }
 }
 
@@ -213,7 +236,7 @@ INLINE void multiply_down(float *out, int columns, const u32 *a, int strips, Mat
     UNROLL for (int i = 0; i < columns / 16; i++) {
         u32 b[4];
         load_matrices_transposed(b, fragment_address(m, row, first + i));
-        multiply_fragment(out, columns, i, a, strips, b);
+        multiply_fragment(out, columns, i, a, strips, b, 0);
     }
 }
 

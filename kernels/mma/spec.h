@@ -14,26 +14,21 @@
 
 /* ---- forward: DIM_QK, DIM_V, WARP_ROWS (queries), BLOCK_N (keys), STAGES (buffers of K and of V) ---- */
 
-#define MMA_FORWARD_WARPS 4
-#define MMA_FORWARD_SHARED(dim_qk, dim_v, warp_rows, block_n, stages)                                                  \
-    (2 * MMA_FORWARD_WARPS * (warp_rows) * (dim_qk) + 2 * (stages) * (block_n) * ((dim_qk) + (dim_v)))
+#define MMA_FORWARD_WARPS(dtype) (DTYPE_IS_FP8(dtype) ? 8 : 4)
+#define MMA_FORWARD_SHARED(dtype, dim_qk, dim_v, warp_rows, block_n, stages)                                           \
+    (DTYPE_BYTES(dtype) *                                                                                              \
+     (MMA_FORWARD_WARPS(dtype) * (warp_rows) * (dim_qk) + (stages) * (block_n) * ((dim_qk) + (dim_v))))
 
 /* A CTA takes one ticket, and more only in a packed batch of very short sequences. */
 typedef struct {
     Call call;
     WorkList list;
     int first_rows_first; /* the first rows see the most keys */
-    float scale;          /* positive */
+    float scale;          /* positive; with an FP8 q the kernel makes this and the next itself */
     float q_factor;       /* the sign of the call's scale: 1, -1 or 0 */
     Fp8Call fp8;
     WITH_MASK(BuiltMask mask;)
 } MmaForwardParams;
-
-/* ---- forward_fp8: DIM_QK, DIM_V, BLOCK_N (keys). It takes MmaForwardParams, but makes its own scale. ---- */
-
-#define MMA_FP8_ROWS 128
-#define MMA_FP8_THREADS (2 * MMA_FP8_ROWS)
-#define MMA_FP8_SHARED(dim_qk, dim_v, block_n) (MMA_FP8_ROWS * (dim_qk) + 2 * (block_n) * ((dim_qk) + (dim_v)))
 
 /* ---- dqdkdv: DIM_QK, DIM_V, PAIR_KEYS (of two warps), QUERIES (of a step), STAGES (buffers of Q and of dO) ---- */
 

@@ -11,6 +11,11 @@ enum { RG_FP8_FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKE
 /* The fields of rg_capabilities that these paths have in common. */
 #define RG_FP8_INPUTS .q_dtypes = RG_FP8_DTYPES, .kv_dtypes = RG_FP8_DTYPES, .layout_class = RG_ALIGNED
 
+/* The fields of rg_path for one that takes all of those features, at any head dim. */
+#define RG_FP8_PATH                                                                                                    \
+    .name = "FP8", .is_for = rg_is_fp8_forward, .declines = rg_fp8_declines,                                           \
+    .capabilities[RG_FORWARD] = {RG_FP8_INPUTS, .features = RG_FP8_FEATURES, .dim_qk = {16, 256}, .dim_v = {16, 256}}
+
 extern const rg_axis rg_fp8_scores_axis;
 
 bool rg_is_fp8_forward(const rg_facts *facts);

@@ -77,11 +77,11 @@ struct rg_family {
     unsigned cluster;                                 /* as in rg_launch */
 };
 
-/* The names of a kernel in an engine's own folder of kernels/, and of one that engines share. */
-#define RG_ENGINE_KERNEL(owner, kernel)                                                                                \
-    .engine = #owner, .name = #kernel, .source = #owner "/" #kernel ".cu", .entry = "regard_" #owner "_" #kernel
-#define RG_GPU_KERNEL(folder, kernel)                                                                                  \
-    .engine = "gpu", .name = #kernel, .source = folder "/" #kernel ".cu", .entry = "regard_" #kernel
+/* The names of any kernel, of one in an engine's own folder of kernels/, and of one that engines share. */
+#define RG_KERNEL(owner, kernel, file, function)                                                                       \
+    .engine = #owner, .name = #kernel, .source = (file), .entry = (function)
+#define RG_ENGINE_KERNEL(owner, kernel) RG_KERNEL(owner, kernel, #owner "/" #kernel ".cu", "regard_" #owner "_" #kernel)
+#define RG_GPU_KERNEL(folder, kernel) RG_KERNEL(gpu, kernel, folder "/" #kernel ".cu", "regard_" #kernel)
 #define RG_DIMS(qk, v) .dim_qk = (qk), .dim_v = (v)
 #define RG_SHAPES(table) .shapes = (table), .shape_count = RG_COUNT(table)
 

@@ -9,6 +9,7 @@ import pytest
 from tests.harness.binding import BUILD, ROOT
 
 HEAD_DIM, SHARED = "unsupported head dim", "too much shared memory"
+MMA_FP8 = "TARGET=89 IN_DTYPE=4 DIM_QK=64 DIM_V=64 WARP_ROWS=16"
 
 # By kernel: changes to the constants of its family's first variant, and the one message that they must cause.
 ILLEGAL = {
@@ -20,6 +21,10 @@ ILLEGAL = {
         ("DIM_QK=160 DIM_V=160 WARP_ROWS=32 STAGES=1", "a warp's rows of o must fit in its registers"),
         ("BLOCK_N=256", "a row's mask must fit in one word"),
         ("DIM_QK=256 DIM_V=256 WARP_ROWS=16 BLOCK_N=64 STAGES=2", SHARED),
+        (f"{MMA_FP8} DIM_QK=96", HEAD_DIM),
+        (f"{MMA_FP8} WARP_ROWS=32", "in FP8 a warp has one strip"),
+        (f"{MMA_FP8} BLOCK_N=48", "a row's mask must fit in one word"),
+        (f"{MMA_FP8} DIM_QK=256 DIM_V=256 BLOCK_N=128", SHARED),
     ],
     "mma/dqdkdv.cu": [
         ("DIM_QK=48", HEAD_DIM),
@@ -27,11 +32,6 @@ ILLEGAL = {
         ("DIM_QK=96 PAIR_KEYS=48 QUERIES=32", "a warp's rows of dK must fit in its registers"),
         ("QUERIES=96", "a step has 32 or 64 queries"),
         ("DIM_QK=256 DIM_V=256 PAIR_KEYS=16 QUERIES=32 STAGES=2", SHARED),
-    ],
-    "mma/forward_fp8.cu": [
-        ("DIM_QK=96", HEAD_DIM),
-        ("BLOCK_N=48", "a product takes 32 keys, and a row's mask must fit in one word"),
-        ("DIM_QK=256 DIM_V=256 BLOCK_N=128", SHARED),
     ],
     "mma/convert_dq.cu": [("DIM_QK=288", HEAD_DIM), ("QUERIES=16", "a step has 32 or 64 queries")],
     "mma/dbias.cu": [("SCORES=0", "dBias needs a bias"), ("SCORES=8", "dBias needs a bias")],

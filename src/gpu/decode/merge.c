@@ -5,10 +5,7 @@
 #include "problem/dtype.h"
 #include "problem/error.h"
 
-const rg_family rg_merge_family = {.engine = "gpu",
-                                   .name = "merge",
-                                   .source = "decode/merge.cu",
-                                   .entry = "regard_merge_two",
+const rg_family rg_merge_family = {RG_KERNEL(gpu, merge, "decode/merge.cu", "regard_merge_two"),
                                    .cta.threads = MERGE_THREADS};
 
 static MergeResult result_of(const regard_tensor *o, const regard_tensor *lse, int64_t dim) {

@@ -74,12 +74,4 @@ static regard_status launch(const void *plan, const rg_call *call) {
     return rg_run_stage(&run, stage, ctas, run.ticket || call->out_amax, &p);
 }
 
-const rg_path rg_hopper_fp8_path = {
-    .name = "FP8",
-    .capabilities[RG_FORWARD] = {RG_FP8_INPUTS, .features = RG_FP8_FEATURES, .dim_qk = {16, 256}, .dim_v = {16, 256}},
-    .is_for = rg_is_fp8_forward,
-    .declines = rg_fp8_declines,
-    .choose = choose,
-    .workspace_size = workspace_size,
-    .run = launch,
-};
+const rg_path rg_hopper_fp8_path = {RG_FP8_PATH, .choose = choose, .workspace_size = workspace_size, .run = launch};

@@ -4,29 +4,13 @@
 #include "gpu/scores.h"
 #include "problem/error.h"
 
-static regard_status choose_fp8(const rg_facts *facts, const rg_device *device, void *plan) {
-    (void)device;
-    RG_TRY(rg_add_stages(plan, &rg_mma_fp8_family, facts));
-    return rg_add_prologue(plan, facts, (rg_tiling){.query_rows = MMA_FP8_ROWS});
-}
-
-static const rg_path fp8 = {
-    .name = "FP8",
-    .capabilities[RG_FORWARD] = {RG_FP8_INPUTS, .features = RG_FP8_FEATURES, .dim_qk = {16, 256}, .dim_v = {16, 256}},
-    .is_for = rg_is_fp8_forward,
-    .declines = rg_fp8_declines,
-    .choose = choose_fp8,
-    .workspace_size = rg_mma_workspace_size,
-    .run = rg_mma_run,
-};
-
 static regard_status choose(const rg_facts *facts, const rg_device *device, void *state) {
     (void)device;
     rg_gpu_plan *plan = state;
     const rg_variant *v = &plan->stages[0].variant;
     if (facts->pass == RG_FORWARD) {
-        RG_TRY(rg_add_stages(plan, &rg_mma_forward_family, facts));
-        return rg_add_prologue(plan, facts, (rg_tiling){.query_rows = MMA_FORWARD_WARPS * v->warp_rows});
+        RG_TRY(rg_add_stages(plan, rg_is_fp8_forward(facts) ? &rg_mma_fp8_family : &rg_mma_forward_family, facts));
+        return rg_add_prologue(plan, facts, (rg_tiling){.query_rows = MMA_FORWARD_WARPS(v->in_dtype) * v->warp_rows});
     }
     RG_TRY(rg_add_stages(plan, &rg_mma_dqdkdv_family, facts));
     RG_TRY(rg_add_stages(plan, &rg_mma_convert_family, facts));
@@ -34,6 +18,8 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
     return rg_add_prologue(plan, facts,
                            (rg_tiling){.query_rows = v->query_rows, .key_rows = DQDKDV_PAIRS * v->warp_rows});
 }
+
+static const rg_path fp8 = {RG_FP8_PATH, .choose = choose, .workspace_size = rg_mma_workspace_size, .run = rg_mma_run};
 
 enum {
     FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK,

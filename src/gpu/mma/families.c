@@ -6,6 +6,8 @@ static const rg_axis warp_rows_axis = RG_NUMBER_AXIS(WARP_ROWS, warp_rows, "r", 
 static const rg_axis pair_keys_axis = RG_NUMBER_AXIS(PAIR_KEYS, warp_rows, "r", 1);
 static const rg_axis queries_axis = RG_NUMBER_AXIS(QUERIES, query_rows, "m", 1);
 static const rg_axis stages_axis = RG_NUMBER_AXIS(STAGES, stages, "s", 1);
+static const rg_axis fp8_rows_axis = RG_NUMBER_AXIS(WARP_ROWS, warp_rows, NULL, 1);
+static const rg_axis fp8_stages_axis = RG_NUMBER_AXIS(STAGES, stages, NULL, 1);
 static const rg_axis dbias_scores_axis = RG_NAMED_AXIS(SCORES, scores, {SCORE_BIAS, "bias"}, {SCORE_ANY, "any"});
 
 /* ---- Forward. A warp has warp_rows queries. Score features and masks need registers of their own. ---- */
@@ -26,8 +28,8 @@ static const rg_variant forward_shapes[] = {
 };
 
 static rg_cta forward_cta(const rg_variant *v) {
-    return (rg_cta){32 * MMA_FORWARD_WARPS,
-                    MMA_FORWARD_SHARED(v->dim_qk, v->dim_v, v->warp_rows, v->block_n, v->stages)};
+    return (rg_cta){32 * MMA_FORWARD_WARPS(v->in_dtype),
+                    MMA_FORWARD_SHARED(v->in_dtype, v->dim_qk, v->dim_v, v->warp_rows, v->block_n, v->stages)};
 }
 
 const rg_family rg_mma_forward_family = {
@@ -39,22 +41,19 @@ const rg_family rg_mma_forward_family = {
 };
 
 static const rg_variant fp8_shapes[] = {
-    {RG_DIMS(64, 64), .block_n = 64},
-    {RG_DIMS(128, 128), .block_n = 64},
-    {RG_DIMS(192, 128), .block_n = 64},
-    {RG_DIMS(256, 256), .block_n = 64},
+    {RG_DIMS(64, 64), .warp_rows = 16, .block_n = 64, .stages = 2},
+    {RG_DIMS(128, 128), .warp_rows = 16, .block_n = 64, .stages = 2},
+    {RG_DIMS(192, 128), .warp_rows = 16, .block_n = 64, .stages = 2},
+    {RG_DIMS(256, 256), .warp_rows = 16, .block_n = 64, .stages = 2},
 };
 
-static rg_cta fp8_cta(const rg_variant *v) {
-    return (rg_cta){MMA_FP8_THREADS, MMA_FP8_SHARED(v->dim_qk, v->dim_v, v->block_n)};
-}
-
 const rg_family rg_mma_fp8_family = {
-    RG_ENGINE_KERNEL(mma, forward_fp8),
+    RG_KERNEL(mma, forward_fp8, "mma/forward.cu", "regard_mma_forward"),
     .min_target = 89,
-    .axes = {&rg_fp8_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &rg_block_n_axis, &rg_fp8_scores_axis},
+    .axes = {&rg_fp8_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &fp8_rows_axis, &rg_block_n_axis, &fp8_stages_axis,
+             &rg_fp8_scores_axis},
     RG_SHAPES(fp8_shapes),
-    .cta_of = fp8_cta,
+    .cta_of = forward_cta,
 };
 
 /* ---- Backward. A pair of warps has warp_rows keys, and takes a query tile at a time. A mask needs
