@@ -15,7 +15,7 @@
 
 enum {
     PIECE = 32, /* columns of one load or store of tensor memory */
-    OUT_BYTES = BLACKWELL_O_BYTES(OUT_DTYPE) / BLACKWELL_Q_BYTES,
+    OUT_BYTES = DTYPE_BYTES(OUT_DTYPE),
     BOX_BYTES = 32 * 128 /* of o: 128 bytes of each of a warp's rows */
 };
 
@@ -80,14 +80,18 @@ INLINE void await_previous_product(const Row *r) { take_tmem(empty_of(&r->shared
 
 INLINE u32 output_tmem(const Row *r) { return r->tmem + O_TMEM + (u32)r->group * DIM; }
 
+INLINE void store_piece(const Row *r, u32 column, const float *o, float factor) {
+    u32 words[PIECE];
+    UNROLL for (int i = 0; i < PIECE; i++) words[i] = bits_of_float(o[i] * factor);
+    tensor_store(output_tmem(r) + column, words);
+}
+
 INLINE void rescale_output(const Row *r, float factor) {
     NO_UNROLL for (u32 column = 0; column < DIM; column += PIECE) {
         float o[PIECE];
-        u32 words[PIECE];
         tensor_load(o, output_tmem(r) + column);
         tensor_wait_loads();
-        UNROLL for (int i = 0; i < PIECE; i++) words[i] = bits_of_float(o[i] * factor);
-        tensor_store(output_tmem(r) + column, words);
+        store_piece(r, column, o, factor);
     }
 }
 
@@ -126,11 +130,7 @@ INLINE void end_run(Row *r, Carried *carry, int is_first, int is_last) {
     tensor_wait_loads();
     rows_carry_add(carry, CARRY_STAGED, &r->top, &r->sum, 1, o, DIM, is_first, is_last);
     if (!is_last) return;
-    UNROLL for (int column = 0; column < DIM; column += PIECE) {
-        u32 words[PIECE];
-        UNROLL for (int i = 0; i < PIECE; i++) words[i] = bits_of_float(o[column + i]);
-        tensor_store(output_tmem(r) + column, words);
-    }
+    UNROLL for (u32 column = 0; column < DIM; column += PIECE) store_piece(r, column, &o[column], 1);
     tensor_wait_stores();
 }
 
@@ -154,12 +154,7 @@ INLINE void take_steps(Row *r, const Call *call, const Tile *tile, Fp8Scales sca
 INLINE void stage_piece(u32 boxes, int lane, int column, const float *o) {
     UNROLL for (int i = 0; i < PIECE; i += 16 / OUT_BYTES) {
         float words[4];
-        UNROLL for (int j = 0; j < 4; j++) {
-            const float *x = &o[i + 4 / OUT_BYTES * j];
-            words[j] = float_of_bits(OUT_DTYPE == DTYPE_BF16  ? pack_bf16_pair(x[0], x[1])
-                                     : OUT_DTYPE == DTYPE_F16 ? pack_f16_pair(saturate_f16(x[0]), saturate_f16(x[1]))
-                                                              : pack_fp8_as(OUT_DTYPE, x[0], x[1], x[2], x[3]));
-        }
+        UNROLL for (int j = 0; j < 4; j++) words[j] = float_of_bits(pack_output(OUT_DTYPE, &o[i + 4 / OUT_BYTES * j]));
         int byte = (column + i) * OUT_BYTES;
         shared_store_floats(boxes + (u32)(byte / 128 * BOX_BYTES + lane * 128 + (byte % 128 ^ lane % 8 * 16)), words);
     }
@@ -214,12 +209,11 @@ INLINE void attend(const BlackwellParams *p, Shared *shared, int warp) {
         Tile tile = tile_of_ticket(p, ticket);
         Fp8Scales scales = fp8_scales(&p->call, &p->fp8, tile.work.sequence, tile.kv_head);
         int row = first_row(&tile, r.group) + 32 * r.warp;
-        int begin = r.group ? tile.seen[1].begin : tile.seen[0].begin,
-            end = r.group ? tile.seen[1].end : tile.seen[0].end;
+        Range first = tile.seen[0], second = tile.seen[1], seen = r.group ? second : first;
         r.head = score_head(&p->call, tile.work.sequence, tile.work.head, tile.band.rows, tile.band.keys);
         r.head.descale = scales.factor;
-        take_steps(&r, &p->call, &tile, scales, row, begin, end);
-        store_output(&r, p, &tile, scales, row, begin < end);
+        take_steps(&r, &p->call, &tile, scales, row, seen.begin, seen.end);
+        store_output(&r, p, &tile, scales, row, seen.begin < seen.end);
     }
     if (p->fp8.out_amax) report_magnitude(&p->fp8, r.magnitude);
     bulk_wait_read(); /* shared memory must outlive the store */
@@ -229,9 +223,9 @@ INLINE void attend(const BlackwellParams *p, Shared *shared, int warp) {
 
 INLINE void feed(const BlackwellParams *p, Shared *shared, int warp) {
     if (warp == 0)
-        load_queries_and_keys(p, shared);
+        run_loader(p, shared, 1);
     else if (warp == 1)
-        load_values(p, shared);
+        run_loader(p, shared, 0);
     else if (warp == 2 && pair_rank() == 0)
         multiply_keys(p, shared);
     else if (pair_rank() == 0)

@@ -82,18 +82,16 @@ typedef struct {
     Range seen[GROUPS]; /* the steps in which a group sees some key */
 } Tile;
 
-INLINE u32 first_ticket(void) { return cta_index() / 2; }
-
 #define EACH_TICKET(ticket, p)                                                                                         \
-    NO_UNROLL for (u32 ticket = first_ticket(), tickets = work_tickets(&(p)->list); (ticket) < tickets;                \
+    NO_UNROLL for (u32 ticket = cta_index() / 2, tickets = work_tickets(&(p)->list); (ticket) < tickets;               \
                    (ticket) = static_ticket_after(ticket, cta_count() / 2))
 
 INLINE Tile tile_of_ticket(const BlackwellParams *p, u32 ticket) {
     Tile tile;
     tile.work = work_of_ticket(&p->call, &p->list, ticket);
-    tile.band = band_make(p->call.window, tile.work.q.length, tile.work.kv.length);
-    tile.kv_head = (int)((u32)tile.work.head / (u32)p->call.group);
-    tile.row = (p->first_rows_first ? tile.work.rank : tile.work.tiles - 1 - tile.work.rank) * BLACKWELL_TILE_ROWS;
+    tile.band = band_of_work(&p->call, &tile.work);
+    tile.kv_head = kv_head_of(&p->call, tile.work.head);
+    tile.row = tile_of_work(&tile.work, p->first_rows_first) * BLACKWELL_TILE_ROWS;
     tile.key = first_key_of_walk(tile.band, tile.row, 1);
     tile.steps = 0;
     UNROLL for (int group = 0; group < GROUPS; group++) {
@@ -105,10 +103,6 @@ INLINE Tile tile_of_ticket(const BlackwellParams *p, u32 ticket) {
         tile.steps = max_int(tile.steps, tile.seen[group].end);
     }
     return tile;
-}
-
-INLINE int sees_step(const Tile *tile, int group, int step) {
-    return step >= tile->seen[group].begin && step < tile->seen[group].end;
 }
 
 /* This CTA's first row of the group. */

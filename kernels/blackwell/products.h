@@ -23,16 +23,21 @@ INLINE void drain(Ring *ring) {
     NO_UNROLL for (u32 i = 0; i < ring->stages; i++, ring_advance(ring)) ring_wait_empty(ring);
 }
 
-INLINE void load_queries_and_keys(const BlackwellParams *p, Shared *shared) {
-    Ring q = ring_make(shared->q_slots, Q_STAGES), k = ring_make(shared->k_slots, KV_STAGES);
+/* Loads K and Q, or else V. `of_keys` is a constant. A CTA's half of a step is some keys of K, and some columns of V.
+ */
+INLINE void run_loader(const BlackwellParams *p, Shared *shared, int of_keys) {
+    Ring q = ring_make(shared->q_slots, Q_STAGES),
+         r = ring_make(of_keys ? shared->k_slots : shared->v_slots, KV_STAGES);
+    int key = of_keys ? (int)pair_rank() * KEYS / 2 : 0, column = of_keys ? 0 : (int)pair_rank() * DIM / 2;
     EACH_TICKET(ticket, p) {
         Tile tile = tile_of_ticket(p, ticket);
         Origin q_origin = origin_of(&p->call.q, tile.work.sequence, tile.work.q, tile.work.head);
-        Origin k_origin = origin_of(&p->call.k, tile.work.sequence, tile.work.kv, tile.kv_head);
-        NO_UNROLL for (int step = 0; step < tile.steps; step++, ring_advance(&k)) {
-            claim_stage(&k, HALF_BYTES);
-            load_box(&k, shared->k[k.stage], &p->k, k_origin, tile.key + step * KEYS + (int)pair_rank() * KEYS / 2, 0);
-            if (step > 0) continue;
+        Origin origin = origin_of(of_keys ? &p->call.k : &p->call.v, tile.work.sequence, tile.work.kv, tile.kv_head);
+        NO_UNROLL for (int step = 0; step < tile.steps; step++, ring_advance(&r)) {
+            claim_stage(&r, HALF_BYTES);
+            load_box(&r, (of_keys ? shared->k : shared->v)[r.stage], of_keys ? &p->k : &p->v, origin,
+                     tile.key + step * KEYS + key, column);
+            if (!of_keys || step > 0) continue;
             claim_stage(&q, BLACKWELL_Q_BYTES); /* after K, since its buffer may free later */
             UNROLL for (int group = 0; group < GROUPS; group++) {
                 load_box(&q, shared->q[q.stage][group], &p->q, q_origin, first_row(&tile, group), 0);
@@ -40,21 +45,8 @@ INLINE void load_queries_and_keys(const BlackwellParams *p, Shared *shared) {
             ring_advance(&q);
         }
     }
-    drain(&q);
-    drain(&k);
-}
-
-INLINE void load_values(const BlackwellParams *p, Shared *shared) {
-    Ring v = ring_make(shared->v_slots, KV_STAGES);
-    EACH_TICKET(ticket, p) {
-        Tile tile = tile_of_ticket(p, ticket);
-        Origin origin = origin_of(&p->call.v, tile.work.sequence, tile.work.kv, tile.kv_head);
-        NO_UNROLL for (int step = 0; step < tile.steps; step++, ring_advance(&v)) {
-            claim_stage(&v, HALF_BYTES);
-            load_box(&v, shared->v[v.stage], &p->v, origin, tile.key + step * KEYS, (int)pair_rank() * DIM / 2);
-        }
-    }
-    drain(&v);
+    drain(&r);
+    if (of_keys) drain(&q);
 }
 
 /* ---- Descriptors ---- */
@@ -96,7 +88,7 @@ INLINE void multiply_keys(const BlackwellParams *p, const Shared *shared) {
         NO_UNROLL for (int step = 0; step < tile.steps; step++, release_stage(&k)) {
             ring_wait_full(&k);
             UNROLL for (int group = 0; group < GROUPS; group++) {
-                if (!sees_step(&tile, group, step)) continue;
+                if (!in_range(tile.seen[group], step)) continue;
                 take_tmem(shared_address(&shared->s_empty), issued++ - 1);
                 UNROLL for (int i = 0; i < DIM; i += PRODUCT_K) {
                     tensor_product(s, i > 0, matrix_descriptor(&shared->q[q.stage][group][i], DIM),
@@ -118,7 +110,7 @@ INLINE void multiply_values(const BlackwellParams *p, const Shared *shared) {
         NO_UNROLL for (int step = 0; step < tile.steps; step++, release_stage(&v)) {
             ring_wait_full(&v);
             UNROLL for (int group = 0; group < GROUPS; group++) {
-                if (!sees_step(&tile, group, step)) continue;
+                if (!in_range(tile.seen[group], step)) continue;
                 take_tmem(full_of(&shared->p_slots[group]), issued[group]++);
                 UNROLL for (int i = 0; i < KEYS; i += PRODUCT_K) {
                     tensor_product_from_tmem(

@@ -26,8 +26,7 @@
 /* ---- A CTA's shared memory ---- */
 
 #define BLACKWELL_Q_BYTES (BLACKWELL_GROUPS * BLACKWELL_GROUP_ROWS * BLACKWELL_DIM)
-#define BLACKWELL_O_BYTES(out_dtype)                                                                                   \
-    (((out_dtype) == DTYPE_BF16 || (out_dtype) == DTYPE_F16 ? 2 : 1) * BLACKWELL_Q_BYTES)
+#define BLACKWELL_O_BYTES(out_dtype) (DTYPE_BYTES(out_dtype) * BLACKWELL_Q_BYTES)
 #define BLACKWELL_STAGE_BYTES (BLACKWELL_KEYS * BLACKWELL_DIM) /* half of a step's K, and half of its V */
 #define BLACKWELL_CONTROL_BYTES 1024
 

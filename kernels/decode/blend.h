@@ -3,16 +3,12 @@
 #define DECODE_BLEND_H
 
 #include "decode/spec.h"
-#include "ptx/ptx.h"
-
-typedef struct ALIGNED(16) {
-    float at[4];
-} Columns;
+#include "score/layout.h"
 
 /* The result over the keys so far. It is always normalised, so it has the range of the values. */
 typedef struct {
     Weight weight;
-    Columns o;
+    FourFloats o;
 } Blend;
 
 /* Of a single logit, which may be -infinity. The top is always finite. */
@@ -32,11 +28,11 @@ INLINE void blend_in(Blend *blend, const Blend *others, int count) {
     UNROLL for (int i = 0; i < count; i++) mass += mass_under(others[i].weight, top);
     float scale = mass == 0 ? 0 : fast_reciprocal(mass);
     UNROLL for (int c = 0; c < 4; c++) {
-        float sum = blend->o.at[c] * (kept * scale);
+        float sum = blend->o.values[c] * (kept * scale);
         UNROLL for (int i = 0; i < count; i++) {
-            sum = multiply_add(others[i].o.at[c], mass_under(others[i].weight, top) * scale, sum);
+            sum = multiply_add(others[i].o.values[c], mass_under(others[i].weight, top) * scale, sum);
         }
-        blend->o.at[c] = sum;
+        blend->o.values[c] = sum;
     }
     blend->weight.top = top;
     blend->weight.mass = mass;

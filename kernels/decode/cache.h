@@ -33,13 +33,8 @@ enum { ROW_LANES = CHUNKS < 8 ? CHUNKS : 8 }; /* that copy one key together */
 INLINE Source source_of(const DecodeParams *p, int sequence, int head, int first_key, int end, int *mark, int lane) {
     const int *table = p->pages.table ? p->pages.table + sequence * p->pages.table_stride : 0;
     i64 chunk = (i64)(lane % ROW_LANES) * 16;
-    Source source = {view_row(&p->call.k, 0, 0, head) + chunk,
-                     view_row(&p->call.v, 0, 0, head) + chunk,
-                     table,
-                     sequence,
-                     first_key,
-                     end,
-                     mark};
+    const char *k = view_row(&p->call.k, 0, 0, head) + chunk, *v = view_row(&p->call.v, 0, 0, head) + chunk;
+    Source source = {k, v, table, sequence, first_key, end, mark};
     return source;
 }
 

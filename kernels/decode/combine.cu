@@ -1,8 +1,6 @@
 /* Runs after the decode kernels, and may start while they work. Each warp takes some columns of one row of o, or
  * of several when there are many: most of those need nothing, and the rest lie in runs, so a warp's are far apart. */
 #include "decode/blend.h"
-#include "decode/warp.h"
-#include "score/layout.h"
 
 enum { AT_ONCE = 6 }; /* partials that a lane loads before it uses any */
 
@@ -17,15 +15,15 @@ INLINE void blend_lanes(Blend *blend, int lanes) {
         if (distance >= lanes) top = max_float(top, warp_exchange(top, distance));
     }
     float mass = mass_under(blend->weight, top);
-    UNROLL for (int c = 0; c < 4; c++) blend->o.at[c] *= mass * SHRINK;
+    UNROLL for (int c = 0; c < 4; c++) blend->o.values[c] *= mass * SHRINK;
     UNROLL for (int distance = 16; distance > 0; distance /= 2) {
         if (distance >= lanes) {
             mass += warp_exchange(mass, distance);
-            UNROLL for (int c = 0; c < 4; c++) blend->o.at[c] += warp_exchange(blend->o.at[c], distance);
+            UNROLL for (int c = 0; c < 4; c++) blend->o.values[c] += warp_exchange(blend->o.values[c], distance);
         }
     }
     float scale = mass == 0 ? 0 : fast_reciprocal(mass * SHRINK);
-    UNROLL for (int c = 0; c < 4; c++) blend->o.at[c] *= scale;
+    UNROLL for (int c = 0; c < 4; c++) blend->o.values[c] *= scale;
     blend->weight.top = top;
     blend->weight.mass = mass;
 }
@@ -42,7 +40,7 @@ INLINE void blend_partials(Blend *blend, const CombineParams *p, RowPartials row
             others[i] = nothing;
             if (split >= count || index >= p->partials.count || column >= dim) continue;
             others[i].weight = p->partials.weights[index];
-            others[i].o = *(const Columns *)(p->partials.o + (u64)index * (u32)p->partials.width + column);
+            others[i].o = *(const FourFloats *)(p->partials.o + (u64)index * (u32)p->partials.width + column);
         }
         blend_in(blend, others, AT_ONCE);
     }
@@ -52,23 +50,18 @@ INLINE void blend_partials(Blend *blend, const CombineParams *p, RowPartials row
 /* What a lane finds out about one of its warp's rows, before the decode kernels end. */
 typedef struct {
     u32 index;
+    int sequence, token, head;
     int is_real;
     float sink;
-    u64 o, lse; /* offsets */
 } Row;
-
-INLINE u64 offset_of(const View *view, int sequence, int token, int head) {
-    return (u64)(sequence * view->batch + token * view->token + head * view->head);
-}
 
 INLINE Row find_row(const CombineParams *p, u32 index) {
     const Call *call = &p->call;
     u32 place = index / (u32)call->heads_q;
     int head = (int)(index % (u32)call->heads_q), token = (int)(place % (u32)call->queries.tokens);
     int sequence = (int)(place / (u32)call->queries.tokens);
-    Row row = {index, index < p->rows && sequence_of_token(&call->queries, call->batch, sequence, token) >= 0,
-               MINUS_INFINITY, offset_of(&call->o, sequence, token, head),
-               offset_of(&call->lse, sequence, token, head)};
+    Row row = {index, sequence, token, head, 0, MINUS_INFINITY};
+    row.is_real = index < p->rows && sequence_of_token(&call->queries, call->batch, sequence, token) >= 0;
     if (row.is_real && call->sinks) row.sink = call->sinks[head];
     return row;
 }
@@ -93,13 +86,15 @@ KERNEL(regard_combine, COMBINE_THREADS, 8, CombineParams) {
         RowPartials partials = {warp_read(listed.first, owner), warp_read(listed.rest, owner),
                                 (int)warp_read((u32)listed.count, owner), 0};
         float sink = float_of_bits(warp_read(bits_of_float(own.sink), owner));
-        char *o = call->o.data + warp_read_wide(own.o, owner);
-        u64 lse = warp_read_wide(own.lse, owner);
+        int sequence = (int)warp_read((u32)own.sequence, owner), token = (int)warp_read((u32)own.token, owner);
+        int head = (int)warp_read((u32)own.head, owner);
         Blend blend = {weight_of_logit(lane < lanes ? sink : MINUS_INFINITY), {{0, 0, 0, 0}}};
         blend_partials(&blend, &params, partials, column, lanes, lane);
+        const float *o = blend.o.values;
         if (lane < lanes && column < call->dim_v)
-            *(u64 *)(o + 2L * column) =
-                pack_pair(blend.o.at[0], blend.o.at[1]) | (u64)pack_pair(blend.o.at[2], blend.o.at[3]) << 32;
-        if (lane == 0 && column == 0 && call->lse.data) *(float *)(call->lse.data + lse) = lse_of(blend.weight);
+            *(u64 *)(view_row(&call->o, sequence, token, head) + 2L * column) =
+                pack_pair(o[0], o[1]) | (u64)pack_pair(o[2], o[3]) << 32;
+        if (lane == 0 && column == 0 && call->lse.data)
+            *(float *)view_row(&call->lse, sequence, token, head) = lse_of(blend.weight);
     }
 }

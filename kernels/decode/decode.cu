@@ -293,10 +293,10 @@ KERNEL(regard_decode, THREADS, DECODE_CTAS(DIM), DecodeParams) {
     }
     *mark_of(warp / WORKER_WARPS) = -1;
     int kept_blocks = share.size < params.division.long_share ? 0 : params.division.kept_blocks;
-    Split split;
+    Split split = {0};
     NO_UNROLL while (next_split(&params, &share, &split)) {
         set_share_aside(&share, warp);
         attend(&params, &split, warp, &kept_blocks);
-        share = resume_share(split.sequence, warp);
+        share = *share_aside(warp);
     }
 }

@@ -1,6 +1,5 @@
 /* Merges the results for two sets of keys. A row lies within one warp, so it can be overwritten in place. */
 #include "decode/blend.h"
-#include "score/layout.h"
 
 INLINE float widened(u32 element, int dtype) {
     return dtype == DTYPE_F16 ? f16_pair_low(element) : float_of_bits(element << 16);
@@ -11,37 +10,36 @@ INLINE u32 narrowed(float low, float high, int dtype) {
 }
 
 /* Four columns from `from` on, of which the row has `count`. */
-INLINE Columns load_columns(const MergeResult *part, const char *from, int count) {
-    if (part->is_aligned && part->dtype == DTYPE_F32) return *(const Columns *)from;
-    Columns columns = {{0, 0, 0, 0}};
+INLINE FourFloats load_columns(const MergeResult *part, const char *from, int count) {
+    if (part->is_aligned && part->dtype == DTYPE_F32) return *(const FourFloats *)from;
+    FourFloats columns = {{0, 0, 0, 0}};
     if (part->is_aligned) {
         u64 four = *(const u64 *)from;
-        UNROLL for (int c = 0; c < 4; c++) columns.at[c] = widened((u16)(four >> 16 * c), part->dtype);
+        UNROLL for (int c = 0; c < 4; c++) columns.values[c] = widened((u16)(four >> 16 * c), part->dtype);
         return columns;
     }
     UNROLL for (int c = 0; c < 4; c++) {
         const char *element = from + c * part->o.dim;
         if (c >= count) continue;
-        columns.at[c] =
+        columns.values[c] =
             part->dtype == DTYPE_F32 ? *(const float *)element : widened(*(const u16 *)element, part->dtype);
     }
     return columns;
 }
 
-INLINE void store_columns(const MergeResult *whole, char *to, int count, Columns columns) {
-    u64 four = narrowed(columns.at[0], columns.at[1], whole->dtype) |
-               (u64)narrowed(columns.at[2], columns.at[3], whole->dtype) << 32;
-    if (whole->is_aligned && whole->dtype == DTYPE_F32) *(Columns *)to = columns;
+INLINE void store_columns(const MergeResult *whole, char *to, int count, FourFloats columns) {
+    u64 four = narrowed(columns.values[0], columns.values[1], whole->dtype) |
+               (u64)narrowed(columns.values[2], columns.values[3], whole->dtype) << 32;
+    if (whole->is_aligned && whole->dtype == DTYPE_F32) *(FourFloats *)to = columns;
     if (whole->is_aligned && whole->dtype != DTYPE_F32) *(u64 *)to = four;
     if (whole->is_aligned) return;
     UNROLL for (int c = 0; c < 4; c++) {
-        if (c < count && whole->dtype == DTYPE_F32) *(float *)(to + c * whole->o.dim) = columns.at[c];
+        if (c < count && whole->dtype == DTYPE_F32) *(float *)(to + c * whole->o.dim) = columns.values[c];
         if (c < count && whole->dtype != DTYPE_F32) *(u16 *)(to + c * whole->o.dim) = (u16)(four >> 16 * c);
     }
 }
 
 KERNEL(regard_merge_two, MERGE_THREADS, 4, MergeParams) {
-    const Columns zeros = {{0, 0, 0, 0}};
     const MergeResult *whole = &params.whole;
     int lanes = 1 << params.lanes_log2, first = 4 * ((int)thread_index() & (lanes - 1));
     u32 row = cta_index() * (MERGE_THREADS >> params.lanes_log2) + (thread_index() >> params.lanes_log2);
@@ -63,7 +61,7 @@ KERNEL(regard_merge_two, MERGE_THREADS, 4, MergeParams) {
             both[i].weight = weights[i];
         }
         UNROLL for (int i = 0; i < 2; i++) {
-            if (weights[i].mass == 0) both[i].o = zeros;
+            if (weights[i].mass == 0) floats_clear(both[i].o.values, 4);
         }
         blend_in(&both[0], &both[1], 1);
         total = both[0].weight;

@@ -6,7 +6,6 @@
 #define DECODE_SHARES_H
 
 #include "decode/shape.h"
-#include "decode/warp.h"
 #include "work/report.h"
 
 typedef struct {
@@ -48,14 +47,14 @@ INLINE u64 places_of_sequence(const DecodeParams *p, int index, int *spoils) {
 
 /* A worker's way through its share. Places count from the share's start. */
 typedef struct {
+    i64 size, at;      /* `at` is where the next item starts */
     int index, member; /* the team, and the worker within it */
-    i64 size;
     int next_sequence;
-    Sequence sequence;
-    int token, bundle; /* of the next item, unless the sequence has no such token */
-    i64 at;            /* where that item starts */
+    int token, bundle; /* of the next item, unless the last split's sequence has no such token */
     int block;         /* its blocks before this one have been taken */
 } Share;
+
+STATIC_ASSERT(sizeof(Share) == DECODE_WAY_BYTES, "a warp's way through its share has its room");
 
 /* At least total / shares, and hardly more. */
 INLINE u64 share_size(const Division *d, u64 total) {
@@ -74,6 +73,10 @@ INLINE int spoils_of_call(void) {
     u64 all = 0;
     UNROLL for (int i = 0; i < LANE_SUMS; i++) all |= thread_sums()[LANE_SUMS * (thread_index() % 32) + i];
     return spoils_of_warp((int)(all >> SPOILS_SHIFT));
+}
+
+INLINE u64 warp_read_wide(u64 x, int lane) {
+    return (u64)warp_read((u32)(x >> 32), lane) << 32 | warp_read((u32)x, lane);
 }
 
 /* The whole CTA calls this. */
@@ -96,15 +99,7 @@ INLINE Share find_share(const DecodeParams *p, int worker) {
         if (lane >= distance) end += before;
     }
     u64 total = warp_read_wide(end, 31), size = share_size(d, total);
-    Share share = {quotient(worker, d->team),
-                   rest(worker, d->team),
-                   (i64)size,
-                   p->call.batch,
-                   {0, {0, 0}, 0, {0, 0, 0, 0}},
-                   0,
-                   0,
-                   0,
-                   0};
+    Share share = {(i64)size, 0, quotient(worker, d->team), rest(worker, d->team), p->call.batch, 0, 0, 0};
     u64 begin = size * (u32)share.index;
     if (begin >= total) return share;
 
@@ -146,7 +141,7 @@ INLINE void pass_items(const Division *d, Share *share, int count, int places) {
 /* Takes the share's next split of the next item, or passes items of which it has none and returns 0. */
 INLINE int take_split(const DecodeParams *p, Share *share, Split *split) {
     const Division *d = &p->division;
-    Range keys = band_keys(share->sequence.band, share->token, share->token + d->tile_tokens);
+    Range keys = band_keys(split->sequence.band, share->token, share->token + d->tile_tokens);
     int blocks = blocks_of(keys), places = blocks + d->item_cost, left = d->bundles - share->bundle;
     if (share->at + places <= 0) {
         pass_items(d, share, share->at + (i64)left * places <= 0 ? left : (int)((u64)-share->at / (u32)places), places);
@@ -155,7 +150,6 @@ INLINE int take_split(const DecodeParams *p, Share *share, Split *split) {
 
     int first = max_int(share->at < 0 ? (int)-share->at : 0, share->block);
     int end = share->size - share->at < blocks ? (int)(share->size - share->at) : blocks, step = end - first;
-    split->sequence = share->sequence;
     split->token = share->token;
     split->item = share->bundle * d->team.value + share->member;
     if (d->fixed_splits) {
@@ -174,40 +168,25 @@ INLINE int take_split(const DecodeParams *p, Share *share, Split *split) {
     return first < end;
 }
 
-/* What of a share waits in shared memory during a split, so as to leave its registers to the hot loop. */
-typedef struct {
-    i64 size, at;
-    int index, member, next_sequence, token, bundle, block;
-} Way;
-
-STATIC_ASSERT(sizeof(Way) == DECODE_WAY_BYTES, "a way has its room");
-
-INLINE Way *way_of(int warp) { return (Way *)((char *)shared_memory() + WAYS_OFFSET) + warp; }
+/* A share waits in shared memory during a split, so as to leave its registers to the hot loop. */
+INLINE Share *share_aside(int warp) { return (Share *)((char *)shared_memory() + WAYS_OFFSET) + warp; }
 
 INLINE void set_share_aside(const Share *share, int warp) {
-    Way way = {share->size,          share->at,    share->index,  share->member,
-               share->next_sequence, share->token, share->bundle, share->block};
     sync_warp();
-    *way_of(warp) = way;
+    *share_aside(warp) = *share;
 }
 
-INLINE Share resume_share(Sequence sequence, int warp) {
-    Way way = *way_of(warp);
-    Share share = {way.index, way.member, way.size, way.next_sequence, sequence,
-                   way.token, way.bundle, way.at,   way.block};
-    return share;
-}
-
-/* One flat loop. In nested ones the compiler lifts all of a split's addresses ahead of its first load. */
+/* `split` is the last one, or at first all zeros. This is one flat loop: in nested ones the compiler lifts all of a
+ * split's addresses ahead of its first load. */
 INLINE int next_split(const DecodeParams *p, Share *share, Split *split) {
     NO_UNROLL while (share->at < share->size) {
-        if (share->token >= share->sequence.q.length) {
+        if (share->token >= split->sequence.q.length) {
             if (share->next_sequence >= p->call.batch) return 0;
             int spoils = SPOILS_NOTHING;
-            share->sequence = sequence_at(p, share->next_sequence++, &spoils);
+            split->sequence = sequence_at(p, share->next_sequence++, &spoils);
             share->token = 0;
         }
-        if (share->sequence.q.length > 0 && take_split(p, share, split)) return 1;
+        if (split->sequence.q.length > 0 && take_split(p, share, split)) return 1;
     }
     return 0;
 }

@@ -12,44 +12,41 @@
 #include "hopper/fp8_spec.h"
 #include "score/softmax.h"
 
-typedef struct ALIGNED(16) {
-    u32 words[4];
-} CarryPiece;
-
 /* Indexed by lane. A thread reads only what it has written. */
 typedef struct {
-    CarryPiece halves[DIM_V / 16][32];
-    CarryPiece tops[32]; /* the rows' reference when the halves were written */
+    FourFloats halves[DIM_V / 16][32];
+    FourFloats tops[32]; /* the rows' reference when the halves were written */
 } NearCarry;
 
 STATIC_ASSERT(sizeof(NearCarry) == FP8_CARRY_BYTES(DIM_V), "the spec's size is wrong");
 
 /* A word holds two values. The second is the whole word as a float: the first's bits only add to its rounding. */
-INLINE float carried_value(u32 word, int which) { return float_of_bits(which ? word : word << 16); }
+INLINE float carried_value(float word, int which) { return which ? word : float_of_bits(bits_of_float(word) << 16); }
 
 INLINE void near_carry_add(const NearCarry *carry, int lane, const Rows *rows, float *o) {
-    CarryPiece tops = carry->tops[lane];
+    FourFloats tops = carry->tops[lane];
     float factor[2];
-    UNROLL for (int r = 0; r < 2; r++) factor[r] = reference_factor(float_of_bits(tops.words[r]), rows->top[r]);
+    UNROLL for (int r = 0; r < 2; r++) factor[r] = reference_factor(tops.values[r], rows->top[r]);
     UNROLL for (int i = 0; i < DIM_V / 16; i++) {
-        CarryPiece piece = carry->halves[i][lane];
+        FourFloats piece = carry->halves[i][lane];
         UNROLL for (int j = 0; j < 8; j++) {
-            o[8 * i + j] = multiply_add(carried_value(piece.words[j / 2], j % 2), factor[j / 2 % 2], o[8 * i + j]);
+            o[8 * i + j] = multiply_add(carried_value(piece.values[j / 2], j % 2), factor[j / 2 % 2], o[8 * i + j]);
         }
     }
 }
 
 INLINE void near_carry_take(NearCarry *carry, int lane, const Rows *rows, float *o) {
-    CarryPiece tops = {{bits_of_float(rows->top[0]), bits_of_float(rows->top[1]), 0, 0}};
+    FourFloats tops = {{rows->top[0], rows->top[1], 0, 0}};
     carry->tops[lane] = tops;
     UNROLL for (int i = 0; i < DIM_V / 16; i++) {
-        CarryPiece piece;
+        FourFloats piece;
         float *x = &o[8 * i];
         UNROLL for (int j = 0; j < 4; j++) {
-            piece.words[j] = permute_bytes(bits_of_float(x[2 * j]), bits_of_float(x[2 * j + 1]), 0x7632);
+            piece.values[j] =
+                float_of_bits(permute_bytes(bits_of_float(x[2 * j]), bits_of_float(x[2 * j + 1]), 0x7632));
         }
         carry->halves[i][lane] = piece;
-        UNROLL for (int j = 0; j < 8; j++) x[j] -= carried_value(piece.words[j / 2], j % 2);
+        UNROLL for (int j = 0; j < 8; j++) x[j] -= carried_value(piece.values[j / 2], j % 2);
     }
 }
 

@@ -5,17 +5,6 @@
 
 INLINE const SplitLane *own_lane(const char *record) { return (const SplitLane *)record + thread_index() % 32; }
 
-/* The rows of a softmax over all splits. */
-INLINE Rows join_rows(const char *record, u64 stride, u32 splits) {
-    Rows rows = {{LOWEST_FLOAT, LOWEST_FLOAT}, {0, 0}};
-    for (u32 split = 0; split < splits; split++) {
-        UNROLL for (int r = 0; r < 2; r++) {
-            rows.top[r] = max_float(rows.top[r], own_lane(record + split * stride)->top[r]);
-        }
-    }
-    return rows;
-}
-
 KERNEL(regard_hopper_sum_parts, SUM_PARTS_THREADS, 1, SumPartsParams) {
     wait_for_previous_kernel();
     u32 item = cta_index() / (u32)params.strips, lane = thread_index() % 32;
@@ -26,7 +15,11 @@ KERNEL(regard_hopper_sum_parts, SUM_PARTS_THREADS, 1, SumPartsParams) {
     SplitLane own = *own_lane(record);
 
     for (int column = (int)thread_index() / 32 * 16; column < own.columns; column += SUM_PARTS_THREADS / 2) {
-        Rows rows = join_rows(record, stride, params.splits);
+        Rows rows = {{LOWEST_FLOAT, LOWEST_FLOAT}, {0, 0}}; /* of a softmax over all splits */
+        for (u32 split = 0; split < params.splits; split++) {
+            UNROLL for (int r = 0; r < 2; r++) rows.top[r] =
+                max_float(rows.top[r], own_lane(record + split * stride)->top[r]);
+        }
         float sums[8] = {0}, lse[2], factor[2] = {own.factor, own.factor};
         for (u32 split = 0; split < params.splits; split++) {
             const char *from = record + split * stride;
@@ -34,7 +27,7 @@ KERNEL(regard_hopper_sum_parts, SUM_PARTS_THREADS, 1, SumPartsParams) {
             float weight[2];
             UNROLL for (int i = 0; i < 2; i++) {
                 global_load_words(&values[4 * i], from + SPLIT_RECORD_BYTES(column + 8 * i) + (u64)(16 * lane));
-                weight[i] = fast_exp2((own_lane(from)->top[i] - rows.top[i]) * LOG2_E);
+                weight[i] = reference_factor(own_lane(from)->top[i], rows.top[i]);
                 rows.sum[i] = multiply_add(own_lane(from)->sum[i], weight[i], rows.sum[i]);
             }
             UNROLL for (int i = 0; i < 8; i++) {

@@ -21,25 +21,23 @@ INLINE void report_magnitude(const Fp8Call *fp8, u32 magnitude) {
     sync_warp();
 }
 
-/* Rounds four values into adjacent elements of o, if they are wanted. `dtype` should be a constant. */
-INLINE void store_four_if(int wanted, int dtype, char *to, float a, float b, float c, float d) {
-    if (dtype == DTYPE_BF16)
-        global_store_pair_if(wanted, to, pack_bf16_pair(a, b), pack_bf16_pair(c, d));
-    else if (dtype == DTYPE_F16)
-        global_store_pair_if(wanted, to, pack_f16_pair(saturate_f16(a), saturate_f16(b)),
-                             pack_f16_pair(saturate_f16(c), saturate_f16(d)));
-    else
-        global_store_word_if(wanted, to, pack_fp8_as(dtype, a, b, c, d));
+/* Rounds as many values as fill a word of o: two, or four. `dtype` should be a constant. */
+INLINE u32 pack_output(int dtype, const float *x) {
+    if (dtype == DTYPE_BF16) return pack_bf16_pair(x[0], x[1]);
+    if (dtype == DTYPE_F16) return pack_f16_pair(saturate_f16(x[0]), saturate_f16(x[1]));
+    return pack_fp8_as(dtype, x[0], x[1], x[2], x[3]);
 }
 
 INLINE void store_rows_as(int dtype, char *const *rows, int columns, const float *o, int dim) {
-    int bytes = DTYPE_IS_HALF(dtype) ? 2 : 1;
+    int bytes = DTYPE_BYTES(dtype);
     UNROLL for (int r = 0; r < 2; r++) {
         int end = rows[r] ? columns : 0;
         char *own = rows[r] + thread_index() % 4 * 4 * bytes;
         UNROLL for (int i = 0; i < dim / 16; i++) {
-            const float *x = &o[8 * i + 2 * r];
-            store_four_if(16 * i < end, dtype, own + 16 * i * bytes, x[0], x[4], x[1], x[5]);
+            const float *x = &o[8 * i + 2 * r], four[4] = {x[0], x[4], x[1], x[5]};
+            u32 word = pack_output(dtype, four);
+            if (bytes == 1) global_store_word_if(16 * i < end, own + 16 * i, word);
+            if (bytes == 2) global_store_pair_if(16 * i < end, own + 32 * i, word, pack_output(dtype, four + 2));
         }
     }
     sync_warp(); /* or else ptxas makes a branch of the last store after all */

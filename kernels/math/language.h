@@ -22,6 +22,11 @@ typedef long long i64;
 #define STATIC_ASSERT(condition, message) _Static_assert(condition, message)
 #endif
 
+/* Moves in one access. */
+typedef struct ALIGNED(16) {
+    float values[4];
+} FourFloats;
+
 #define LOG2_E 1.4426950408889634f
 #define LN_2 0.6931471805599453f
 #define LOWEST_FLOAT (-3.402823466e38f)

@@ -32,7 +32,7 @@ INLINE void convert(GlobalRows out, const float *sums, int rows, u32 terms, u32 
 }
 
 /* Backwards, since what was added last is still in L2. */
-INLINE void convert_queries(const ConvertParams *p) {
+INLINE void convert_queries(const DqdkdvParams *p) {
     const Call *call = &p->call;
     NO_UNROLL for (int ticket = (int)(work_tickets(&p->list) - 1 - cta_index()); ticket >= 0;
                    ticket -= (int)cta_count()) {
@@ -43,22 +43,22 @@ INLINE void convert_queries(const ConvertParams *p) {
     }
 }
 
-INLINE void convert_keys(const ConvertParams *p) {
+INLINE void convert_keys(const DqdkdvParams *p) {
     const Call *call = &p->call;
     u32 tiles = (u32)p->list.tile_size / QUERIES, ticket = cta_index() / (2 * tiles), tile = cta_index() % (2 * tiles);
     if (ticket >= work_tickets(&p->list)) return;
     Work work = work_of_ticket(call, &p->list, ticket);
-    int is_dv = tile >= tiles, block = p->last_keys_first ? work.tiles - 1 - work.rank : work.rank;
-    int key = block * p->list.tile_size + (int)(tile % tiles) * QUERIES;
+    int is_dv = tile >= tiles;
+    int key = tile_of_work(&work, !p->last_keys_first) * p->list.tile_size + (int)(tile % tiles) * QUERIES;
     GlobalRows out = global_rows(is_dv ? &call->dv : &call->dk, work.sequence, work.kv, key, work.head,
                                  is_dv ? call->dim_v : call->dim_qk);
-    convert(out, p->sums + ((u64)ticket * p->splits * 2 * tiles + tile) * SUM_FLOATS, QUERIES, p->splits,
+    convert(out, p->records + ((u64)ticket * p->splits * 2 * tiles + tile) * SUM_FLOATS, QUERIES, p->splits,
             2 * tiles * SUM_FLOATS, is_dv ? call->dropout.keep_scale : call->scale);
 }
 
-KERNEL(regard_mma_convert_dq, CONVERT_THREADS, 8, ConvertParams) {
+KERNEL(regard_mma_convert_dq, CONVERT_THREADS, 8, DqdkdvParams) {
     wait_for_previous_kernel();
-    if (params.splits)
+    if (params.records)
         convert_keys(&params);
     else
         convert_queries(&params);

@@ -6,6 +6,7 @@
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "score/gradient.h"
+#include "score/softmax.h"
 #if MASKED
 #include "score/cell_mask.h"
 #endif
@@ -54,26 +55,23 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
     }
 }
 
-typedef struct {
-    float reference, excess, delta; /* P = 2^((logit - reference) * log2(e) - excess) */
-} RowStats;
-
-INLINE RowStats row_stats(const DbiasParams *p, const Place *at, int row) {
-    RowStats found = {-MINUS_INFINITY, 0, 0};
+/* Also sets the row's delta. */
+INLINE RowWeight row_stats(float *delta, const OgradParams *p, const Place *at, int row) {
+    RowWeight found = {-MINUS_INFINITY, 0};
     if (row >= at->q.length) return found;
-    u32 first = p->first_query_tiles ? p->first_query_tiles[at->sequence] : (u32)at->sequence * p->stats_tiles;
-    u64 tile = (u64)(first + (u32)(row / p->stats_rows)) * (u32)p->call.heads_q + (u32)at->head;
-    const float *stats = (const float *)(p->stats + tile * STATS_BYTES((u32)p->stats_rows));
+    int rows = p->list.tile_size, slot = stats_slot(row % rows);
+    u32 first = p->first_query_tiles ? p->first_query_tiles[at->sequence] : (u32)at->sequence * p->list.tiles;
+    u64 tile = (u64)(first + (u32)(row / rows)) * (u32)p->call.heads_q + (u32)at->head;
+    const float *stats = (const float *)(p->stats + tile * STATS_BYTES((u32)rows));
     float lse = *(const float *)view_row(&p->call.lse, at->sequence, at->q.start + row, at->head);
-    const LargeRows *large = large_rows_of((const char *)stats, p->stats_rows);
-    int slot = stats_slot(row % p->stats_rows);
+    const LargeRows *large = large_rows_of((const char *)stats, rows);
     if (lse != MINUS_INFINITY) found.reference = large->count ? stats[slot] : lse;
-    if (large->count) found.excess = excess_of(large, row % p->stats_rows);
-    found.delta = stats[p->stats_rows + slot];
+    if (large->count) found.excess = excess_of(large, row % rows);
+    *delta = stats[rows + slot];
     return found;
 }
 
-INLINE void add_tile(float *sums, const DbiasParams *p, const Place *at, Band band, Dropout dropout) {
+INLINE void add_tile(float *sums, const OgradParams *p, const Place *at, Band band, Dropout dropout) {
     const Call *call = &p->call;
 #if MASKED
     u32 cell = cell_at(&p->mask, &p->mask.by_query, plane_of(&p->mask.shape, at->sequence, at->head), at->row, at->key);
@@ -81,15 +79,14 @@ INLINE void add_tile(float *sums, const DbiasParams *p, const Place *at, Band ba
 #endif
     ScoreHead head = score_head(call, at->sequence, at->head, band.rows, band.keys);
     ScorePlace place = place_of(QUAD_ROWS, at->row + warp_row(), at->key, TILE, (int)own_lane());
-    RowStats rows[2] = {row_stats(p, at, query_of_score(place, 0)), row_stats(p, at, query_of_score(place, 2))};
-    float s[SCORES_EACH], dp[SCORES_EACH];
+    float s[SCORES_EACH], dp[SCORES_EACH], deltas[2] = {0, 0};
+    RowWeight rows[2];
+    UNROLL for (int r = 0; r < 2; r++) rows[r] = row_stats(&deltas[r], p, at, query_of_score(place, 2 * r));
     multiply(s, dp, call, at);
     make_logits(s, s, call, &head, place);
     u64 kept = kept_scores(call, dropout, &head, place);
     UNROLL for (int i = 0; i < SCORES_EACH; i++) {
-        RowStats row = rows[i / 2 % 2];
-        s[i] = score_gradient(call, fast_exp2(multiply_add(s[i] - row.reference, LOG2_E, -row.excess)), dp[i],
-                              row.delta, kept, i);
+        s[i] = score_gradient(call, weight_in_row(rows[i / 2 % 2], s[i]), dp[i], deltas[i / 2 % 2], kept, i);
     }
     mask_scores(s, band, place, 0);
     WITH_MASK(mask_by_cell(s, &p->mask, cell, place, 0);)
@@ -102,7 +99,7 @@ INLINE Range summed(i64 stride, int first, int size, int count) {
     return range;
 }
 
-INLINE void add_sequence(float *sums, const DbiasParams *p, Place own, int sequence, Dropout dropout) {
+INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int sequence, Dropout dropout) {
     const Call *call = &p->call;
     if (sequence_is_bad(&call->queries, &call->keys, sequence)) {
         UNROLL for (int i = 0; i < SCORES_EACH; i++) sums[i] = float_of_bits(SPOILT_BITS);
@@ -157,15 +154,12 @@ INLINE void store_tile(const float *sums, const Call *call, Place own) {
     }
 }
 
-KERNEL(regard_mma_dbias, DBIAS_THREADS, 3, DbiasParams) {
+KERNEL(regard_mma_dbias, DBIAS_THREADS, 3, OgradParams) {
     const Call *call = &params.call;
-    u32 rows = cta_index() / params.key_tiles, heads = rows / params.query_tiles;
-    Place own = {(int)(heads / params.heads),
-                 (int)(heads % params.heads),
-                 (int)(rows % params.query_tiles) * TILE,
-                 (int)(cta_index() % params.key_tiles) * TILE,
-                 {0, 0},
-                 {0, 0}};
+    u32 key_tiles = dbias_tiles(call->d_bias.dim, call->keys.tokens, TILE), row = cta_index() / key_tiles;
+    u32 query_tiles = dbias_tiles(call->d_bias.token, call->queries.tokens, TILE), head = row / query_tiles;
+    u32 heads = dbias_tiles(call->d_bias.head, call->heads_q, 1), key = cta_index() % key_tiles;
+    Place own = {(int)(head / heads), (int)(head % heads), (int)(row % query_tiles) * TILE, (int)key * TILE};
     Dropout dropout = call_dropout(call);
     float sums[SCORES_EACH];
     floats_clear(sums, SCORES_EACH);

@@ -18,10 +18,9 @@
 #include "work/mask_walk.h"
 #endif
 
-enum {
-    QK_COLUMNS = DIM_QK * DTYPE_BYTES(IN_DTYPE) / 2,
-    V_COLUMNS = DIM_V * DTYPE_BYTES(IN_DTYPE) / 2
-}; /* of matrix.h */
+#define COLUMNS_OF(dim) (IN_IS_FP8 ? (dim) / 2 : (dim)) /* as matrix.h counts them */
+
+enum { QK_COLUMNS = COLUMNS_OF(DIM_QK), V_COLUMNS = COLUMNS_OF(DIM_V) };
 
 STATIC_ASSERT(QK_COLUMNS % 32 == 0 && DIM_QK <= 256 && V_COLUMNS % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
 STATIC_ASSERT(!IN_IS_FP8 || WARP_ROWS == 16, "in FP8 a warp has one strip");
@@ -44,14 +43,12 @@ enum {
     STAGE_BYTES = 2 * BLOCK_N * (QK_COLUMNS + V_COLUMNS),
     CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE), /* of a strip; a staged one makes the main loop spill */
     SUMS = STRIPS * (DIM_V + BLOCK_N) / 2,                /* registers for o and S */
-    HOLDS_Q = !IN_IS_FP8 && SUMS + STRIPS * DIM_QK / 4 <= (SCORES || MASKED ? 160 : 184),
+    WITH_Q = SUMS + STRIPS * DIM_QK / 4,
+    HOLDS_Q = !IN_IS_FP8 && WITH_Q <= (SCORES || MASKED ? 160 : 184),
 
-    /* From sm_90 to sm_11x mma_fp8 is no instruction: ptxas widens its operands, in more registers, and adds in fp32.
-     */
+    /* From sm_90 to sm_11x mma_fp8 is no instruction: ptxas widens its operands, in more registers, and adds in fp32 */
     HAS_FP8_MMA = TARGET < 90 || TARGET >= 120,
-    CTAS = IN_IS_FP8                                                     ? (HAS_FP8_MMA && DIM_QK == 64 ? 2 : 1)
-           : SUMS + STRIPS * DIM_QK / 4 <= (SCORES || MASKED ? 88 : 120) ? 3
-                                                                         : 2
+    CTAS = IN_IS_FP8 ? 1 + (HAS_FP8_MMA && DIM_QK == 64) : 2 + (WITH_Q <= (SCORES || MASKED ? 88 : 120))
 };
 
 STATIC_ASSERT((BLOCK_N & (BLOCK_N - 1)) == 0, "attend_until finds the end of a run by a mask");
@@ -71,7 +68,7 @@ typedef struct {
     Band band;
     ScoreHead head;
     Dropout dropout;
-    GlobalRows k, v; /* this thread's part, from the next block to load */
+    GlobalRows k, v; /* from the next block to load on: see load_block */
     int first, row;  /* the warp's first row, in the tile and in the sequence */
     int key, end;    /* of the current block, and of the tile's keys */
     u32 stage;
@@ -90,20 +87,18 @@ INLINE Matrix values(u32 stage) { return matrix_at(keys(stage).address + K_BYTES
 
 /* ---- Loads ---- */
 
-INLINE int columns_of(int dim) { return IN_IS_FP8 ? dim / 2 : dim; }
-
-/* FP8 has no registers for each thread's own part, so there `next` is the whole block's. */
+/* `next` is this thread's part. FP8 has no registers for that, so there it is the whole block. */
 INLINE void load_block(Matrix to, GlobalRows *next) {
     GlobalRows own = IN_IS_FP8 ? own_part(to, *next, THREADS) : *next;
     matrix_load_next(to, &own, THREADS);
     *next = IN_IS_FP8 ? rows_from(*next, BLOCK_N, 0) : own;
 }
 
-/* This thread's part of K or V from `key` on. Under a mask blocks do not follow each other, so each load asks anew. */
+/* K or V from `key` on, for load_block. Under a mask blocks do not follow each other, so each load asks anew. */
 INLINE GlobalRows rows_of_block(const Warp *w, const Call *call, int of_keys, int key) {
     Span kv = {w->work.kv.start, w->end};
     GlobalRows rows = global_rows(of_keys ? &call->k : &call->v, w->work.sequence, kv, key,
-                                  kv_head_of(call, w->work.head), columns_of(of_keys ? call->dim_qk : call->dim_v));
+                                  kv_head_of(call, w->work.head), COLUMNS_OF(of_keys ? call->dim_qk : call->dim_v));
     return IN_IS_FP8 ? rows : own_part(of_keys ? keys(0) : values(0), rows, THREADS);
 }
 
@@ -223,8 +218,7 @@ INLINE void move_reference(Warp *w, float scale) {
     keep_rows(w, 0, &rows);
 }
 
-/* The FP8 tensor cores may keep as few as 13 bits, so they add up only one block's P V. The blocks are added in fp32.
- */
+/* The FP8 tensor cores may keep as few as 13 bits, so they add up only one block. Blocks are added in fp32. */
 INLINE void add_values(Warp *w, const u64 *kept) {
     Rows rows = rows_of(w, 0);
     Matrix v = values(w->stage);
@@ -449,7 +443,7 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     const Call *call = &p->call;
     const Work *work = &w->work;
     matrix_load(queries(),
-                global_rows(&call->q, work->sequence, work->q, w->row - w->first, work->head, columns_of(call->dim_qk)),
+                global_rows(&call->q, work->sequence, work->q, w->row - w->first, work->head, COLUMNS_OF(call->dim_qk)),
                 THREADS);
     w->k = rows_of_block(w, call, 1, w->key);
     w->v = rows_of_block(w, call, 0, w->key);

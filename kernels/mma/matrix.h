@@ -63,6 +63,8 @@ INLINE GlobalRows global_rows(const View *view, int sequence, Span span, int row
     return tensor;
 }
 
+INLINE i64 column_bytes(i64 stride, int column) { return column * (STRIDED ? stride : 2); }
+
 INLINE char *global_chunk(GlobalRows tensor, int row, int chunk) {
     return tensor.data + row * tensor.token + chunk * (STRIDED ? 8 * tensor.dim : 16);
 }
@@ -74,14 +76,22 @@ INLINE GlobalRows rows_from(GlobalRows tensor, int row, int column) {
     return rest;
 }
 
+/* Two neighbours in a row. */
+INLINE u32 pair_read(const char *from, i64 stride) {
+    return STRIDED ? *(const u16 *)from | (u32)(*(const u16 *)(from + stride)) << 16 : *(const u32 *)from;
+}
+
+INLINE void chunk_read(u32 *four, const char *from, i64 stride) {
+    if (!STRIDED) global_load_words(four, from);
+    UNROLL for (int i = 0; STRIDED && i < 4; i++) four[i] = pair_read(from + 2 * i * stride, stride);
+}
+
 INLINE void chunk_load(u32 to, const char *from, i64 stride, int valid) {
     if (!STRIDED) {
         copy_async(to, from, valid);
     } else {
         u32 four[4] = {0, 0, 0, 0};
-        if (valid) {
-            UNROLL for (int i = 0; i < 8; i++) four[i / 2] |= (u32)(*(const u16 *)(from + i * stride)) << i % 2 * 16;
-        }
+        if (valid) chunk_read(four, from, stride);
         float bits[4] = {float_of_bits(four[0]), float_of_bits(four[1]), float_of_bits(four[2]),
                          float_of_bits(four[3])};
         shared_store_floats(to, bits);
@@ -89,11 +99,8 @@ INLINE void chunk_load(u32 to, const char *from, i64 stride, int valid) {
 }
 
 INLINE void chunk_store(char *to, i64 stride, const u32 *four) {
-    if (!STRIDED) {
-        global_store_words(to, four);
-    } else {
-        UNROLL for (int i = 0; i < 8; i++) { *(u16 *)(to + i * stride) = (u16)(four[i / 2] >> i % 2 * 16); }
-    }
+    if (!STRIDED) global_store_words(to, four);
+    UNROLL for (int i = 0; STRIDED && i < 8; i++) { *(u16 *)(to + i * stride) = (u16)(four[i / 2] >> i % 2 * 16); }
 }
 
 /* Strided copies are long, and slow anyway. */

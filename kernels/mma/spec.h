@@ -68,32 +68,18 @@ typedef struct {
     WITH_MASK(BuiltMask mask;)
 } DqdkdvParams;
 
-/* ---- convert_dq: DIM_QK, QUERIES. A CTA takes QUERIES rows of a ticket's tile at a time. ---- */
+/* ---- convert_dq: DIM_QK, QUERIES. It takes DqdkdvParams, and adds up their records. With no records the list is of
+ * query tiles, and it rounds the sums into dQ. ---- */
 
 #define CONVERT_THREADS 128
 
-typedef struct {
-    Call call;
-    WorkList list;
-    const float *sums;
-    u32 splits;          /* 0 for dQ. Else the list is of key blocks, and the sums are the records of dqdkdv. */
-    int last_keys_first; /* as there */
-} ConvertParams;
-
-/* ---- dbias: one CTA for each tile of d_bias, which is one element thick along an axis of stride 0 ---- */
+/* ---- dbias: it takes OgradParams, and has one CTA for each tile of d_bias ---- */
 
 #define DBIAS_THREADS 128
 #define DBIAS_TILE 64
 #define DBIAS_SHARED (4 * DBIAS_TILE * DBIAS_TILE * 2)
 
-typedef struct {
-    Call call;
-    u32 key_tiles, query_tiles, heads; /* of the grid, innermost first; the batch comes last */
-    const char *stats;
-    int stats_rows;               /* of a tile of stats */
-    u32 stats_tiles;              /* of a sequence, without lengths */
-    const u32 *first_query_tiles; /* with lengths */
-    WITH_MASK(BuiltMask mask;)
-} DbiasParams;
+/* Along an axis of `size`. d_bias is one element thick along one of stride 0. */
+INLINE u32 dbias_tiles(i64 stride, int size, int tile) { return stride ? (u32)divide_up(size, tile) : 1; }
 
 #endif

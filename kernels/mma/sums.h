@@ -30,14 +30,10 @@ INLINE void last_rows_add(float *first_row, int rows, int column, const float *f
     }
 }
 
-typedef struct ALIGNED(16) {
-    float values[4];
-} Four;
-
 INLINE void patch_store(float *patch, const float *four) {
     float *own = patch + patch_slot(thread_index_anew() % 32, 0);
-    Four together = {{four[0], four[1], four[2], four[3]}};
-    if (TARGET >= 90) *(Four *)own = together;
+    FourFloats together = {{four[0], four[1], four[2], four[3]}};
+    if (TARGET >= 90) *(FourFloats *)own = together;
     UNROLL for (u32 i = 0; TARGET < 90 && i < 4; i++) own[patch_slot(0, i)] = four[i];
 }
 
@@ -45,7 +41,7 @@ INLINE void patch_store(float *patch, const float *four) {
 INLINE void last_rows_gather(float *sixteen, const float *first_row, int rows, int column, int row) {
     UNROLL for (int i = 0; i < 4; i++) {
         if (row + 8 * (i / 2) >= rows) continue;
-        Four four = *(const Four *)(first_row + (u32)((row + 8 * (i / 2)) * DIM_QK + column + 4 * (i % 2)));
+        FourFloats four = *(const FourFloats *)(first_row + (u32)((row + 8 * (i / 2)) * DIM_QK + column + 4 * (i % 2)));
         UNROLL for (int j = 0; j < 4; j++) sixteen[4 * i + j] += four.values[j];
     }
 }
@@ -53,8 +49,8 @@ INLINE void last_rows_gather(float *sixteen, const float *first_row, int rows, i
 /* Adds the rows `row` and `row + 8` of a patch, one after the other, to `sixteen`. */
 INLINE void patch_gather(float *sixteen, const float *patch, u32 row) {
     UNROLL for (u32 piece = 0; piece < 4; piece++) {
-        Four four =
-            *(const Four *)(patch + (TARGET >= 90 ? patch_slot(4 * row + piece, 0) : patch_slot(4 * row, piece)));
+        FourFloats four =
+            *(const FourFloats *)(patch + (TARGET >= 90 ? patch_slot(4 * row + piece, 0) : patch_slot(4 * row, piece)));
         UNROLL for (u32 j = 0; j < 4; j++) {
             u32 lane = TARGET >= 90 ? piece : j, i = TARGET >= 90 ? j : piece;
             sixteen[i / 2 * 8 + 2 * lane + i % 2] += four.values[j];

@@ -1,8 +1,18 @@
-/* Shared and global memory. Instructions name shared memory by 32-bit addresses: see shared_address. */
+/* Shared, global and host memory. Instructions name shared memory by 32-bit addresses: see shared_address. */
 #ifndef PTX_MEMORY_H
 #define PTX_MEMORY_H
 
 #include "math/language.h"
+
+/* clang-format off */
+#define PTX_RETURN_LOAD(Type, constraint, name, address) \
+    Type value; \
+    asm volatile(name " %0, [%1];" : constraint(value) : address : "memory"); \
+    return value
+#define PTX_LOAD_MATRICES(how, four, row) \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"((four)[0]), "=r"((four)[1]), "=r"((four)[2]), "=r"((four)[3]) : "r"(row) : "memory")
+/* clang-format on */
 
 /* ---- Shared memory ---- */
 
@@ -28,11 +38,7 @@ INLINE void shared_store_floats(u32 address, const float *four) {
                  : "memory");
 }
 
-INLINE u32 shared_load_word(u32 address) {
-    u32 word;
-    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-    return word;
-}
+INLINE u32 shared_load_word(u32 address) { PTX_RETURN_LOAD(u32, "=r", "ld.shared.u32", "r"(address)); }
 
 INLINE void shared_store_word(u32 address, u32 word) {
     asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
@@ -44,19 +50,8 @@ INLINE void shared_store_volatile(u32 address, float x, float y) {
 }
 
 /* A warp moves four 8x8 matrices of 16-bit values. Lanes 8i to 8i+7 give the addresses of the rows of matrix i. */
-INLINE void load_matrices(u32 *four, u32 row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                 : "r"(row)
-                 : "memory");
-}
-
-INLINE void load_matrices_transposed(u32 *four, u32 row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                 : "r"(row)
-                 : "memory");
-}
+INLINE void load_matrices(u32 *four, u32 row) { PTX_LOAD_MATRICES("", four, row); }
+INLINE void load_matrices_transposed(u32 *four, u32 row) { PTX_LOAD_MATRICES(".trans", four, row); }
 
 #if TARGET >= 90
 INLINE void store_matrices(u32 row, const u32 *four) {
@@ -154,11 +149,7 @@ INLINE void atomic_max_if(int wanted, u32 *word, u32 value) {
                  : "memory");
 }
 
-INLINE u32 load_acquire(const u32 *counter) {
-    u32 value;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-    return value;
-}
+INLINE u32 load_acquire(const u32 *counter) { PTX_RETURN_LOAD(u32, "=r", "ld.acquire.gpu.global.u32", "l"(counter)); }
 
 /* Orders this thread's earlier accesses before its later ones, for the whole GPU. */
 INLINE void fence_gpu(void) { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
@@ -168,5 +159,14 @@ INLINE void prefetch_sector(const void *address) { asm volatile("prefetch.global
 
 /* Drops a 128-byte line from L2 without writing it back. Its contents become undefined. */
 INLINE void discard_line(void *line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }
+
+/* ---- Memory that the host reads and writes while a kernel runs. Each access moves its 8 aligned bytes as one. ---- */
+
+INLINE u64 host_load_acquire(const u64 *word) { PTX_RETURN_LOAD(u64, "=l", "ld.acquire.sys.global.u64", "l"(word)); }
+
+/* Whoever sees the value sees this thread's earlier stores. */
+INLINE void host_store_release(u64 *word, u64 value) {
+    asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
 
 #endif

@@ -4,13 +4,10 @@
 #define PTX_PAIR_H
 
 #include "math/tensor_map.h"
+#include "ptx/arithmetic.h"
 
 /* 0 in the leader, else 1. */
-INLINE u32 pair_rank(void) {
-    u32 rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-}
+INLINE u32 pair_rank(void) { PTX_RETURN(u32, "=r", "mov.u32 %0, %%cluster_ctarank;", ); }
 
 /* As sync_cta, for every thread of both CTAs. Warps must come whole. A CTA may touch the other's memory only
  * between two of these. */

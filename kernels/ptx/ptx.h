@@ -8,7 +8,6 @@
 #include "math/language.h"
 #include "ptx/arithmetic.h"
 #include "ptx/fp8.h"
-#include "ptx/host_memory.h"
 #include "ptx/memory.h"
 #include "ptx/mma.h"
 #include "ptx/threads.h"

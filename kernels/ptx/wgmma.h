@@ -2,7 +2,7 @@
 #ifndef PTX_WGMMA_H
 #define PTX_WGMMA_H
 
-#include "ptx/arithmetic.h"
+#include "ptx/fp8.h"
 
 INLINE void wgmma_fence(void) { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit(void) { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -28,23 +28,33 @@ INLINE void pin_words(u32 *registers, int count) {
  *
  * d[i] is row 16 warp + lane / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (lane % 4) + i % 2. */
 #define WGMMA_SS(n, d, add, a, a_transposed, b, b_transposed)                                                          \
-    WGMMA_FORM(WGMMA_SS_, n, d, add, a, a_transposed, b, b_transposed)
-#define WGMMA_RS(n, d, add, a, b, b_transposed) WGMMA_FORM(WGMMA_RS_, n, d, add, a, b, b_transposed)
+    WGMMA_FORM(WGMMA_SS_, n, HALF, d, add, a, a_transposed, b, b_transposed)
+#define WGMMA_RS(n, d, add, a, b, b_transposed) WGMMA_FORM(WGMMA_RS_, n, HALF, d, add, a, b, b_transposed)
+
+/* The same in FP8, with a[64 x 32] and b[32 x n], which are always K-major, and with A's registers as for mma_fp8.
+ * d keeps only 13 bits of its fraction, so a long sum must be carried on outside it. */
+#define WGMMA_FP8_SS(n, d, add, a, b) WGMMA_FORM(WGMMA_SS_, n, FP8, d, add, a, 0, b, 0)
+#define WGMMA_FP8_RS(n, d, add, a, b) WGMMA_FORM(WGMMA_RS_, n, FP8, d, add, a, b, 0)
 
 /* clang-format off */
+#define WGMMA_HALF_TYPES "k16.f32." PTX_ELEMENT "." PTX_ELEMENT
+#define WGMMA_FP8_TYPES "k32.f32." PTX_FP8 "." PTX_FP8
+#define WGMMA_HALF_FLAGS(transposed) "p, 1, 1, " transposed "; }"
+#define WGMMA_FP8_FLAGS(transposed) "p, 1, 1; }"
 #define WGMMA_FORM(form, n, ...) WGMMA_APPLY(form, n, __VA_ARGS__, AFTER_##n)
 #define WGMMA_APPLY(form, ...) form(__VA_ARGS__)
 #define WGMMA_TEXT(d, i) ", %" #i
 #define WGMMA_REGISTER(d, i) , "+f"((d)[i])
-#define WGMMA_HEAD(n, add) \
+#define WGMMA_HEAD(n, kind, add) \
     "{ .reg .pred p; setp.ne.b32 p, %" #add ", 0;\n" \
-    "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." PTX_ELEMENT "." PTX_ELEMENT " {%0" ACC_##n(WGMMA_TEXT, _) "}, "
-#define WGMMA_SS_(n, d, add, a, ta, b, tb, i0, i1, i2, i3, i4, i5, i6) \
-    asm volatile(WGMMA_HEAD(n, i0) "%" #i1 ", %" #i2 ", p, 1, 1, %" #i3 ", %" #i4 "; }" \
+    "wgmma.mma_async.sync.aligned.m64n" #n WGMMA_##kind##_TYPES " {%0" ACC_##n(WGMMA_TEXT, _) "}, "
+#define WGMMA_SS_(n, kind, d, add, a, ta, b, tb, i0, i1, i2, i3, i4, i5, i6) \
+    asm volatile(WGMMA_HEAD(n, kind, i0) "%" #i1 ", %" #i2 ", " WGMMA_##kind##_FLAGS("%" #i3 ", %" #i4) \
                  : "+f"((d)[0]) ACC_##n(WGMMA_REGISTER, d) \
                  : "r"((int)(add)), "l"(a), "l"(b), "n"((int)(ta)), "n"((int)(tb)))
-#define WGMMA_RS_(n, d, add, a, b, tb, i0, i1, i2, i3, i4, i5, i6) \
-    asm volatile(WGMMA_HEAD(n, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, %" #i6 "; }" \
+#define WGMMA_RS_(n, kind, d, add, a, b, tb, i0, i1, i2, i3, i4, i5, i6) \
+    asm volatile(WGMMA_HEAD(n, kind, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", " \
+                 WGMMA_##kind##_FLAGS("%" #i6) \
                  : "+f"((d)[0]) ACC_##n(WGMMA_REGISTER, d) \
                  : "r"((int)(add)), "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "l"(b), "n"((int)(tb)))
 

@@ -1,7 +1,6 @@
 /* Runs before the backward's main kernel: writes the stats of each query tile, and resets the counters.
  * Constants: IN_DTYPE, TILE_ROWS, and STRIDED if o, dO or dQ cannot be moved 16 bytes at a time. */
 #include "score/reweigh.h"
-#include "score/spec.h"
 #include "work/walk.h"
 #if MASKED
 #include "work/mask_walk.h"
@@ -12,31 +11,13 @@ STATIC_ASSERT(TILE_ROWS == 32 || TILE_ROWS == 64 || TILE_ROWS == 128, "unsupport
 #define INFINITE float_of_bits(0x7f800000u)
 
 /* Eight lanes share a row, and each warp takes 16 rows, four at a time. */
-INLINE int own_row(int i) {
+INLINE int dot_row(int i) {
     u32 thread = thread_index_anew();
     return (int)(thread / 32 * 16 + thread % 32 / 8) + 4 * i;
 }
 
-INLINE void load_eight(u32 *four, const char *row, i64 stride, int column) {
-#if STRIDED
-    UNROLL for (int i = 0; i < 4; i++) {
-        const char *low = row + (column + 2 * i) * stride;
-        four[i] = *(const u16 *)low | (u32)(*(const u16 *)(low + stride)) << 16;
-    }
-#else
-    (void)stride;
-    global_load_words(four, row + 2 * (i64)column);
-#endif
-}
-
-INLINE void zero_eight(char *row, i64 stride, int column) {
-#if STRIDED
-    UNROLL for (int i = 0; i < 8; i++) { *(u16 *)(row + (column + i) * stride) = 0; }
-#else
-    u32 zeros[4] = {0, 0, 0, 0};
-    (void)stride;
-    global_store_words(row + 2 * (i64)column, zeros);
-#endif
+INLINE char *element_of(const View *view, const Work *work, int row, int column) {
+    return view_row(view, work->sequence, work->q.start + row, work->head) + column_bytes(view->dim, column);
 }
 
 /* Rows past the end repeat the last one, so that all loads can be in flight at once. */
@@ -45,9 +26,9 @@ INLINE void dot_rows(float *dots, const Call *call, const Work *work, int first_
     for (int column = (int)thread_index() % 8 * 8; column < call->dim_v; column += 64) {
         u32 o[16], d_o[16];
         UNROLL for (int i = 0; i < 4; i++) {
-            int token = work->q.start + min_int(first_row + own_row(i), work->q.length - 1);
-            load_eight(&o[4 * i], view_row(&call->o, work->sequence, token, work->head), call->o.dim, column);
-            load_eight(&d_o[4 * i], view_row(&call->d_o, work->sequence, token, work->head), call->d_o.dim, column);
+            int row = min_int(first_row + dot_row(i), work->q.length - 1);
+            chunk_read(&o[4 * i], element_of(&call->o, work, row, column), call->o.dim);
+            chunk_read(&d_o[4 * i], element_of(&call->d_o, work, row, column), call->d_o.dim);
         }
         UNROLL for (int i = 0; i < 16; i++) {
             dots[i / 4] = multiply_add(pair_low(o[i]), pair_low(d_o[i]), dots[i / 4]);
@@ -59,21 +40,17 @@ INLINE void dot_rows(float *dots, const Call *call, const Work *work, int first_
     }
 }
 
-INLINE float row_value(const View *view, const Work *work, int row) {
-    return *(const float *)view_row(view, work->sequence, work->q.start + row, work->head);
-}
-
 /* +infinity makes every P of the row 0. */
 INLINE float row_lse(const Call *call, const Work *work, int row) {
-    float lse = row < work->q.length ? row_value(&call->lse, work, row) : INFINITE;
+    float lse = row < work->q.length ? *(const float *)element_of(&call->lse, work, row, 0) : INFINITE;
     return lse == -INFINITE ? INFINITE : lse;
 }
 
 INLINE void zero_dq(const Call *call, const Work *work, int first_row) {
-    for (int i = 0; i < 4 && first_row + own_row(i) < work->q.length; i++) {
-        char *row = view_row(&call->dq, work->sequence, work->q.start + first_row + own_row(i), work->head);
+    const u32 zeros[4] = {0, 0, 0, 0};
+    for (int i = 0; i < 4 && first_row + dot_row(i) < work->q.length; i++) {
         for (int column = (int)thread_index() % 8 * 8; column < call->dim_qk; column += 64)
-            zero_eight(row, call->dq.dim, column);
+            chunk_store(element_of(&call->dq, work, first_row + dot_row(i), column), call->dq.dim, zeros);
     }
 }
 
@@ -94,7 +71,7 @@ INLINE Tile tile_of_ticket(const OgradParams *p, int ticket) {
 
 /* Lanes 0 to 3 of each eight write the stats of its four rows. */
 INLINE int writes_stats(void) { return thread_index() % 8 < 4; }
-INLINE int stats_row(void) { return own_row((int)thread_index_anew() % 4); }
+INLINE int stats_row(void) { return dot_row((int)thread_index_anew() % 4); }
 
 INLINE float *stats_of(const OgradParams *p, const Tile *tile) {
     return (float *)(p->stats + (u64)tile->index * STATS_BYTES(TILE_ROWS));
@@ -105,8 +82,7 @@ INLINE u64 entry_of(const OgradParams *p, const Tile *tile) {
 }
 
 INLINE void write_sink_term(const OgradParams *p, const Tile *tile, RowWeight weight, float delta) {
-    float share = fast_exp2(multiply_add(p->call.sinks[tile->work.head] - weight.reference, LOG2_E, -weight.excess));
-    float term = writes_stats() ? -delta * share : 0;
+    float term = writes_stats() ? -delta * weight_in_row(weight, p->call.sinks[tile->work.head]) : 0;
     UNROLL for (int distance = 16; distance > 0; distance /= 2) term += warp_exchange(term, distance);
     if (thread_index() % 32 == 0) p->sink_terms[(u64)tile->index * (TILE_ROWS / 16) + thread_index_anew() / 32] = term;
 }
@@ -131,7 +107,7 @@ INLINE int write_stats(const OgradParams *p, const Tile *tile) {
     if (lse == INFINITE)
         delta = 0;
     else if (call->d_lse.data)
-        delta -= row_value(&call->d_lse, work, tile->first_row + row);
+        delta -= *(const float *)element_of(&call->d_lse, work, tile->first_row + row, 0);
     if (writes_stats()) {
         stats[stats_slot(row)] = lse * LOG2_E;
         stats[TILE_ROWS + stats_slot(row)] = delta;

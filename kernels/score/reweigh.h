@@ -5,7 +5,7 @@
 #ifndef SCORE_REWEIGH_H
 #define SCORE_REWEIGH_H
 
-#include "score/hook.h"
+#include "mma/matrix.h"
 #include "score/softmax.h"
 #if MASKED
 #include "score/cell_mask.h"
@@ -15,32 +15,22 @@ STATIC_ASSERT(SCORES == SCORE_ANY, "one kernel serves every call, so it asks the
 
 enum { REWEIGH_KEYS = 32 };
 
-/* See stats.h. */
-typedef struct {
-    float reference, excess;
-} RowWeight;
-
-/* Two neighbours in a row of q or k. */
-INLINE u32 load_two(const View *view, const char *row, int column) {
-    if (!STRIDED) return *(const u32 *)(row + 2 * (i64)column);
-    return *(const u16 *)(row + column * view->dim) | (u32)(*(const u16 *)(row + (column + 1) * view->dim)) << 16;
-}
-
 /* Rows and keys past the sequence's end repeat the last one. */
 INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, int row, int key, int lane) {
     const char *q = view_row(&call->q, work->sequence, work->q.start, work->head);
     const char *k = view_row(&call->k, work->sequence, work->kv.start, kv_head_of(call, work->head));
-    UNROLL for (int i = 0; i < REWEIGH_KEYS / 2; i++) s[i] = 0;
+    floats_clear(s, REWEIGH_KEYS / 2);
     NO_UNROLL for (int first = 0; first < call->dim_qk; first += 16) {
         u32 a[4], b[2];
         int halves = first + 8 < call->dim_qk ? 2 : 1, column = first + 2 * (lane % 4);
         UNROLL for (int i = 0; i < 4; i++) {
             const char *from = q + min_int(row + lane / 4 + 8 * (i % 2), work->q.length - 1) * call->q.token;
-            a[i] = i / 2 < halves ? load_two(&call->q, from, column + 8 * (i / 2)) : 0;
+            a[i] = i / 2 < halves ? pair_read(from + column_bytes(call->q.dim, column + 8 * (i / 2)), call->q.dim) : 0;
         }
         UNROLL for (int j = 0; j < REWEIGH_KEYS / 8; j++) {
             const char *from = k + min_int(key + 8 * j + lane / 4, work->kv.length - 1) * call->k.token;
-            UNROLL for (int i = 0; i < 2; i++) b[i] = i < halves ? load_two(&call->k, from, column + 8 * i) : 0;
+            UNROLL for (int i = 0; i < 2; i++) b[i] =
+                i < halves ? pair_read(from + column_bytes(call->k.dim, column + 8 * i), call->k.dim) : 0;
             mma(&s[4 * j], a, b);
         }
     }
@@ -73,7 +63,7 @@ INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *wo
         UNROLL for (int r = 0; r < 2; r++) {
             float top = max_float(tops[r], quad_max(largest_own_score(s, REWEIGH_KEYS, r))), sum = 0;
             UNROLL for (int j = 0; j < REWEIGH_KEYS / 4; j++) sum += fast_exp2((s[score_index(r, j)] - top) * LOG2_E);
-            sums[r] = sums[r] * fast_exp2((tops[r] - top) * LOG2_E) + sum;
+            sums[r] = sums[r] * reference_factor(tops[r], top) + sum;
             tops[r] = top;
         }
     }

@@ -101,6 +101,15 @@ INLINE void exponentiate(u32 *p, float *sums, const Rows *rows, const float *s, 
     }
 }
 
+/* What the backward knows of a row's softmax: see stats.h. */
+typedef struct {
+    float reference, excess;
+} RowWeight;
+
+INLINE float weight_in_row(RowWeight row, float logit) {
+    return fast_exp2(multiply_add(logit - row.reference, LOG2_E, -row.excess));
+}
+
 /* Gives a row's lse, and returns the factor that turns its accumulator into o. `sink` is -infinity if there is none. */
 INLINE float finish_softmax(float *lse, float reference, float sum, float sink) {
     float top = max_float(reference, sink);

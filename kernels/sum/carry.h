@@ -18,9 +18,7 @@
 /* Keeps the end of a run out of the way of a short sum's code and registers. */
 #define USUALLY(condition) __builtin_expect(condition, 1)
 
-typedef struct ALIGNED(16) {
-    float values[4];
-} Carried;
+typedef FourFloats Carried;
 
 /* How a run reaches its carry. Staged sums pass through the carry's first pieces, so that a rolled loop can reach them.
  * In place takes more code, and fewer registers. */

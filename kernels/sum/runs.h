@@ -4,15 +4,6 @@
 
 #include "sum/carry.h"
 
-/* wgmma's results may be read only behind a pin. One at the end of every step would make ptxas copy them. */
-INLINE void settle(float *sums, int count) {
-#if TARGET == 90
-    pin_floats(sums, count);
-#else
-    (void)sums, (void)count;
-#endif
-}
-
 /* How many of the `left` steps fit into the run, after `done` steps of `terms` terms each, a power of two. */
 INLINE int steps_in_run(u32 done, int left, int terms) {
     return min_int(left, RUN_TERMS / terms - (int)(done % (u32)(RUN_TERMS / terms)));
@@ -23,7 +14,10 @@ INLINE void end_steps(Carried *carry, float *sums, int count, u32 done, int term
     const CarryFactors ones = {{1, 1}, {1, 1}, {1, 1}};
     u32 run = (u32)(RUN_TERMS / terms);
     if (USUALLY(are_last ? done <= run : done == 0 || done % run != 0)) return;
-    settle(sums, count);
+#if TARGET == 90
+    /* wgmma's results may be read only behind a pin. One at the end of every step would make ptxas copy them. */
+    pin_floats(sums, count);
+#endif
     carry_add(carry + hidden_zero(), CARRY_STAGED, sums, count, ones, done == run, are_last);
 }
 

@@ -27,7 +27,7 @@ INLINE u32 tiles_of(const WorkList *list, Span span) {
 }
 
 /* One warp turns the buckets' sizes into their starts. */
-INLINE void accumulate(u32 *buckets, const WorkList *list, int lane) {
+INLINE void accumulate(u32 *buckets, const WorkList *list, int lane, int spoils) {
     enum { EACH = SCHEDULE_BUCKETS / 32 };
     u32 sizes[EACH], own = 0;
     UNROLL for (int i = 0; i < EACH; i++) own += sizes[i] = buckets[EACH * lane + i];
@@ -41,12 +41,12 @@ INLINE void accumulate(u32 *buckets, const WorkList *list, int lane) {
         buckets[EACH * lane + i] = start;
         start += sizes[i];
     }
-    if (lane == 31 && list->entries) *list->count = end;
+    if (lane == 31 && list->entries) *list->count = spoils == SPOILS_CALL ? 0 : end;
 }
 
-INLINE Sequence sequence_at(const ScheduleParams *p, int index) {
+INLINE Sequence sequence_at(const ScheduleParams *p, int index, int is_spoilt) {
     Extent q = sequence_extent(&p->queries, index), kv = sequence_extent(&p->keys, index);
-    Sequence sequence = {q.span, kv.span, q.spoils | kv.spoils, 0, 0};
+    Sequence sequence = {q.span, kv.span, q.spoils | kv.spoils | is_spoilt, 0, 0};
     if (sequence.spoils || q.span.length + kv.span.length == 0) return sequence;
     sequence.query_tiles = tiles_of(&p->query_list, q.span);
     sequence.key_tiles = tiles_of(&p->key_list, kv.span);
@@ -65,7 +65,7 @@ INLINE int survey(const ScheduleParams *p) {
     if (thread < 2 * SCHEDULE_BUCKETS) query_buckets()[thread] = 0;
     sync_cta();
     NO_UNROLL for (int b = thread; b < p->batch; b += p->threads) {
-        Sequence sequence = sequence_at(p, b);
+        Sequence sequence = sequence_at(p, b, 0);
         spoils |= sequence.spoils;
         if (cta_index() > 0) continue;
         add_to_bucket(query_buckets(), &sequence, sequence.query_tiles);
@@ -81,16 +81,16 @@ INLINE void write_entries(const WorkList *list, WorkEntry entry) {
     for (int i = 0; i < entry.tiles; i++) list->entries[entry.first + i] = entry;
 }
 
-INLINE void build_lists(const ScheduleParams *p) {
+INLINE void build_lists(const ScheduleParams *p, int spoils) {
     int thread = (int)thread_index();
     if (thread < 32)
-        accumulate(query_buckets(), &p->query_list, thread);
+        accumulate(query_buckets(), &p->query_list, thread, spoils);
     else if (thread < 64)
-        accumulate(key_buckets(), &p->key_list, thread - 32);
+        accumulate(key_buckets(), &p->key_list, thread - 32, spoils);
     sync_cta();
 
     NO_UNROLL for (int b = thread; b < p->batch; b += p->threads) {
-        Sequence sequence = sequence_at(p, b);
+        Sequence sequence = sequence_at(p, b, spoils == SPOILS_CALL);
         u32 first = add_to_bucket(query_buckets(), &sequence, sequence.query_tiles);
         WorkEntry entry = {b, first, first, (int)sequence.query_tiles, sequence.q, sequence.kv};
         p->first_query_tiles[b] = sequence.spoils ? SPOILT_BITS : first;
@@ -101,19 +101,12 @@ INLINE void build_lists(const ScheduleParams *p) {
     }
 }
 
-INLINE void empty_lists(const ScheduleParams *p) {
-    NO_UNROLL for (int b = (int)thread_index(); b < p->batch; b += p->threads) p->first_query_tiles[b] = SPOILT_BITS;
-    if (thread_index() == 0) *p->query_list.count = 0;
-    if (thread_index() == 0 && p->key_list.entries) *p->key_list.count = 0;
-}
-
 /* ---- Padding, and spoilt rows ---- */
 
 INLINE void fill_token(const Padding *padding, int sequence, int token, u32 value, int lane) {
-    u32 four[4] = {value, value, value, value};
-    u32 head = (u32)lane / (u32)padding->pieces, piece = (u32)lane % (u32)padding->pieces;
-    u32 heads_on = 32 / (u32)padding->pieces, pieces_on = 32 % (u32)padding->pieces;
-    while (head < (u32)padding->heads) {
+    u32 four[4] = {value, value, value, value}, pieces = (u32)padding->pieces;
+    NO_UNROLL for (u32 head = (u32)lane / pieces, piece = (u32)lane % pieces; head < (u32)padding->heads;
+                   head += (piece + 32) / pieces, piece = (piece + 32) % pieces) {
         char *to = view_row(&padding->view, sequence, token, (int)head) + piece * padding->view.dim;
         if (padding->piece_bytes == 16)
             global_store_words(to, four);
@@ -123,12 +116,6 @@ INLINE void fill_token(const Padding *padding, int sequence, int token, u32 valu
             *(u16 *)to = (u16)value;
         else
             *(u8 *)to = (u8)value;
-        head += heads_on;
-        piece += pieces_on;
-        if (piece >= (u32)padding->pieces) {
-            piece -= (u32)padding->pieces;
-            head++;
-        }
     }
 }
 
@@ -162,10 +149,7 @@ KERNEL(regard_schedule, SCHEDULE_THREADS, 1, ScheduleParams) {
     }
     if (thread_index() == 0 && params.ticket) *params.ticket = 0;
     if (thread_index() == 0 && params.out_amax) *params.out_amax = spoils ? SPOILT_BITS : 0;
-    if (spoils == SPOILS_CALL)
-        empty_lists(&params);
-    else if (params.query_list.entries)
-        build_lists(&params);
+    if (params.query_list.entries) build_lists(&params, spoils);
     /* With no sequence, the one offset is in no extent. */
     if (thread_index() == 0 && (spoils || params.batch == 0))
         report_fault(params.mailbox, first_length_fault(&params.queries, &params.keys, params.batch));

@@ -56,9 +56,8 @@ regard_status rg_check_tile_count(uint64_t count, const Call *c) {
                    c->heads_q, (unsigned long long)count);
 }
 
-/* A box is `width` bytes wide. */
-static regard_status encode_ragged(const View *view, int heads, int dim, int element_bytes, int width, int rows,
-                                   int gqa_shift, TensorMap *map) {
+regard_status rg_ragged_map(const View *view, int heads, int dim, int element_bytes, int width, int rows, int gqa_shift,
+                            TensorMap *map) {
     rg_map_shape shape = {
         .base = view->data,
         .element_bytes = element_bytes,
@@ -70,14 +69,6 @@ static regard_status encode_ragged(const View *view, int heads, int dim, int ele
         .swizzle_bytes = width,
     };
     return rg_cuda_encode_map(&shape, map);
-}
-
-regard_status rg_ragged_map(const View *view, int heads, int dim, int rows, int gqa_shift, TensorMap *map) {
-    return encode_ragged(view, heads, dim, 2, 128, rows, gqa_shift, map);
-}
-
-regard_status rg_ragged_byte_map(const View *view, int heads, int bytes, int width, int rows, TensorMap *map) {
-    return encode_ragged(view, heads, bytes, 1, width, rows, 0, map);
 }
 
 enum { LINE_BYTES = 128 };

@@ -19,12 +19,10 @@ static inline bool rg_has_lengths(const regard_problem *p) {
     return p->cu_seqlens_q || p->cu_seqlens_kv || p->seqlens_q || p->seqlens_kv;
 }
 
-/* The map of io/ragged.h over a 16-bit tensor, for swizzled boxes of 64 columns by `rows` rows, in which each token
- * has 2^gqa_shift heads. */
-regard_status rg_ragged_map(const View *view, int heads, int dim, int rows, int gqa_shift, TensorMap *map);
-
-/* The same over rows of `bytes` bytes, for boxes that are `width` bytes wide, 64 or 128, and swizzled over that. */
-regard_status rg_ragged_byte_map(const View *view, int heads, int bytes, int width, int rows, TensorMap *map);
+/* The map of io/ragged.h, for boxes that are `width` bytes wide, 64 or 128, and swizzled over that. They have `rows`
+ * rows, in which each token has 2^gqa_shift heads. */
+regard_status rg_ragged_map(const View *view, int heads, int dim, int element_bytes, int width, int rows, int gqa_shift,
+                            TensorMap *map);
 
 /* Hands out aligned pieces of a workspace. With no base it only counts. */
 typedef struct {

@@ -25,35 +25,28 @@ bool rg_has_variant(const rg_family *family, const rg_facts *facts) {
     return rg_choose_variant(wanted_by(family, facts), &chosen);
 }
 
-static regard_status add_stage(rg_gpu_plan *plan, const rg_variant *variant) {
-    if (plan->stage_count == RG_MOST_STAGES)
-        return rg_fail(REGARD_UNSUPPORTED, "this call needs more than the %d kernels of a plan", RG_MOST_STAGES);
-    plan->stages[plan->stage_count++].variant = *variant;
-    return REGARD_OK;
-}
-
 regard_status rg_add_stages(rg_gpu_plan *plan, const rg_family *family, const rg_facts *facts) {
     rg_variant wanted = wanted_by(family, facts), chosen;
     wanted.query_rows = plan->tiling.query_rows;
     if (!rg_choose_variant(wanted, &chosen))
         return rg_fail(REGARD_UNSUPPORTED, "%s.%s has no variant for this call", family->engine, family->name);
-    RG_TRY(add_stage(plan, &chosen));
     wanted.second = true;
-    return rg_choose_variant(wanted, &chosen) ? add_stage(plan, &chosen) : REGARD_OK;
+    do {
+        if (plan->stage_count == RG_MOST_STAGES)
+            return rg_fail(REGARD_UNSUPPORTED, "this call needs more than the %d kernels of a plan", RG_MOST_STAGES);
+        plan->stages[plan->stage_count++].variant = chosen;
+    } while (!chosen.second && rg_choose_variant(wanted, &chosen));
+    return REGARD_OK;
 }
 
-static const rg_stage *find_stage(const rg_gpu_plan *plan, const rg_family *family, bool second) {
+const rg_stage *rg_find_stage(const rg_gpu_plan *plan, const rg_family *family, bool second) {
     for (const rg_stage *stage = plan->stages; stage < plan->stages + plan->stage_count; stage++)
         if (stage->variant.family == family && stage->variant.second == second) return stage;
     return NULL;
 }
 
 const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family) {
-    return find_stage(plan, family, false);
-}
-
-const rg_stage *rg_second_stage_of(const rg_gpu_plan *plan, const rg_family *family) {
-    return find_stage(plan, family, true);
+    return rg_find_stage(plan, family, false);
 }
 
 void rg_gpu_name_variants(const void *state, char *names, size_t capacity) {

@@ -33,9 +33,9 @@ regard_status rg_add_stages(rg_gpu_plan *plan, const rg_family *family, const rg
 
 regard_status rg_load_stages(rg_gpu_plan *plan, int device_index);
 
-/* NULL if the plan has no such stage. */
+/* NULL if the plan has no such stage. rg_stage_of finds the one that is not `second`. */
+const rg_stage *rg_find_stage(const rg_gpu_plan *plan, const rg_family *family, bool second);
 const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family);
-const rg_stage *rg_second_stage_of(const rg_gpu_plan *plan, const rg_family *family);
 
 /* Launches nothing for no CTAs. `pdl` is as in rg_launch, on the chips that have it. */
 regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,

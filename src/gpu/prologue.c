@@ -29,7 +29,7 @@ regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tilin
     return rg_add_mask_guard(plan, facts);
 }
 
-static regard_status launch(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl) {
+regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl) {
     OgradParams params = {.call = *c,
                           .list = run->query_list,
                           .stats = run->stats,
@@ -53,10 +53,10 @@ regard_status rg_run_prologue(const rg_run *run, const Call *c) {
     bool schedules = rg_has_lengths(&call->problem) || call->out_amax;
     if (schedules) RG_TRY(rg_run_schedule(run, c));
     if (call->pass == RG_FORWARD) return REGARD_OK;
-    return launch(run, c, &rg_ograd_family, run->stats_tiles ? rg_ctas_for(&run->query_list, &c->queries) : 1,
-                  schedules);
+    return rg_run_on_stats(run, c, &rg_ograd_family, run->stats_tiles ? rg_ctas_for(&run->query_list, &c->queries) : 1,
+                           schedules);
 }
 
 regard_status rg_finish_sinks(const rg_run *run, const Call *c) {
-    return c->d_sinks ? launch(run, c, &rg_sum_sinks_family, (uint32_t)c->heads_q, false) : REGARD_OK;
+    return c->d_sinks ? rg_run_on_stats(run, c, &rg_sum_sinks_family, (uint32_t)c->heads_q, false) : REGARD_OK;
 }

@@ -12,6 +12,9 @@ regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tilin
 /* Launches what the run needs, if anything. If run->ticket is set, the main kernel may follow with PDL. */
 regard_status rg_run_prologue(const rg_run *run, const Call *c);
 
+/* Launches a kernel that takes OgradParams. */
+regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl);
+
 /* Comes after the backward's main kernels. */
 regard_status rg_finish_sinks(const rg_run *run, const Call *c);
 

@@ -1,7 +1,5 @@
 #include "gpu/variant.h"
 
-#include <limits.h>
-
 #include "io/call.h"
 #include "problem/words.h"
 
@@ -63,8 +61,9 @@ static bool serves(const rg_variant *shape, const rg_variant *wanted) {
            (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
 
+static const rg_variant shapeless; /* stands for the table of a family that has none */
+
 static const rg_variant *find_shape(const rg_variant *wanted) {
-    static const rg_variant shapeless;
     if (!wanted->family->shapes) return wanted->second ? NULL : &shapeless;
     const rg_variant *shape = wanted->family->shapes, *end = shape + wanted->family->shape_count;
     while (shape < end && (shape->second || !serves(shape, wanted))) shape++;
@@ -96,51 +95,34 @@ bool rg_choose_variant(rg_variant wanted, rg_variant *chosen) {
 
 /* ---- Listing ---- */
 
-/* Whether a call that wants just these values gets them. */
-static bool gets_itself(const rg_variant *wanted) {
-    rg_variant chosen;
-    if (!rg_choose_variant(*wanted, &chosen)) return false;
-    for (const rg_axis *const *axis = wanted->family->axes; *axis; axis++)
-        if (value_of(&chosen, *axis) != value_of(wanted, *axis)) return false;
-    return true;
+/* Whether a call with these choices gets the shape, and keeps them. It needs no more of the shape than the axes show,
+ * so of several shapes that differ in no axis only the first counts. */
+static bool gets_shape(rg_variant wanted, const rg_variant *shape, rg_variant *chosen) {
+    wanted.second = shape->second;
+    wanted.only_for = shape->only_for | (shape->second ? shape[-1].only_for : 0);
+    for (const rg_axis *const *axis = wanted.family->axes; *axis; axis++)
+        if (!(*axis)->choices) *(int *)((char *)&wanted + (*axis)->field) = value_of(shape, *axis);
+    bool gets = find_shape(&wanted) == shape && rg_choose_variant(wanted, chosen);
+    for (const rg_axis *const *axis = wanted.family->axes; gets && *axis; axis++)
+        gets = value_of(chosen, *axis) == value_of(&wanted, *axis);
+    return gets;
 }
 
-static bool exists(rg_variant variant) {
-    for (int second = 0; second < 2; second++) {
-        variant.second = second;
-        for (variant.only_for = 0; variant.only_for <= RG_EVERY_TUNING; variant.only_for++)
-            if (gets_itself(&variant)) return true;
-    }
-    return false;
-}
-
-/* An axis's choices in their order, or the table's values from the least up; then INT_MAX. */
-static int nth_value(const rg_family *family, const rg_axis *axis, int n) {
-    if (axis->choices) return axis->choices[n].token ? axis->choices[n].value : INT_MAX;
-    int value = -1;
-    for (; n >= 0; n--) {
-        int next = INT_MAX;
-        for (const rg_variant *shape = family->shapes; shape < family->shapes + family->shape_count; shape++)
-            if (value_of(shape, axis) > value) next = min_int(next, value_of(shape, axis));
-        value = next;
-    }
-    return value;
-}
-
-/* Tries every mix of values for the axes from `axis` on, the last one fastest. */
+/* Tries every mix of choices for the axes from `axis` on, the last one fastest, with every shape. */
 // NOLINTNEXTLINE(misc-no-recursion): at most RG_MOST_AXES deep
-static void visit_from(rg_variant *variant, const rg_axis *const *axis, void (*visit)(void *, const rg_variant *),
+static void visit_from(rg_variant wanted, const rg_axis *const *axis, void (*visit)(void *, const rg_variant *),
                        void *context) {
-    if (!*axis) {
-        if (exists(*variant)) visit(context, variant);
-        return;
-    }
-    for (int n = 0; nth_value(variant->family, *axis, n) != INT_MAX; n++) {
-        *(int *)((char *)variant + (*axis)->field) = nth_value(variant->family, *axis, n);
-        visit_from(variant, axis + 1, visit, context);
+    const rg_variant *shapes = wanted.family->shapes ? wanted.family->shapes : &shapeless;
+    rg_variant chosen;
+    while (*axis && !(*axis)->choices) axis++;
+    for (int i = 0; !*axis && i < max_int(wanted.family->shape_count, 1); i++)
+        if (gets_shape(wanted, &shapes[i], &chosen)) visit(context, &chosen);
+    for (int i = 0; *axis && (*axis)->choices[i].token; i++) {
+        *(int *)((char *)&wanted + (*axis)->field) = (*axis)->choices[i].value;
+        visit_from(wanted, axis + 1, visit, context);
     }
 }
 
 void rg_each_variant(const rg_family *family, void (*visit)(void *, const rg_variant *), void *context) {
-    visit_from(&(rg_variant){.family = family}, family->axes, visit, context);
+    visit_from((rg_variant){.family = family}, family->axes, visit, context);
 }

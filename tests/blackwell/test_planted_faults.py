@@ -32,7 +32,7 @@ FAULTS = {
     "no-rescaling": (r"rescale_output\(r, factor\);", ";", WRONG),
     "no-last-meeting": (r"meet_pair\(\);\s+(if \(warp == 0\) tensor_free)", r"\1", "tensor_free|already freed"),
     "memory-not-freed": (r"if \(warp == 0\) tensor_free.*", "", "exits with tensor memory allocated"),
-    "no-drain": (r"drain\(&\w\);", "", "exits while a commit is on its way"),
+    "no-drain": (r"drain\(&\w\);", ";", "exits while a commit is on its way"),
 }
 
 

@@ -38,5 +38,5 @@ regard_status rig_launch(void *library, const char *entry, unsigned blocks, unsi
 regard_status rig_map(const rg_map_shape *shape, void *map) { return rg_cuda_encode_map(shape, map); }
 
 regard_status rig_ragged_map(const View *view, int heads, int dim, int rows, TensorMap *map) {
-    return rg_ragged_map(view, heads, dim, rows, 0, map);
+    return rg_ragged_map(view, heads, dim, 2, 128, rows, 0, map);
 }

@@ -1,4 +1,4 @@
-"""kernels/ptx/host_memory.h, on the simulator and on a GPU."""
+"""The host memory of kernels/ptx/memory.h, on the simulator and on a GPU."""
 
 import numpy as np
 from numpy.testing import assert_array_equal

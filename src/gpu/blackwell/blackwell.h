@@ -1,4 +1,4 @@
-/* The host side of the blackwell engine. engine.c lists its kernels and its one path, and launch.c runs that. */
+/* The kernels of the blackwell engine. */
 #ifndef RG_BLACKWELL_H
 #define RG_BLACKWELL_H
 
@@ -7,8 +7,5 @@
 
 /* One for each row of BLACKWELL_CHIPS. */
 extern const rg_family rg_blackwell_100_family, rg_blackwell_107_family;
-
-size_t rg_blackwell_workspace_size(const void *plan, const rg_call *call);
-regard_status rg_blackwell_run(const void *plan, const rg_call *call);
 
 #endif

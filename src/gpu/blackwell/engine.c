@@ -1,3 +1,4 @@
+/* The blackwell engine: its kernels, and its one path. */
 #include "cuda/nvrtc.h"
 #include "gpu/blackwell/blackwell.h"
 #include "gpu/fp8.h"
@@ -40,15 +41,10 @@ static rg_cta cta_of(const rg_variant *v) {
     };
 BLACKWELL_CHIPS(AS_FAMILY)
 
-#define AS_POINTER(first, ...) &rg_blackwell_##first##_family,
+#define IF_ITS_CHIP(first, last, ...) target >= (first) && target <= (last) ? &rg_blackwell_##first##_family:
 
 /* NULL if no chip has the target. */
-static const rg_family *family_for(int target) {
-    static const rg_family *const families[] = {BLACKWELL_CHIPS(AS_POINTER) NULL};
-    const rg_family *const *family = families;
-    while (*family && (target < (*family)->min_target || target > (*family)->max_target)) family++;
-    return *family;
-}
+static const rg_family *family_for(int target) { return BLACKWELL_CHIPS(IF_ITS_CHIP) NULL; }
 
 /* ---- The path ---- */
 
@@ -71,6 +67,44 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
     return rg_add_prologue(plan, facts, (rg_tiling){.query_rows = BLACKWELL_TILE_ROWS});
 }
 
+static size_t workspace_size(const void *plan, const rg_call *call) {
+    return rg_arena_bytes(rg_start_run(plan, call).arena);
+}
+
+/* The driver sets bit 85 of a map whose sizes come to 128 KiB, and these chips then answer a load that is out of bounds
+ * by reading anywhere in the 128 KiB from the base. A ragged map is always that large, but its tensor need not be. */
+static regard_status make_map(const View *view, int heads, int bytes, int width, int rows, TensorMap *map) {
+    RG_TRY(rg_ragged_map(view, heads, bytes, 1, width, rows, 0, map));
+    map->opaque[85 / 64] &= ~(1ULL << 85 % 64);
+    return REGARD_OK;
+}
+
+/* With no keys the kernel loads nothing, but it still prefetches their maps, so those borrow the address of q. */
+static regard_status make_maps(BlackwellParams *p) {
+    const Call *c = &p->call;
+    int o_bytes = BLACKWELL_DIM * DTYPE_BYTES(p->fp8.out_dtype);
+    const View *k = c->k.data ? &c->k : &c->q, *v = c->v.data ? &c->v : &c->q;
+    RG_TRY(make_map(&c->q, c->heads_q, BLACKWELL_DIM, 128, BLACKWELL_GROUP_ROWS, &p->q));
+    RG_TRY(make_map(k, c->heads_kv, BLACKWELL_DIM, 128, BLACKWELL_KEYS / 2, &p->k));
+    RG_TRY(make_map(v, c->heads_kv, BLACKWELL_DIM, 64, BLACKWELL_KEYS, &p->v));
+    return make_map(&c->o, c->heads_q, o_bytes, 128, 32, &p->o);
+}
+
+static regard_status launch(const void *state, const rg_call *call) {
+    const rg_gpu_plan *plan = state;
+    rg_run run = rg_start_run(plan, call);
+    BlackwellParams p = {.fp8 = rg_fp8_call(call),
+                         .list = rg_query_sections(&run, 3, 1),
+                         .first_rows_first = rg_first_rows_first(&call->problem, BAND_UNBOUNDED)};
+    rg_gpu_call(call, &p.call);
+
+    /* A pair of CTAs takes each query tile. */
+    uint32_t pairs = rg_persistent_ctas(&run, 2 * rg_count_items(&p.list)) / 2;
+    if (pairs) RG_TRY(make_maps(&p));
+    RG_TRY(rg_run_prologue(&run, &p.call));
+    return rg_run_stage(&run, &plan->stages[0], 2 * pairs, false, &p);
+}
+
 /* A row's result depends on no other sequence, so every call is batch invariant. */
 static const rg_path fp8 = {
     .name = "FP8",
@@ -78,8 +112,8 @@ static const rg_path fp8 = {
                                  .dim_v = {BLACKWELL_DIM, BLACKWELL_DIM}},
     .declines = declines,
     .choose = choose,
-    .workspace_size = rg_blackwell_workspace_size,
-    .run = rg_blackwell_run,
+    .workspace_size = workspace_size,
+    .run = launch,
 };
 
 const rg_engine rg_blackwell_engine = {

@@ -66,7 +66,7 @@ static void choose_policy(Division *d, const rg_gpu_plan *plan, bool is_read_onc
 
 /* Takes the sequences with `fewest` to `most` queries. */
 static rg_decode_launch divide(const rg_gpu_plan *plan, bool few, const regard_problem *p, int fewest, int most) {
-    const rg_stage *stage = (few ? rg_second_stage_of : rg_stage_of)(plan, &rg_decode_family);
+    const rg_stage *stage = rg_find_stage(plan, &rg_decode_family, few);
     int dim = stage->variant.dim_qk, warps = stage->variant.worker_warps;
     int row_bytes = DECODE_ROW_BYTES(dim, stage->variant.kv_dtype), keys = DECODE_KEYS(row_bytes, dim, warps);
     int cta_workers = DECODE_WORKERS(row_bytes, warps);
@@ -109,7 +109,7 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, bool few, const regard_p
 void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]) {
     bool invariant = p->flags & REGARD_BATCH_INVARIANT, ragged = p->cu_seqlens_q || p->seqlens_q;
     int few = max_int(16 / (int)(p->heads_q / p->heads_kv), invariant ? 1 : 0);
-    if (!rg_second_stage_of(plan, &rg_decode_family)) few = 0;
+    if (!rg_find_stage(plan, &rg_decode_family, true)) few = 0;
     int64_t longest = ragged && p->max_seqlen_q && !invariant ? p->max_seqlen_q : p->seq_q;
     if (p->batch == 0 || p->seq_q == 0) return;
     if (longest <= few) {

@@ -66,7 +66,7 @@ static regard_status launch(const void *plan, const rg_call *call) {
     uint32_t ctas = rg_persistent_ctas(&run, rg_count_items(&run.query_list));
     if (ctas == 0) return rg_run_prologue(&run, c);
 
-    const rg_stage *stage = (c->lse.data ? rg_second_stage_of : rg_stage_of)(plan, &rg_hopper_fp8_family);
+    const rg_stage *stage = rg_find_stage(plan, &rg_hopper_fp8_family, c->lse.data != NULL);
     RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk / 2, 64, p.work.gqa_shift, &p.q));
     RG_TRY(rg_hopper_map(c, c->k, c->heads_kv, c->dim_qk / 2, stage->variant.block_n, 0, &p.k));
     RG_TRY(rg_hopper_map(c, c->v, c->heads_kv, c->dim_v / 2, stage->variant.block_n, 0, &p.v));

@@ -63,7 +63,7 @@ size_t rg_hopper_workspace_size(const void *plan, const rg_call *call) {
 /* TMA may touch a map's base even for a box that is wholly out of bounds, so an empty tensor borrows an address. */
 regard_status rg_hopper_map(const Call *c, View view, int heads, int dim, int rows, int gqa_shift, TensorMap *map) {
     if (!view.data) view.data = c->q.data ? c->q.data : c->k.data;
-    return rg_ragged_map(&view, heads, dim, rows, gqa_shift, map);
+    return rg_ragged_map(&view, heads, dim, 2, 128, rows, gqa_shift, map);
 }
 
 static regard_status map_keys_and_values(const Call *c, View k, View v, int rows, TensorMap *k_map, TensorMap *v_map) {

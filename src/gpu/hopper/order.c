@@ -112,7 +112,7 @@ rg_hopper_order rg_hopper_order_tiles(const rg_run *run, const rg_family *family
     rg_hopper_order order = {.stage = rg_stage_of(plan, family), .list = query_sections(run)};
 
     /* Where a row sees few keys, the run takes the size of key block that fits them better. */
-    const rg_stage *second = rg_second_stage_of(plan, family);
+    const rg_stage *second = rg_find_stage(plan, family, true);
     if (second && cost_of_key_blocks(second, keys) < cost_of_key_blocks(order.stage, keys)) order.stage = second;
     int block_n = order.stage->variant.block_n;
     order.splits = count_splits(plan, &order.list, load_of(p, &order.list, false, rows, block_n, 1));

@@ -63,22 +63,12 @@ static void order_key_blocks(const rg_run *run, DqdkdvParams *p) {
     if (!alike) p->list.section_keys = (u32)(run->plan->device.l2_bytes / 8 / (8 * p->call.dim_qk) / p->call.group);
 }
 
-static regard_status describe_dbias(const rg_run *run, const Call *c, DbiasParams *p, uint32_t *ctas) {
+static double count_dbias_tiles(const Call *c) {
     const View *out = &c->d_bias;
-    *p = (DbiasParams){.call = *c,
-                       .key_tiles = out->dim ? (u32)divide_up(c->keys.tokens, DBIAS_TILE) : 1,
-                       .query_tiles = out->token ? (u32)divide_up(c->queries.tokens, DBIAS_TILE) : 1,
-                       .heads = out->head ? (u32)c->heads_q : 1,
-                       .stats = run->stats,
-                       .stats_rows = run->query_list.tile_size,
-                       .stats_tiles = run->query_list.tiles,
-                       .first_query_tiles = run->first_query_tiles,
-                       .mask = run->mask};
-    double tiles = out->data ? (double)p->key_tiles * p->query_tiles * p->heads * (out->batch ? c->batch : 1) : 0;
-    if (tiles >= 0x1p30)
-        return rg_fail(REGARD_UNSUPPORTED, "d_bias has %.0f tiles; a GPU call must have fewer than 2^30", tiles);
-    *ctas = (uint32_t)tiles;
-    return REGARD_OK;
+    if (!out->data) return 0;
+    return (double)dbias_tiles(out->dim, c->keys.tokens, DBIAS_TILE) *
+           dbias_tiles(out->token, c->queries.tokens, DBIAS_TILE) * dbias_tiles(out->head, c->heads_q, 1) *
+           dbias_tiles(out->batch, c->batch, 1);
 }
 
 static regard_status run_backward(rg_run *run) {
@@ -88,9 +78,9 @@ static regard_status run_backward(rg_run *run) {
     lay_out_backward(run, &p);
     rg_gpu_call(run->call, &p.call);
     order_key_blocks(run, &p);
-    DbiasParams dbias;
-    uint32_t dbias_ctas = 0;
-    RG_TRY(describe_dbias(run, c, &dbias, &dbias_ctas));
+    double tiles = count_dbias_tiles(c);
+    if (tiles >= 0x1p30)
+        return rg_fail(REGARD_UNSUPPORTED, "d_bias has %.0f tiles; a GPU call must have fewer than 2^30", tiles);
 
     uint64_t key_blocks = rg_count_items(&p.list);
     RG_TRY(rg_run_prologue(run, c));
@@ -98,17 +88,14 @@ static regard_status run_backward(rg_run *run) {
                         true, &p));
 
     const rg_stage *converter = rg_stage_of(plan, &rg_mma_convert_family);
-    ConvertParams convert = {.call = *c, .list = run->query_list, .sums = p.sums};
-    convert.list.section_heads = (u32)c->heads_q; /* the heads of a token are usually adjacent in memory */
-    RG_TRY(rg_run_stage(run, converter, rg_ctas_for(&convert.list, &c->queries), true, &convert));
-    if (p.splits > 1) {
-        /* The same kernel adds up the parts of dK and dV. Each is as large as so many query tiles of sums. */
-        u32 part_tiles = (u32)(2 * plan->tiling.key_rows / plan->tiling.query_rows);
-        convert = (ConvertParams){
-            .call = *c, .list = p.list, .sums = p.records, .splits = p.splits, .last_keys_first = p.last_keys_first};
-        RG_TRY(rg_run_stage(run, converter, (u32)key_blocks * part_tiles, true, &convert));
-    }
-    RG_TRY(rg_run_stage(run, rg_stage_of(plan, &rg_mma_dbias_family), dbias_ctas, false, &dbias));
+    DqdkdvParams dq = {.call = *c, .list = run->query_list, .sums = p.sums};
+    dq.list.section_heads = (u32)c->heads_q; /* the heads of a token are usually adjacent in memory */
+    RG_TRY(rg_run_stage(run, converter, rg_ctas_for(&dq.list, &c->queries), true, &dq));
+
+    /* The same kernel adds up the records of dK and dV. Each is as large as so many query tiles of sums. */
+    u32 record_tiles = (u32)(2 * plan->tiling.key_rows / plan->tiling.query_rows);
+    if (p.splits > 1) RG_TRY(rg_run_stage(run, converter, (u32)key_blocks * record_tiles, true, &p));
+    RG_TRY(rg_run_on_stats(run, c, &rg_mma_dbias_family, (uint32_t)tiles, false));
     return rg_finish_sinks(run, c);
 }
 
