@@ -13,10 +13,7 @@ enum {
     WARP_KEYS = KEYS / WORKER_WARPS /* that one warp copies */
 };
 
-INLINE Matrix block_at(u32 address) {
-    Matrix block = {address, KEYS, ROW_BYTES, KV_DTYPE != 0};
-    return block;
-}
+INLINE Matrix block_at(u32 address) { return matrix_at(address, KEYS, ROW_BYTES); }
 
 /* ---- Copies ---- */
 
@@ -83,8 +80,9 @@ INLINE int index_in_o(int j, int r, int i) { return KV_DTYPE ? j / 2 * 8 + 4 * i
 /* s[16 x KEYS] = q K^T. q is an A operand for each 16 columns. */
 INLINE void multiply_by_keys(float *s, const u32 *q, u32 block) {
     floats_clear(s, KEYS / 2);
-    UNROLL for (int k = 0; k < CHUNKS / 2; k++)
-        multiply_across(s, KEYS, &q[k * CHUNK_COLUMNS / 2], 1, block_at(block), 0, k);
+    UNROLL for (int k = 0; k < CHUNKS / 2; k++) {
+        multiply_across(s, KEYS, &q[k * CHUNK_COLUMNS / 2], 1, block_at(block), 0, k, KV_DTYPE != 0);
+    }
 }
 
 /* o[16 x DIM] += p V. A chunk of FP8 makes two products: its even columns, and its odd ones. */

@@ -47,9 +47,9 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
         UNROLL for (int k = 0; k < PANEL / 16; k++) {
             u32 a[4];
             fragment_load(a, panel(0), warp_row(), k);
-            multiply_across(s, TILE, a, 1, panel(1), 0, k);
+            multiply_across(s, TILE, a, 1, panel(1), 0, k, 0);
             fragment_load(a, panel(2), warp_row(), k);
-            multiply_across(dp, TILE, a, 1, panel(3), 0, k);
+            multiply_across(dp, TILE, a, 1, panel(3), 0, k, 0);
         }
         sync_cta();
     }

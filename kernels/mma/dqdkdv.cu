@@ -244,7 +244,7 @@ INLINE void multiply_held(float *s, Warp *w, int role, Matrix m, int slice) {
         UNROLL for (int t = 0; role == MAKES_DK && ASIDE && 16 * k >= HELD_OF_V && t < STRIPS; t++) {
             load_matrices(&w->held[k][4 * t], aside_of(w, t) + thread_index_anew() % 32 * 16);
         }
-        multiply_across(s, SLICE, w->held[k], STRIPS, m, slice * SLICE, k);
+        multiply_across(s, SLICE, w->held[k], STRIPS, m, slice * SLICE, k, 0);
     }
 }
 

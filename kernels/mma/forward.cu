@@ -89,9 +89,12 @@ INLINE Matrix values(u32 stage) { return matrix_at(keys(stage).address + K_BYTES
 
 /* `next` is this thread's part. FP8 has no registers for that, so there it is the whole block. */
 INLINE void load_block(Matrix to, GlobalRows *next) {
-    GlobalRows own = IN_IS_FP8 ? own_part(to, *next, THREADS) : *next;
-    matrix_load_next(to, &own, THREADS);
-    *next = IN_IS_FP8 ? rows_from(*next, BLOCK_N, 0) : own;
+    if (IN_IS_FP8) {
+        matrix_load(to, *next, THREADS);
+        *next = rows_from(*next, BLOCK_N, 0);
+    } else {
+        matrix_load_next(to, next, THREADS);
+    }
 }
 
 /* K or V from `key` on, for load_block. Under a mask blocks do not follow each other, so each load asks anew. */
@@ -160,14 +163,12 @@ INLINE ScorePlace strip_place(const Warp *w, int t, int lane) {
 
 /* `widens` is a constant: see io/fp8.h. */
 INLINE void multiply_keys(Warp *w, int widens) {
-    Matrix block = keys(w->stage);
-    block.widens = widens;
     floats_clear(w->s, STRIPS * BLOCK_N / 2);
     UNROLL for (int k = 0; k < QK_COLUMNS / 16; k++) {
         u32 wide[8];
         if (!HOLDS_Q) take_queries(w, k);
         if (widens) widen_fragment(wide, w->q[k]);
-        multiply_across(w->s, BLOCK_N, widens ? wide : w->q[k], STRIPS, block, 0, k);
+        multiply_across(w->s, BLOCK_N, widens ? wide : w->q[k], STRIPS, keys(w->stage), 0, k, widens);
     }
 }
 
@@ -358,7 +359,6 @@ INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
                        is_first, is_last);
         keep_rows(w, t, &rows);
     }
-    if (IN_IS_FP8 && !is_last) clear_rows(w);
     w->large = 1;
 }
 
@@ -395,7 +395,8 @@ INLINE void attend_to_cells(Warp *w, const MmaForwardParams *p) {
 }
 #endif
 
-/* The blocks that start before `end`, in runs that are counted from there. */
+/* The blocks that start before `end`, in runs that are counted from there. 16 bits spill unless the last run ends
+ * in code of its own, and FP8 spills if it does. */
 INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
     Carried carry[STRIPS * CARRY];
     for (int is_first = 1;; is_first = 0) {
@@ -404,11 +405,14 @@ INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
             attend(w, p);
             advance(w);
         } while ((w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N));
-        if (USUALLY(w->key >= end)) {
+        if (USUALLY(w->key >= end && (is_first || !IN_IS_FP8))) {
             if (!is_first) end_run(w, carry, 0, 1);
             return;
         }
-        end_run(w, carry, is_first, 0);
+        int is_last = IN_IS_FP8 && w->key >= end;
+        end_run(w, carry, is_first, is_last);
+        if (is_last) return;
+        if (IN_IS_FP8) clear_rows(w);
     }
 }
 

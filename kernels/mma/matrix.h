@@ -14,11 +14,10 @@ enum { CTA_BARRIER = 1 };
 typedef struct {
     u32 address;
     int rows, dim; /* constants */
-    int widens;    /* a constant: it is FP8, and multiply_across takes it as f16, with an `a` of twice the registers */
 } Matrix;
 
 INLINE Matrix matrix_at(u32 address, int rows, int dim) {
-    Matrix matrix = {address, rows, dim, 0};
+    Matrix matrix = {address, rows, dim};
     return matrix;
 }
 
@@ -208,6 +207,7 @@ INLINE void accumulator_write(GlobalRows tensor, u32 box_address, const float *v
 
 /* ---- Products. `a` is `strips` fragments, one below the other, and `out` as many accumulators of `columns`. ---- */
 
+/* With `widens`, a constant, b is FP8 and is taken as f16, and `a` is two fragments side by side. */
 INLINE void multiply_eight(float *out, const u32 *a, const u32 *b, int widens) {
     UNROLL for (int half = 0; widens && half < 2; half++) {
         u32 wide[2];
@@ -229,12 +229,12 @@ INLINE void multiply_fragment(float *out, int columns, int i, const u32 *a, int 
 }
 
 /* out += a b^T, where b is the k-th 16 columns of the matrix's rows [row, row + columns). */
-INLINE void multiply_across(float *out, int columns, const u32 *a, int strips, Matrix m, int row, int k) {
+INLINE void multiply_across(float *out, int columns, const u32 *a, int strips, Matrix m, int row, int k, int widens) {
     u32 offset = chunk_offset(m, own_lane() % 8 + own_lane() / 16 * 8, own_lane() / 8 % 2);
     UNROLL for (int i = 0; i < columns / 16; i++) {
         u32 b[4];
         load_matrices(b, chunk_address(m, offset, (u32)(row + 16 * i), 2 * (u32)k));
-        multiply_fragment(out, columns, i, a, strips, b, m.widens);
+        multiply_fragment(out, columns, i, a, strips, b, widens);
     }
 }
 
