@@ -221,6 +221,7 @@ INLINE void move_reference(Warp *w, float scale) {
 
 /* The FP8 tensor cores may keep as few as 13 bits, so they add up only one block. Blocks are added in fp32. */
 INLINE void add_values(Warp *w, const u64 *kept) {
+    (void)kept;
     Rows rows = rows_of(w, 0);
     Matrix v = values(w->stage);
     u32 p[BLOCK_N / 8];
@@ -395,16 +396,17 @@ INLINE void attend_to_cells(Warp *w, const MmaForwardParams *p) {
 }
 #endif
 
-/* The blocks that start before `end`, in runs that are counted from there. 16 bits spill unless the last run ends
- * in code of its own, and FP8 spills if it does. */
+/* The blocks that start before `end`. In 16 bits, runs are counted from there, and the loop spills unless the last one
+ * ends in code of its own. The FP8 loop spills if it does. */
 INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
     Carried carry[STRIPS * CARRY];
     for (int is_first = 1;; is_first = 0) {
+        int stop = min_int(w->key + RUN_KEYS(BLOCK_N), end);
         NO_UNROLL
         do {
             attend(w, p);
             advance(w);
-        } while ((w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N));
+        } while (IN_IS_FP8 ? w->key < stop : (w->key - end) & (RUN_KEYS(BLOCK_N) - BLOCK_N));
         if (USUALLY(w->key >= end && (is_first || !IN_IS_FP8))) {
             if (!is_first) end_run(w, carry, 0, 1);
             return;

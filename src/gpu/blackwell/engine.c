@@ -41,10 +41,14 @@ static rg_cta cta_of(const rg_variant *v) {
     };
 BLACKWELL_CHIPS(AS_FAMILY)
 
-#define IF_ITS_CHIP(first, last, ...) target >= (first) && target <= (last) ? &rg_blackwell_##first##_family:
+#define RETURN_IF_ITS_CHIP(first, last, ...)                                                                           \
+    if (target >= (first) && target <= (last)) return &rg_blackwell_##first##_family;
 
 /* NULL if no chip has the target. */
-static const rg_family *family_for(int target) { return BLACKWELL_CHIPS(IF_ITS_CHIP) NULL; }
+static const rg_family *family_for(int target) {
+    BLACKWELL_CHIPS(RETURN_IF_ITS_CHIP)
+    return NULL;
+}
 
 /* ---- The path ---- */
 
