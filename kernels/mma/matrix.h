@@ -2,12 +2,14 @@
  *
  * A chunk is 16 bytes of a row. A matrix is kept as panels of eight chunks, or of four if its width is no multiple of
  * 64, swizzled so that the same chunk of eight rows lies in eight different banks. A fragment is 16 x 16 elements in a
- * warp's registers, laid out as an A operand. */
+ * warp's registers, laid out as an A operand. Two columns of FP8 count as one of 16 bits. */
 #ifndef MMA_MATRIX_H
 #define MMA_MATRIX_H
 
-#include "score/layout.h"
+#include "io/fp8.h"
 #include "work/tickets.h"
+
+enum { CTA_BARRIER = 1 };
 
 typedef struct {
     u32 address;
@@ -60,6 +62,8 @@ INLINE GlobalRows global_rows(const View *view, int sequence, Span span, int row
     return tensor;
 }
 
+INLINE i64 column_bytes(i64 stride, int column) { return column * (STRIDED ? stride : 2); }
+
 INLINE char *global_chunk(GlobalRows tensor, int row, int chunk) {
     return tensor.data + row * tensor.token + chunk * (STRIDED ? 8 * tensor.dim : 16);
 }
@@ -71,14 +75,22 @@ INLINE GlobalRows rows_from(GlobalRows tensor, int row, int column) {
     return rest;
 }
 
+/* Two neighbours in a row. */
+INLINE u32 pair_read(const char *from, i64 stride) {
+    return STRIDED ? *(const u16 *)from | (u32)(*(const u16 *)(from + stride)) << 16 : *(const u32 *)from;
+}
+
+INLINE void chunk_read(u32 *four, const char *from, i64 stride) {
+    if (!STRIDED) global_load_words(four, from);
+    UNROLL for (int i = 0; STRIDED && i < 4; i++) four[i] = pair_read(from + 2 * i * stride, stride);
+}
+
 INLINE void chunk_load(u32 to, const char *from, i64 stride, int valid) {
     if (!STRIDED) {
         copy_async(to, from, valid);
     } else {
         u32 four[4] = {0, 0, 0, 0};
-        if (valid) {
-            UNROLL for (int i = 0; i < 8; i++) four[i / 2] |= (u32)(*(const u16 *)(from + i * stride)) << i % 2 * 16;
-        }
+        if (valid) chunk_read(four, from, stride);
         float bits[4] = {float_of_bits(four[0]), float_of_bits(four[1]), float_of_bits(four[2]),
                          float_of_bits(four[3])};
         shared_store_floats(to, bits);
@@ -86,11 +98,8 @@ INLINE void chunk_load(u32 to, const char *from, i64 stride, int valid) {
 }
 
 INLINE void chunk_store(char *to, i64 stride, const u32 *four) {
-    if (!STRIDED) {
-        global_store_words(to, four);
-    } else {
-        UNROLL for (int i = 0; i < 8; i++) { *(u16 *)(to + i * stride) = (u16)(four[i / 2] >> i % 2 * 16); }
-    }
+    if (!STRIDED) global_store_words(to, four);
+    UNROLL for (int i = 0; STRIDED && i < 8; i++) { *(u16 *)(to + i * stride) = (u16)(four[i / 2] >> i % 2 * 16); }
 }
 
 /* Strided copies are long, and slow anyway. */
@@ -127,6 +136,13 @@ INLINE void matrix_load_next(Matrix m, GlobalRows *own, int threads) {
 INLINE void matrix_load(Matrix m, GlobalRows tensor, int threads) {
     GlobalRows own = own_part(m, tensor, threads);
     matrix_load_next(m, &own, threads);
+}
+
+/* Every thread of the CTA calls this, and all that they have begun to load is then there. */
+INLINE void finish_loads(int threads) {
+    copy_commit();
+    COPY_WAIT(0);
+    barrier_sync(CTA_BARRIER, threads);
 }
 
 /* ---- Fragments: the i-th 16 columns of the 16 rows from `row` on ---- */
@@ -191,20 +207,34 @@ INLINE void accumulator_write(GlobalRows tensor, u32 box_address, const float *v
 
 /* ---- Products. `a` is `strips` fragments, one below the other, and `out` as many accumulators of `columns`. ---- */
 
-INLINE void multiply_fragment(float *out, int columns, int i, const u32 *a, int strips, const u32 *b) {
+/* With `widens`, a constant, b is FP8 and is taken as f16, and `a` is two fragments side by side. */
+INLINE void multiply_eight(float *out, const u32 *a, const u32 *b, int widens) {
+    UNROLL for (int half = 0; widens && half < 2; half++) {
+        u32 wide[2];
+        widen(wide, b[half]);
+        mma(out, &a[4 * half], wide);
+    }
+#if IN_IS_FP8
+    if (!widens) mma_fp8(out, a, b);
+#else
+    if (!widens) mma(out, a, b);
+#endif
+}
+
+INLINE void multiply_fragment(float *out, int columns, int i, const u32 *a, int strips, const u32 *b, int widens) {
     UNROLL for (int t = 0; t < strips; t++) {
-        mma(&out[t * columns / 2 + 8 * i], &a[4 * t], &b[0]);
-        mma(&out[t * columns / 2 + 8 * i + 4], &a[4 * t], &b[2]);
+        multiply_eight(&out[t * columns / 2 + 8 * i], &a[4 * t], &b[0], widens);
+        multiply_eight(&out[t * columns / 2 + 8 * i + 4], &a[4 * t], &b[2], widens);
     }
 }
 
 /* out += a b^T, where b is the k-th 16 columns of the matrix's rows [row, row + columns). */
-INLINE void multiply_across(float *out, int columns, const u32 *a, int strips, Matrix m, int row, int k) {
+INLINE void multiply_across(float *out, int columns, const u32 *a, int strips, Matrix m, int row, int k, int widens) {
     u32 offset = chunk_offset(m, own_lane() % 8 + own_lane() / 16 * 8, own_lane() / 8 % 2);
     UNROLL for (int i = 0; i < columns / 16; i++) {
         u32 b[4];
         load_matrices(b, chunk_address(m, offset, (u32)(row + 16 * i), 2 * (u32)k));
-        multiply_fragment(out, columns, i, a, strips, b);
+        multiply_fragment(out, columns, i, a, strips, b, widens);
     }
 }
 
@@ -213,7 +243,7 @@ INLINE void multiply_down(float *out, int columns, const u32 *a, int strips, Mat
     UNROLL for (int i = 0; i < columns / 16; i++) {
         u32 b[4];
         load_matrices_transposed(b, fragment_address(m, row, first + i));
-        multiply_fragment(out, columns, i, a, strips, b);
+        multiply_fragment(out, columns, i, a, strips, b, 0);
     }
 }
 
