@@ -7,6 +7,7 @@
 
 #include "decode/shape.h"
 #include "work/report.h"
+#include "work/warp_sums.h"
 
 typedef struct {
     int index;
@@ -75,10 +76,6 @@ INLINE int spoils_of_call(void) {
     return spoils_of_warp((int)(all >> SPOILS_SHIFT));
 }
 
-INLINE u64 warp_read_wide(u64 x, int lane) {
-    return (u64)warp_read((u32)(x >> 32), lane) << 32 | warp_read((u32)x, lane);
-}
-
 /* The whole CTA calls this. */
 INLINE Share find_share(const DecodeParams *p, int worker) {
     const Division *d = &p->division;
@@ -93,12 +90,7 @@ INLINE Share find_share(const DecodeParams *p, int worker) {
 
     own = 0;
     UNROLL for (int i = 0; i < LANE_SUMS; i++) own += places_of_thread(LANE_SUMS * lane + i);
-    u64 end = own;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        u64 before = warp_read_wide(end, max_int(lane - distance, 0));
-        if (lane >= distance) end += before;
-    }
-    u64 total = warp_read_wide(end, 31), size = share_size(d, total);
+    u64 end = running_sum(own, 1), total = warp_read_wide(end, 31), size = share_size(d, total);
     Share share = {(i64)size, 0, quotient(worker, d->team), rest(worker, d->team), p->call.batch, 0, 0, 0};
     u64 begin = size * (u32)share.index;
     if (begin >= total) return share;

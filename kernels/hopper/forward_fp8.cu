@@ -42,22 +42,19 @@ INLINE void take_queries(Consumer *c, const Params *p) {
     barrier_sync(1 + c->group, 128);
 }
 
-INLINE char *own_row(const Consumer *c, const Params *p, const Tile *tile, const View *view, char *first, int r) {
-    return tile_row(tile, view, first, warp_row(c, p, tile), p->work.gqa_shift, r);
-}
-
 INLINE void store_output(Consumer *c, const Params *p) {
     const Tile *tile = tile_back(c, 0);
     const Call *call = &p->work.call;
+    int row = warp_row(c, p, tile), shift = p->work.gqa_shift;
     float lse[2], factor[2];
     rows_finish(lse, factor, &c->rows, own_sink(c, p, tile));
 
     /* Lanes 0 and 1 of a quad write the lse of its two rows. */
-    char *to = own_row(c, p, tile, &call->lse, tile->extras.lse_row, c->lane % 2);
+    char *to = tile_row(tile, &call->lse, tile->extras.lse_row, row, shift, c->lane % 2);
     if (WIDENS) global_store_word_if((to != 0) & (c->lane % 4 < 2), to, bits_of_float(c->lane % 2 ? lse[1] : lse[0]));
 
     char *o[2];
-    UNROLL for (int r = 0; r < 2; r++) o[r] = own_row(c, p, tile, &call->o, tile->extras.o_row, r);
+    UNROLL for (int r = 0; r < 2; r++) o[r] = tile_row(tile, &call->o, tile->extras.o_row, row, shift, r);
     store_fp8_output(&p->fp8, tile->extras.scales, o, call->dim_v, c->o, DIM_V, factor);
 }
 

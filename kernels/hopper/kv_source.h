@@ -1,4 +1,4 @@
-/* How a 16-bit block of K or V reaches the shared memory of a kernel that walks the keys. */
+/* How a block of K or V reaches the shared memory of a kernel that walks the keys. */
 #ifndef HOPPER_KV_SOURCE_H
 #define HOPPER_KV_SOURCE_H
 
@@ -7,10 +7,17 @@
 /* K or V, and the ring of its stages. A block fills the first `rows` of a matrix of `height` rows. */
 typedef struct {
     Ring ring;
-    u32 stages;
-    int height, rows, dim;
+    u32 stages, stage_bytes;
+    int height, rows, dim; /* in 16-bit columns */
     const TensorMap *map;
+    u32 landing; /* bytes from a stage's slot to the one that hears of its arrival; 0 unless a converter comes first */
 } KvSource;
+
+INLINE KvSource kv_source(const Slot *slots, u32 count, const void *stages, u32 stage_bytes, int height, int dim,
+                          const TensorMap *map) {
+    KvSource source = {ring_make(slots, count), shared_address(stages), stage_bytes, height, height, dim, map, 0};
+    return source;
+}
 
 /* One thread loads K or V. Under a mask it is a whole warp, whose lanes make the notes between them: one thread alone
  * would take longer over a block than the consumers do. Only this one of them starts copies and arrives at barriers. */
@@ -21,8 +28,8 @@ INLINE int leads_loader(void) {
 
 /* Starts to load the block at `key` into the ring's next stage, once that is free. */
 INLINE void kv_feed(KvSource *source, Origin origin, BlockKey key) {
-    u32 stage = source->stages + source->ring.stage * MATRIX_BYTES(source->height, source->dim);
-    u32 full = ring_full(&source->ring);
+    u32 stage = source->stages + source->ring.stage * source->stage_bytes;
+    u32 full = ring_full(&source->ring) + source->landing;
     ring_wait_empty(&source->ring);
     if (leads_loader()) {
         mbarrier_arrive_expect(full, MATRIX_BYTES(source->rows, source->dim));

@@ -4,8 +4,8 @@
  *
  * It runs beside the last CTAs of ograd_dot_o. Each thread takes some adjacent tickets. */
 #include "hopper/order_spec.h"
-#include "work/running_sum.h"
 #include "work/walk.h"
+#include "work/warp_sums.h"
 
 enum { URGENCIES = 7 };
 

@@ -27,11 +27,11 @@ INLINE void feed_queries(const Params *p, Shared *shared, const Tile *tile, u32 
 
 /* It loads all in the order of use, which is also the order in which memory serves it. V runs a block behind. */
 INLINE void run_loader(const Params *p, Shared *shared) {
-    int rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift);
     BlockKey v_key;
     int owes_v = 0;
-    KvSource keys = {ring_make(shared->k_slots, KV_STAGES), shared_address(shared->k), KV_ROWS, rows, DIM_QK, &p->k};
-    KvSource values = {ring_make(shared->v_slots, KV_STAGES), shared_address(shared->v), KV_ROWS, rows, DIM_V, &p->v};
+    KvSource keys = kv_source(shared->k_slots, KV_STAGES, shared->k, K_BYTES, KV_ROWS, DIM_QK, &p->k);
+    KvSource values = kv_source(shared->v_slots, KV_STAGES, shared->v, V_BYTES, KV_ROWS, DIM_V, &p->v);
+    keys.rows = values.rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift);
     Origin v = {0, 0, 0, 0};
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(&shared->queue, n);

@@ -5,6 +5,7 @@
 #ifndef HOPPER_PRODUCERS_FP8_H
 #define HOPPER_PRODUCERS_FP8_H
 
+#include "hopper/kv_source.h"
 #include "hopper/operands_fp8.h"
 
 /* ---- The loader ---- */
@@ -23,38 +24,20 @@ INLINE void feed_queries(const Params *p, const Tile *tile, const Slot *slots, u
     }
 }
 
-INLINE void load_block(u32 to, int dim, const TensorMap *map, Origin origin, int key, u32 barrier) {
-    mbarrier_arrive_expect(barrier, FP8_MATRIX_BYTES(BLOCK_N, dim));
-    matrix_load(to, BLOCK_N, dim / 2, map, origin, key, barrier, evict_normal());
-}
-
-/* The producers' rings all move together, so each keeps one, and finds the others from it. */
-INLINE Ring ring_beside(Ring ring, const Slot *slots) {
-    ring.slots = shared_address(slots);
-    return ring;
-}
-
-INLINE void feed_block(const Params *p, Shared *shared, const Tile *tile, int key, Ring keys) {
-    Ring landing = ring_beside(keys, WIDENS ? shared->narrow_k_slots : shared->k_slots);
-    Ring values = ring_beside(keys, shared->v_slots);
-    ring_wait_empty(&keys);
-    load_block(shared_address(shared->k) + keys.stage * K_BYTES, DIM_QK, &p->k, tile->k, key, ring_full(&landing));
-    ring_wait_empty(&values);
-    load_block(shared_address(shared->v) + keys.stage * V_BYTES, DIM_V, &p->v, tile->v, key, ring_full(&values));
-}
-
 /* Q comes after the first block, because its buffer is the last to become free. */
 INLINE void run_loader(const Params *p, Shared *shared) {
-    Ring keys = ring_make(shared->k_slots, KV_STAGES);
+    KvSource keys = kv_source(shared->k_slots, KV_STAGES, shared->k, K_BYTES, BLOCK_N, DIM_QK / 2, &p->k);
+    KvSource values = kv_source(shared->v_slots, KV_STAGES, shared->v, V_BYTES, BLOCK_N, DIM_V / 2, &p->v);
+    if (WIDENS) keys.landing = shared_address(shared->narrow_k_slots) - shared_address(shared->k_slots);
     u32 loads[CONSUMERS] = {0};
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(&shared->queue, n);
         int blocks = tile->blocks;
         if (blocks == 0) return;
-        NO_UNROLL for (int i = 0; i < blocks; i++) {
+        NO_UNROLL for (int i = 0, key = tile->key; i < blocks; i++, key = next_key(tile, key)) {
             if (i == max_int(blocks - DRAW_AHEAD, 0)) ask_for_tile(&shared->queue);
-            feed_block(p, shared, tile, key_of_block(tile, i), keys);
-            ring_advance(&keys);
+            kv_feed(&keys, tile->k, key);
+            kv_feed(&values, tile->v, key);
             if (i == 0) feed_queries(p, tile, shared->q_slots, loads, p->work.gqa_shift);
         }
         mbarrier_arrive(tile_release_barrier(&shared->queue, n));
@@ -62,6 +45,12 @@ INLINE void run_loader(const Params *p, Shared *shared) {
 }
 
 /* ---- The converters ---- */
+
+/* Their rings all move together, so each keeps one, and finds the others from it. */
+INLINE Ring ring_beside(Ring ring, const Slot *slots) {
+    ring.slots = shared_address(slots);
+    return ring;
+}
 
 /* Widens the 16 rows from 16 * strip on, in place: going from the right, it overwrites only what it has read. */
 INLINE void widen_strip(u32 matrix, int rows, int strip) {

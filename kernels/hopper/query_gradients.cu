@@ -73,8 +73,8 @@ INLINE void load_blocks(TileQueue *queue, KvSource source, int of_keys WITH_MASK
 }
 
 INLINE void produce(const QueryGradientsParams *p, Shared *shared, int warp) {
-    KvSource k = {ring_make(shared->k_slots, K_STAGES), shared_address(shared->k), BLOCK_N, BLOCK_N, DIM_QK, &p->k};
-    KvSource v = {ring_make(shared->v_slots, V_STAGES), shared_address(shared->v), BLOCK_N, BLOCK_N, DIM_V, &p->v};
+    KvSource k = kv_source(shared->k_slots, K_STAGES, shared->k, sizeof shared->k[0], BLOCK_N, DIM_QK, &p->k);
+    KvSource v = kv_source(shared->v_slots, V_STAGES, shared->v, sizeof shared->v[0], BLOCK_N, DIM_V, &p->v);
     if (warp == 0)
         run_scheduler(&p->work, &shared->queue WITH_MASK(, &p->mask));
     else if (warp == 1)

@@ -51,12 +51,6 @@ INLINE BlockKey next_key(const Tile *tile, BlockKey key) { return block_after(ke
 INLINE int next_key(const Tile *tile, int key) {
     return !WALKS_DOWN ? key + BLOCK_N : key == tile->low_key ? tile->high_key : key - BLOCK_N;
 }
-
-/* The same for the tile's i-th block. */
-INLINE int key_of_block(const Tile *tile, int i) {
-    int down = tile->key - i * BLOCK_N;
-    return !WALKS_DOWN ? tile->key + i * BLOCK_N : down < tile->low_key ? down + tile->blocks * BLOCK_N : down;
-}
 #endif
 
 /* The token of a warp's or a warpgroup's first row, which is the tile's row `row`. */

@@ -3,14 +3,9 @@
 #define MASK_WARP_H
 
 #include "mask/spec.h"
-#include "work/running_sum.h"
+#include "work/warp_sums.h"
 
 INLINE int own_lane(void) { return (int)thread_index(); }
-
-INLINE u64 warp_read_wide(u64 x, int lane) {
-    u32 low = warp_read((u32)x, lane);
-    return (u64)warp_read((u32)(x >> 32), lane) << 32 | low;
-}
 
 INLINE u32 warp_total(u32 x) { return warp_read(warp_running_sum(x), 31); }
 

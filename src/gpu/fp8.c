@@ -3,10 +3,6 @@
 #include "gpu/gpu_call.h"
 #include "problem/dtype.h"
 
-const rg_axis rg_fp8_scores_axis =
-    RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_ALIBI, "alibi"},
-                  {SCORE_SOFTCAP | SCORE_ALIBI, "softcap.alibi"});
-
 bool rg_is_fp8_forward(const rg_facts *facts) { return facts->pass == RG_FORWARD && rg_is_fp8(facts->q_dtype); }
 
 const char *rg_fp8_declines(const rg_facts *facts, const rg_device *device) {

@@ -16,8 +16,6 @@ enum { RG_FP8_FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKE
     .name = "FP8", .is_for = rg_is_fp8_forward, .declines = rg_fp8_declines,                                           \
     .capabilities[RG_FORWARD] = {RG_FP8_INPUTS, .features = RG_FP8_FEATURES, .dim_qk = {16, 256}, .dim_v = {16, 256}}
 
-extern const rg_axis rg_fp8_scores_axis;
-
 bool rg_is_fp8_forward(const rg_facts *facts);
 
 /* The rules that FP8 forwards have beyond their capabilities. */

@@ -16,6 +16,9 @@ const rg_axis rg_strided_axis = RG_NAMED_AXIS(STRIDED, strided, {0, ""}, {1, "st
 const rg_axis rg_mask_axis = RG_NAMED_AXIS(MASKED, masked, {0, ""}, {1, "mask"});
 const rg_axis rg_scores_axis = RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"},
                                              {SCORE_ALIBI, "alibi"}, {SCORE_DROPOUT, "dropout"}, {SCORE_ANY, "any"});
+const rg_axis rg_logit_scores_axis =
+    RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_ALIBI, "alibi"},
+                  {SCORE_SOFTCAP | SCORE_ALIBI, "softcap.alibi"});
 
 static int value_of(const rg_variant *variant, const rg_axis *axis) {
     return *(const int *)((const char *)variant + axis->field);

@@ -1,6 +1,5 @@
 /* The decode path's kernels, and the calls that it takes. */
 #include "gpu/decode/decode.h"
-#include "gpu/fp8.h"
 #include "gpu/mask/guard.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
@@ -31,7 +30,7 @@ static rg_cta cta_of(const rg_variant *v) {
 
 const rg_family rg_decode_family = {
     RG_GPU_KERNEL("decode", decode),
-    .axes = {&rg_half_axis, &dim_axis, &kv_dtype_axis, &worker_warps_axis, &rg_fp8_scores_axis, &rg_mask_axis},
+    .axes = {&rg_half_axis, &dim_axis, &kv_dtype_axis, &worker_warps_axis, &rg_logit_scores_axis, &rg_mask_axis},
     RG_SHAPES(shapes),
     .cta_of = cta_of,
 };

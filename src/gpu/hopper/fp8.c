@@ -26,7 +26,7 @@ static rg_cta cta_of(const rg_variant *v) {
 
 const rg_family rg_hopper_fp8_family = {
     RG_HOPPER_KERNEL(forward_fp8),
-    .axes = {&rg_fp8_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &rg_fp8_scores_axis, &rg_block_n_axis,
+    .axes = {&rg_fp8_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &rg_logit_scores_axis, &rg_block_n_axis,
              &rg_hopper_consumers_axis, &qk_form_axis},
     RG_SHAPES(shapes),
     .cta_of = cta_of,

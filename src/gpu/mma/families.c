@@ -51,7 +51,7 @@ const rg_family rg_mma_fp8_family = {
     RG_KERNEL(mma, forward_fp8, "mma/forward.cu", "regard_mma_forward"),
     .min_target = 89,
     .axes = {&rg_fp8_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &fp8_rows_axis, &rg_block_n_axis, &fp8_stages_axis,
-             &rg_fp8_scores_axis},
+             &rg_logit_scores_axis},
     RG_SHAPES(fp8_shapes),
     .cta_of = forward_cta,
 };
