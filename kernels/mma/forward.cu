@@ -418,6 +418,11 @@ INLINE void attend_until(Warp *w, const MmaForwardParams *p, int end) {
     }
 }
 
+/* The epilogue asks again, which spares the hot loop two registers. */
+INLINE Fp8Scales scales_of(const Warp *w, const MmaForwardParams *p) {
+    return fp8_scales(&p->call, &p->fp8, w->work.sequence, kv_head_of(&p->call, w->work.head));
+}
+
 /* After a 16-bit q, o leaves through the warp's own rows of Q. */
 INLINE void store_output(Warp *w, const MmaForwardParams *p) {
     const Call *call = &p->call;
@@ -433,7 +438,7 @@ INLINE void store_output(Warp *w, const MmaForwardParams *p) {
 #if IN_IS_FP8
         char *to[2];
         UNROLL for (int r = 0; r < 2; r++) to[r] = lane / 4 + 8 * r < o.rows ? global_chunk(o, lane / 4 + 8 * r, 0) : 0;
-        store_fp8_output(&p->fp8, w->scales, to, call->dim_v, w->o, DIM_V, factor);
+        store_fp8_output(&p->fp8, scales_of(w, p), to, call->dim_v, w->o, DIM_V, factor);
 #else
         UNROLL for (int r = 0; r < 2; r++) factor[r] *= keep_scale(call);
         accumulator_write(rows_from(o, 16 * t, 0), box, &w->o[t * DIM_V / 2], DIM_V, factor);
@@ -481,7 +486,7 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
     Warp warp, *w = &warp;
     w->work = work_of_ticket(call, &p->list, ticket);
     w->band = band_of_work(call, &w->work);
-    if (IN_IS_FP8) w->scales = fp8_scales(call, &p->fp8, w->work.sequence, kv_head_of(call, w->work.head));
+    if (IN_IS_FP8) w->scales = scales_of(w, p);
     int row = BLOCK_M * tile_of_work(&w->work, p->first_rows_first);
     w->first = WARP_ROWS * warp_uniform((int)(thread_index() / 32));
     w->row = row + w->first;
