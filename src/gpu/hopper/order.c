@@ -166,6 +166,15 @@ static void order_sliding(const rg_gpu_plan *plan, const regard_problem *p, int 
     order->list.section_keys = 0;
 }
 
+/* A mask may send a key block to any query tile, so a section's Q, dO and sums get half of L2. A group's are too large
+ * for that, and rely on neighbours that keep in step. */
+static void order_masked(const rg_gpu_plan *plan, const regard_problem *p, rg_hopper_order *order) {
+    order_causal(p, order);
+    if (p->flags & REGARD_DETERMINISTIC || p->heads_q > p->heads_kv) return;
+    order->list.section_heads = 1;
+    order->list.section_keys = (u32)(plan->device.l2_bytes / 2 / (8 * p->dim_qk));
+}
+
 rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *family) {
     const rg_gpu_plan *plan = run->plan;
     const regard_problem *p = &run->call->problem;
@@ -179,7 +188,9 @@ rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *f
     if (BACKWARD_IS_WIDE(width)) { /* there are no sums of dQ to wait for */
         order.list.section_heads = hides_nothing(p, p->window_left) ? 2 : 1;
         order.keys.least_sliding = 1;
-    } else if (p->mask.kind || hides_nothing(p, p->window_left)) {
+    } else if (p->mask.kind) {
+        order_masked(plan, p, &order);
+    } else if (hides_nothing(p, p->window_left)) {
         order_causal(p, &order);
     } else {
         order_sliding(plan, p, band, &order);
