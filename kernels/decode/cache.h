@@ -48,14 +48,16 @@ INLINE void copy_block(const DecodeParams *p, const Source *source, u32 block, i
     int own_key = warp_key + lane % WARP_KEYS, chunk = lane % ROW_LANES, column = chunk * CHUNK_COLUMNS;
     u32 last_page = (u32)p->pages.count - 1, own_page = (u32)page < last_page ? (u32)page : last_page;
     if ((u32)page > last_page && own_key < source->end) *source->mark = source->sequence;
-    Matrix to = block_at(block);
     u32 own_slot = (u32)(source->first_key + rest(own_key, p->pages.size));
     UNROLL for (int first = 0; first < WARP_KEYS; first += 32 / ROW_LANES) {
         int row = first + lane / ROW_LANES, valid = warp_key + row < source->end;
         u64 row_page = warp_read(own_page, row), slot = warp_read(own_slot, row);
         const char *k = source->k + row_page * (u64)p->call.k.batch + slot * (u64)p->call.k.token;
         const char *v = source->v + row_page * (u64)p->call.v.batch + slot * (u64)p->call.v.token;
-        u32 offset = chunk_offset(to, (u32)(warp_row + row), (u32)chunk);
+
+        /* The block's address is swizzled with the rest, so that no uniform register holds it: see ptx/memory.h. */
+        Matrix to = block_at(0);
+        u32 offset = block + chunk_offset(to, (u32)(warp_row + row), (u32)chunk);
         UNROLL for (int i = 0; i < CHUNKS; i += ROW_LANES) {
             copy_async_with_policy(chunk_address(to, offset, 0, (u32)i), k + 16L * i,
                                    valid && column < p->call.dim_qk - i * CHUNK_COLUMNS, policy);
