@@ -1,11 +1,10 @@
 /* Copies blocks of a paged or dense cache to shared memory, and multiplies by them.
  *
- * There a block is a matrix of mma/matrix.h, in which a key's K and V make one row. */
+ * There a key's K and V make one row of 16-byte chunks. The rows are cut into swizzled panels of eight chunks. */
 #ifndef DECODE_CACHE_H
 #define DECODE_CACHE_H
 
 #include "decode/shape.h"
-#include "mma/matrix.h"
 
 enum {
     CHUNKS = ROW_BYTES / 16,        /* of K, and of V */
@@ -13,7 +12,13 @@ enum {
     WARP_KEYS = KEYS / WORKER_WARPS /* that one warp copies */
 };
 
-INLINE Matrix block_at(u32 address) { return matrix_at(address, KEYS, ROW_BYTES); }
+/* Of one of the first eight chunks. */
+INLINE u32 chunk_offset(int row, int chunk) { return (u32)(row * 128 + (chunk ^ row % 8) * 16); }
+
+/* Moves an address on by constants: a multiple of 8 rows, and chunks that share no bit with its own chunk. */
+INLINE u32 moved(u32 address, int rows, int chunks) {
+    return (address ^ (u32)(chunks % 8 * 16)) + (u32)((chunks / 8 * KEYS + rows) * 128);
+}
 
 /* ---- Copies ---- */
 
@@ -30,8 +35,13 @@ enum { ROW_LANES = CHUNKS < 8 ? CHUNKS : 8 }; /* that copy one key together */
 INLINE Source source_of(const DecodeParams *p, int sequence, int head, int first_key, int end, int *mark, int lane) {
     const int *table = p->pages.table ? p->pages.table + sequence * p->pages.table_stride : 0;
     i64 chunk = (i64)(lane % ROW_LANES) * 16;
-    const char *k = view_row(&p->call.k, 0, 0, head) + chunk, *v = view_row(&p->call.v, 0, 0, head) + chunk;
-    Source source = {k, v, table, sequence, first_key, end, mark};
+    Source source = {view_row(&p->call.k, 0, 0, head) + chunk,
+                     view_row(&p->call.v, 0, 0, head) + chunk,
+                     table,
+                     sequence,
+                     first_key,
+                     end,
+                     mark};
     return source;
 }
 
@@ -54,16 +64,13 @@ INLINE void copy_block(const DecodeParams *p, const Source *source, u32 block, i
         u64 row_page = warp_read(own_page, row), slot = warp_read(own_slot, row);
         const char *k = source->k + row_page * (u64)p->call.k.batch + slot * (u64)p->call.k.token;
         const char *v = source->v + row_page * (u64)p->call.v.batch + slot * (u64)p->call.v.token;
-
-        /* The block's address is swizzled with the rest, so that no uniform register holds it: see ptx/memory.h. */
-        Matrix to = block_at(0);
-        u32 offset = block + chunk_offset(to, (u32)(warp_row + row), (u32)chunk);
+        u32 to = block + chunk_offset(warp_row + row, chunk);
         UNROLL for (int i = 0; i < CHUNKS; i += ROW_LANES) {
-            copy_async_with_policy(chunk_address(to, offset, 0, (u32)i), k + 16L * i,
-                                   valid && column < p->call.dim_qk - i * CHUNK_COLUMNS, policy);
+            copy_async_with_policy(moved(to, 0, i), k + 16L * i, valid && column < p->call.dim_qk - i * CHUNK_COLUMNS,
+                                   policy);
         }
         UNROLL for (int i = 0; i < CHUNKS; i += ROW_LANES) {
-            copy_async_with_policy(chunk_address(to, offset, 0, (u32)(CHUNKS + i)), v + 16L * i,
+            copy_async_with_policy(moved(to, 0, CHUNKS + i), v + 16L * i,
                                    valid && column < p->call.dim_v - i * CHUNK_COLUMNS, policy);
         }
     }
@@ -79,26 +86,58 @@ INLINE int column_of_pair(int j) { return KV_DTYPE ? j / 2 * 16 + j % 2 * 2 : j 
 /* Where the accumulator holds element i of that pair, for row r. */
 INLINE int index_in_o(int j, int r, int i) { return KV_DTYPE ? j / 2 * 8 + 4 * i + 2 * r + j % 2 : 4 * j + 2 * r + i; }
 
+/* What widen's results must be multiplied by. */
+#define WIDEN_FACTOR (KV_DTYPE == DTYPE_E4M3 && TARGET < 89 ? 256.0f : 1.0f)
+
+/* Four of FP8 to two pairs of f16. e5m2 is the upper byte of an f16. So is e4m3, one bit lower, but for its NaN. */
+INLINE void widen(u32 *pairs, u32 four) {
+#if KV_DTYPE == DTYPE_E4M3 && TARGET >= 89
+    unpack_fp8(pairs, four);
+#else
+    UNROLL for (int i = 0; i < 2; i++) {
+        u32 bytes = permute_bytes(four, 0, i ? 0x3424 : 0x1404), size = bytes >> 1 & 0x3f803f80;
+        u32 nan = (size + 0x00800080) & 0x40004000;
+        pairs[i] = KV_DTYPE == DTYPE_E5M2 ? bytes : (bytes & 0x80008000) | size | nan;
+    }
+#endif
+}
+
 /* s[16 x KEYS] = q K^T. q is an A operand for each 16 columns. */
-INLINE void multiply_by_keys(float *s, const u32 *q, u32 block) {
-    floats_clear(s, KEYS / 2);
-    UNROLL for (int k = 0; k < CHUNKS / 2; k++) {
-        multiply_across(s, KEYS, &q[k * CHUNK_COLUMNS / 2], 1, block_at(block), 0, k, KV_DTYPE != 0);
+INLINE void multiply_by_keys(float *s, const u32 *q, u32 block, int lane) {
+    u32 own = block + chunk_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+    UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = 0;
+    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+        UNROLL for (int key = 0; key < KEYS; key += 16) {
+            u32 k[4], wide[2];
+            load_matrices(k, moved(own, key, chunk));
+            UNROLL for (int i = 0; i < 4; i += KV_DTYPE ? 1 : 2) {
+                if (KV_DTYPE) widen(wide, k[i]);
+                mma(&s[key / 2 + i / 2 * 4], &q[(chunk + i % 2) * CHUNK_COLUMNS / 4], KV_DTYPE ? wide : &k[i]);
+            }
+        }
     }
 }
 
 /* o[16 x DIM] += p V. A chunk of FP8 makes two products: its even columns, and its odd ones. */
-INLINE void multiply_by_values(float *o, const u32 *p, u32 block) {
+INLINE void multiply_by_values(float *o, const u32 *p, u32 block, int lane) {
+    u32 own = block + chunk_offset(lane % 16, lane / 16);
     UNROLL for (int key = 0; key < KEYS; key += 16) {
-        if (!KV_DTYPE) multiply_down(o, DIM, &p[key / 4], 1, block_at(block), key, CHUNKS / 2);
-        UNROLL for (int chunk = 0; KV_DTYPE && chunk < CHUNKS; chunk += 2) {
-            u32 v[4], early[2], late[2];
-            load_matrices_transposed(v, fragment_address(block_at(block), key, (CHUNKS + chunk) / 2));
-            UNROLL for (int i = 0; i < 2; i++) {
-                widen(early, permute_bytes(v[2 * i], 0, 0x3120));
-                widen(late, permute_bytes(v[2 * i + 1], 0, 0x3120));
-                u32 b[4] = {early[0], late[0], early[1], late[1]};
-                multiply_fragment(o, DIM, chunk + i, &p[key / 4], 1, b, 0);
+        UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+            u32 v[4];
+            load_matrices_transposed(v, moved(own, key, CHUNKS + chunk));
+            UNROLL for (int i = 0; i < 4; i += 2) {
+                float *sums = &o[(chunk + i / 2) * CHUNK_COLUMNS / 2];
+                if (!KV_DTYPE) {
+                    mma(sums, &p[key / 4], &v[i]);
+                    continue;
+                }
+                u32 early[2], late[2];
+                widen(early, permute_bytes(v[i], 0, 0x3120));
+                widen(late, permute_bytes(v[i + 1], 0, 0x3120));
+                UNROLL for (int odd = 0; odd < 2; odd++) {
+                    u32 b[2] = {early[odd], late[odd]};
+                    mma(&sums[4 * odd], &p[key / 4], b);
+                }
             }
         }
     }

@@ -102,7 +102,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     u32 weights[KEYS / 4];
 
     /* S = Q K^T, and from it masked logits */
-    multiply_by_keys(s, queries->q, block);
+    multiply_by_keys(s, queries->q, block, lane);
     make_row_logits(s, p, split, queries, key, lane);
 #if MASKED
     UNROLL for (int r = 0; r < 2; r++) keep_scores(s, KEYS, r, visible >> 16 * r, MINUS_INFINITY);
@@ -118,7 +118,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     float sums[2] = {-0.0f, -0.0f}; /* to which adding costs nothing */
     exponentiate(weights, sums, &at_zero, s, 0, KEYS, 1, 1);
     UNROLL for (int r = 0; r < 2; r++) rows->sum[r] += sums[r];
-    multiply_by_values(o, weights, block);
+    multiply_by_values(o, weights, block, lane);
 }
 
 INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {
