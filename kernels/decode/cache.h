@@ -15,7 +15,8 @@ enum {
 /* Of one of the first eight chunks. */
 INLINE u32 chunk_offset(int row, int chunk) { return (u32)(row * 128 + (chunk ^ row % 8) * 16); }
 
-/* Moves an address on by constants: a multiple of 8 rows, and chunks that share no bit with its own chunk. */
+/* Moves an address on by constants: a multiple of 8 rows, and chunks that share no bit with its own chunk. With
+ * mma/matrix.h's way, the block's address gets a uniform register, and ptxas spoils the copies: see ptx/memory.h. */
 INLINE u32 moved(u32 address, int rows, int chunks) {
     return (address ^ (u32)(chunks % 8 * 16)) + (u32)((chunks / 8 * KEYS + rows) * 128);
 }

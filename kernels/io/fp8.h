@@ -1,8 +1,8 @@
-/* The FP8 inputs of a forward: their scales, and their way into the products.
+/* The inputs of a forward with an FP8 q: their scales, and their way into the products.
  *
- * With an FP8 q, two permutations spare all shuffles. Each 16 keys enter P V in the order 0 1 8 9 2 3 10 11 and so on,
- * in which a thread holds their scores. And each 16 columns of V enter it as 0 2 4 .. 14 1 3 .. 15, which leaves each
- * thread with four adjacent columns of o.
+ * Two permutations spare all shuffles. Each 16 keys enter P V in the order 0 1 8 9 2 3 10 11 and so on, in which a
+ * thread holds their scores. And each 16 columns of V enter it as 0 2 4 .. 14 1 3 .. 15, which leaves each thread with
+ * four adjacent columns of o.
  *
  * The FP8 tensor cores of sm_89 and sm_90 keep 13 bits of a score. That is plenty for P, but lse is held to fp32's
  * precision. So a call that asks for lse widens Q and K to f16, which is exact, and multiplies them as that. */
@@ -32,31 +32,17 @@ INLINE Fp8Scales fp8_scales(const Call *call, const Fp8Call *fp8, int sequence, 
 
 /* ---- Q and K ---- */
 
-/* What widen's results must be multiplied by. */
-#define WIDEN_FACTOR (KV_DTYPE == DTYPE_E4M3 && TARGET < 89 ? 256.0f : 1.0f)
-
-/* Four of FP8 to two pairs of f16. e5m2 is the upper byte of an f16. So is e4m3, one bit lower, but for its NaN. */
-INLINE void widen(u32 *pairs, u32 four) {
-#if IN_IS_FP8 || (KV_DTYPE == DTYPE_E4M3 && TARGET >= 89)
-    unpack_fp8(pairs, four);
-#else
-    UNROLL for (int i = 0; i < 2; i++) {
-        u32 bytes = permute_bytes(four, 0, i ? 0x3424 : 0x1404), size = bytes >> 1 & 0x3f803f80;
-        u32 nan = (size + 0x00800080) & 0x40004000;
-        pairs[i] = KV_DTYPE == DTYPE_E5M2 ? bytes : (bytes & 0x80008000) | size | nan;
-    }
-#endif
-}
-
+#if IN_IS_FP8
 /* Turns a fragment of 32 FP8 columns into two of 16 f16 columns. Q and K get the same order of columns. */
 INLINE void widen_fragment(u32 *wide, const u32 *narrow) {
     UNROLL for (int i = 0; i < 4; i++) {
         u32 pairs[2];
-        widen(pairs, narrow[i]);
+        unpack_fp8(pairs, narrow[i]);
         wide[i / 2 * 4 + i % 2] = pairs[0];
         wide[i / 2 * 4 + i % 2 + 2] = pairs[1];
     }
 }
+#endif
 
 /* ---- V ---- */
 

@@ -6,6 +6,7 @@
  *
  * In 16 bits, softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no
  * rescaling. FP8 has no range for that, and moves it in every block. */
+#include "io/fp8.h"
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "sum/rows_carry.h"
@@ -167,7 +168,9 @@ INLINE void multiply_keys(Warp *w, int widens) {
     UNROLL for (int k = 0; k < QK_COLUMNS / 16; k++) {
         u32 wide[8];
         if (!HOLDS_Q) take_queries(w, k);
+#if IN_IS_FP8
         if (widens) widen_fragment(wide, w->q[k]);
+#endif
         multiply_across(w->s, BLOCK_N, widens ? wide : w->q[k], STRIPS, keys(w->stage), 0, k, widens);
     }
 }

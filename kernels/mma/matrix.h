@@ -6,7 +6,7 @@
 #ifndef MMA_MATRIX_H
 #define MMA_MATRIX_H
 
-#include "io/fp8.h"
+#include "score/layout.h"
 #include "work/tickets.h"
 
 enum { CTA_BARRIER = 1 };
@@ -209,15 +209,16 @@ INLINE void accumulator_write(GlobalRows tensor, u32 box_address, const float *v
 
 /* With `widens`, a constant, b is FP8 and is taken as f16, and `a` is two fragments side by side. */
 INLINE void multiply_eight(float *out, const u32 *a, const u32 *b, int widens) {
+#if IN_IS_FP8
     UNROLL for (int half = 0; widens && half < 2; half++) {
         u32 wide[2];
-        widen(wide, b[half]);
+        unpack_fp8(wide, b[half]);
         mma(out, &a[4 * half], wide);
     }
-#if IN_IS_FP8
     if (!widens) mma_fp8(out, a, b);
 #else
-    if (!widens) mma(out, a, b);
+    (void)widens;
+    mma(out, a, b);
 #endif
 }
 

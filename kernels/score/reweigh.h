@@ -6,6 +6,7 @@
 #define SCORE_REWEIGH_H
 
 #include "mma/matrix.h"
+#include "score/hook.h"
 #include "score/softmax.h"
 #if MASKED
 #include "score/cell_mask.h"
