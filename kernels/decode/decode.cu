@@ -184,9 +184,12 @@ typedef struct {
 #define NEXT_KEY(feed) ((feed)->key + KEYS)
 #endif
 
-/* Loads return in order, so the next block's page is asked for before this block's keys. */
-INLINE void request_block(const DecodeParams *p, Feed *feed, int *kept_blocks, int lane) {
+/* Waits for the oldest block, and refills the stage that all warps have just left. Loads return in order, so the next
+ * block's page is asked for before this block's keys; after the barrier, ptxas might put it behind them. */
+INLINE void turn_ring(const DecodeParams *p, Feed *feed, int *kept_blocks, int lane) {
     int next_page = look_up_page(&p->pages, &feed->source, NEXT_KEY(feed), lane);
+    COPY_WAIT(DECODE_STAGES - 2);
+    sync_worker();
     if (feed->key - feed->row < feed->source.end) {
         u64 policy = copy_policy((*kept_blocks)-- <= 0);
         copy_block(p, &feed->source, feed->block, feed->row, feed->key, feed->page, policy, lane);
@@ -228,9 +231,7 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
     NO_UNROLL
     do {
         int key = advance_walk(p, split, feed.key - feed.row, &feed.next);
-        COPY_WAIT(DECODE_STAGES - 2);
-        sync_worker();
-        request_block(p, &feed, kept_blocks, lane);
+        turn_ring(p, &feed, kept_blocks, lane);
         if (key == NO_KEY || own_rows <= 0) continue;
         u32 visible = visible_scores(p, split, 16 * own, key);
         if (!warp_any(visible != 0)) continue;
@@ -247,12 +248,8 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
     NO_UNROLL for (;;) {
         NO_UNROLL
         do {
-            /* Wait for the oldest block, and refill the stage that all warps have just left. */
-            COPY_WAIT(DECODE_STAGES - 2);
-            sync_worker();
-            request_block(p, &feed, kept_blocks, lane);
-
-            /* Attend to that block. */
+            /* Take the oldest block, and attend to it. */
+            turn_ring(p, &feed, kept_blocks, lane);
             if (key >= split->keys.begin && own_rows > 0)
                 take_block(o, &rows, p, split, &queries, feed.block, key, lane);
             key += KEYS;

@@ -101,9 +101,9 @@ INLINE void take_note(Consumer *c) {
         c->is_masked |= (note.cells[i] != CELL_FULL) | !in_range(c->unmasked, note.keys[i]);
     }
     if (!c->is_masked) return;
-    const u16 *first = first_quarter(&p->mask.by_query, c->token, c->lane);
-    UNROLL for (int r = 0; r < 2; r++, first += 4 * 8 >> p->work.gqa_shift) {
-        UNROLL for (int i = 0; i < BLOCK_CELLS; i++) c->quarters[i][r] = load_quarter(first, note.cells[i]);
+    UNROLL for (int i = 0; i < 2 * BLOCK_CELLS; i++) {
+        int token = c->token + (i % 2 * 8 >> p->work.gqa_shift);
+        c->quarters[i / 2][i % 2] = cell_quarter(&p->mask.by_query, note.cells[i / 2], token, c->lane);
     }
 }
 #endif

@@ -177,9 +177,9 @@ INLINE void await_turn(const BackwardParams *p, u32 tile, Turn turn, u32 counted
         counted = load_acquire(&p->turns[tile]);
 }
 
-INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, Step step, Turn turn,
-                    u32 n) {
-    Sum sum = sum_of(p, item, step);
+/* `sum` is worked out before the wait for the turn, since other CTAs wait for this one in turn. */
+INLINE void deliver(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, Step step, Sum sum,
+                    Turn turn, u32 n) {
     fence_async_global();
     if (turn.is_last && turn.number > 0) fetch_sum(boxes, chain, sum, n);
 
@@ -231,8 +231,9 @@ INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *cha
     NO_UNROLL for (u32 own = before + (before + writer) % 2; (int)(before + (u32)item->steps - own) > 0; own += 2) {
         Step step = await_step(notes, own);
         mbarrier_arrive(note_release_barrier(notes, own));
+        Sum sum = sum_of(p, item, step);
         Turn turn = take_turn(p, chain, item, step, own);
-        deliver(p, boxes, chain, item, step, turn, own);
+        deliver(p, boxes, chain, item, step, sum, turn, own);
         if (!turn.is_last) count_turn(p, step_tile(p, item, step));
     }
 }
@@ -245,8 +246,9 @@ INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *cha
     NO_UNROLL for (; (int)(end - own) > 0; own += 2) {
         Turn turn = {dq_turn((u32)item->key / ITEM_KEYS, ITEM_KEYS, item->band, step.row), step.row < item->last_below};
         u32 tile = step_tile(p, item, step);
+        Sum sum = sum_of(p, item, step);
         await_turn(p, tile, turn, counted);
-        deliver(p, boxes, chain, item, step, turn, own);
+        deliver(p, boxes, chain, item, step, sum, turn, own);
         step = next_step(p, next_step(p, step, item->stride), item->stride);
         counted = 0;
         if (turn.is_last) continue;

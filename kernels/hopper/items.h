@@ -45,7 +45,7 @@ typedef struct ALIGNED(16) {
     int key;   /* the first */
     int steps; /* of each pass; negative when no work is left */
     int passes;
-    WITH_MASK(int by_head;)
+    WITH_MASK(int by_head; u32 splits;)
     Step first, stride; /* the first pass's first step, and what each step takes off the one before */
     Range active[2];    /* the steps of a pass that see the first 64 keys, and the others */
     int first_from;     /* this item is the first to add to the dQ of the tiles from this row up, */
@@ -95,6 +95,12 @@ INLINE const Item *await_item(const ItemControl *control, u32 n) {
     return &control->items[n % ITEMS];
 }
 
+#if MASKED
+#define SPLITS_OF(p, item) ((void)(p), (item)->splits)
+#else
+#define SPLITS_OF(p, item) ((p)->splits)
+#endif
+
 INLINE u32 item_release_barrier(const ItemControl *control, u32 n) { return empty_of(&control->item_slots[n % ITEMS]); }
 
 INLINE Step pass_start(Step first, int pass) {
@@ -142,7 +148,7 @@ INLINE int slides(const BackwardParams *p, const Item *item) {
     return tops[0] != tops[1] && (u32)(tops[0] - tops[1] + 4) <= 8;
 }
 
-INLINE void describe_steps(Item *item, const BackwardParams *p, u32 split) {
+INLINE void describe_steps(Item *item, const BackwardParams *p, Draw draw) {
     int planes = p->mask.shape.flags & MASK_BY_HEAD ? p->call.group : 1;
     u32 steps = 0;
     NO_UNROLL for (int head = 0; head < planes; head++) {
@@ -150,9 +156,10 @@ INLINE void describe_steps(Item *item, const BackwardParams *p, u32 split) {
         steps += (u32)count_seen(&lines, MANY_CELLS);
     }
     if (planes == 1) steps *= (u32)p->call.group;
-    item->by_head = planes == p->call.group || p->order.least_sliding == 0 || slides(p, item);
+    item->by_head = planes == p->call.group || slides(p, item);
     item->passes = 1;
-    item->steps = (int)(p->splits > 1 ? (steps + p->splits - 1 - split) / p->splits : steps);
+    item->splits = draw.splits;
+    item->steps = (int)(draw.splits > 1 ? (steps + draw.splits - 1 - draw.record % draw.splits) / draw.splits : steps);
 }
 
 /* Where the loader is in an item. It has few registers and little time: one thread takes ten clocks an instruction. */
@@ -222,15 +229,14 @@ INLINE void describe_steps(Item *item, const BackwardParams *p, Band band, int k
 }
 #endif
 
-INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
+INLINE void describe_item(Item *item, const BackwardParams *p, Draw draw) {
     const Call *call = &p->call;
-    u32 whole = p->splits > 1 ? ticket / p->splits : ticket;
-    KeyWork found = key_work_of_ticket(call, &p->list, p->order, ITEM_KEYS, whole);
+    KeyWork found = key_work_of_ticket(call, &p->list, p->order, ITEM_KEYS, draw.whole);
     Work work = found.work;
     int head = work.head * call->group;
     item->key = work.rank * ITEM_KEYS;
     item->tile = work.first_query_tile * (u32)call->heads_q + (u32)head;
-    item->ticket = ticket;
+    item->ticket = draw.record;
     item->sequence = work.sequence;
     item->key_start = work.kv.start;
     item->passes = found.by_head ? call->group : 1;
@@ -248,9 +254,10 @@ INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
     Band band = band_of_work(call, &work);
     item->band = band;
 #if MASKED
-    describe_steps(item, p, ticket - whole * p->splits);
+    describe_steps(item, p, draw);
 #else
-    describe_steps(item, p, band, work.rank * ITEM_KEYS, found.by_head ? 1 : call->group, ticket - whole * p->splits);
+    describe_steps(item, p, band, work.rank * ITEM_KEYS, found.by_head ? 1 : call->group,
+                   draw.record - draw.whole * p->splits);
 #endif
 }
 
@@ -258,12 +265,13 @@ INLINE void describe_item(Item *item, const BackwardParams *p, u32 ticket) {
 INLINE void draw_item(const BackwardParams *p, ItemControl *control, u32 n) {
     Item *item = &control->items[n % ITEMS];
     await(item_release_barrier(control, n), n / ITEMS - 1);
-    u32 ticket = atomic_add(p->ticket, 1), tickets = work_tickets(&p->list) * p->splits;
+    u32 ticket = atomic_add(p->ticket, 1), tickets = work_tickets(&p->list) * p->splits WITH_MASK(+p->extra_draws);
     item->steps = -1;
     if (ticket < tickets) {
         if (n == 0 && ticket < cta_count()) pause_clocks(ticket * p->stagger);
-        WITH_MASK(if (p->tickets) ticket = p->tickets[ticket];)
-        describe_item(item, p, ticket);
+        Draw draw = {p->splits > 1 ? ticket / p->splits : ticket, ticket, p->splits};
+        WITH_MASK(if (p->draws) draw = p->draws[ticket];)
+        if (!MASKED || draw.splits) describe_item(item, p, draw);
     }
     mbarrier_arrive(full_of(&control->item_slots[n % ITEMS]));
 }
@@ -317,8 +325,8 @@ INLINE void run_loader(const BackwardParams *p, ItemMatrices *matrices, ItemCont
         if (item->steps < 0) return;
         int inner_heads = item->by_head ? 0 : p->call.group;
         QueryWalk walk = {-1, inner_heads, inner_heads, {MANY_CELLS, 0}};
-        u32 ahead = p->splits > 1 ? item->ticket % p->splits + 1 : 1;
-        NO_UNROLL for (int left = item->steps; left >= 0; left--, ahead = p->splits) {
+        u32 ahead = item->splits > 1 ? item->ticket % item->splits + 1 : 1;
+        NO_UNROLL for (int left = item->steps; left >= 0; left--, ahead = item->splits) {
             Step before = {walk.row, walk.head, {0, 0}};
             if (left > 0) {
                 NO_UNROLL for (; ahead > 0; ahead--) step_on(p, item, &walk, control->notes.records);
@@ -372,7 +380,7 @@ INLINE void store_held(const BackwardParams *p, ItemMatrices *matrices, ItemCont
     const Item *item = &control->items[n % ITEMS];
     int keys = held_gives_keys(i);
     await(empty_of(&control->held_slots[n % HELD_SETS][i]), n / HELD_SETS);
-    if (p->splits > 1) return;
+    if (SPLITS_OF(p, item) > 1) return;
     fence_async_shared();
     matrix_store(shared_address(matrices->held[n % HELD_SETS][i]), keys ? DIM_QK : DIM_V, keys ? &p->dk : &p->dv,
                  keys ? item->dk : item->dv, held_first_key(item, i), evict_first());
@@ -411,8 +419,8 @@ INLINE Range uniform_range(Range range) {
 INLINE void send_gradient(const BackwardParams *p, ItemMatrices *matrices, ItemControl *control, u32 n, int i,
                           int is_keys, int warp, const float *values, float factor) {
     int dim = is_keys ? DIM_QK : DIM_V;
-    if (p->splits > 1) {
-        const Item *item = &control->items[n % ITEMS];
+    const Item *item = &control->items[n % ITEMS];
+    if (SPLITS_OF(p, item) > 1) {
         SplitLane lane = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, factor, is_keys ? p->call.dim_qk : p->call.dim_v};
         UNROLL for (int r = 0; r < 2; r++) {
             int key = held_first_key(item, i) + 16 * warp + (int)thread_index() % 32 / 4 + 8 * r;

@@ -1,13 +1,20 @@
-/* Under a mask, a key block may take any number of steps. This moves those to the front of the backward's order that
- * would otherwise end long after all others. The rest stay beside their neighbours, with which they share Q, dO and
- * the sums of dQ in L2.
+/* Under a mask, a key block may take any number of steps. This cuts those that are too long for one CTA, and moves
+ * those to the front of the backward's order that would end long after all others. The rest stay beside their
+ * neighbours, with which they share Q, dO and the sums of dQ in L2.
  *
- * It runs beside the last CTAs of ograd_dot_o. Each thread takes some adjacent tickets. */
+ * It runs beside ograd_dot_o. Each thread takes some adjacent tickets. */
 #include "hopper/order_spec.h"
 #include "work/walk.h"
 #include "work/warp_sums.h"
 
-enum { URGENCIES = 7 };
+enum {
+    PARTS =
+        16, /* of a CTA's share of all steps. A block's urgency is how many it takes; one that takes none has none. */
+    MOST_URGENCY = 7,
+    TO_CUT = MOST_URGENCY + 1, /* the urgency of a block that takes three quarters of them, */
+    LEAST_CUT_STEPS = 16,      /* and enough steps to pay for its records */
+    ROUNDS = 3
+};
 
 typedef struct {
     u32 before, total;
@@ -36,44 +43,61 @@ INLINE u32 steps_of(const OrderParams *p, u32 ticket) {
     return (u32)min_int(seen, tiles.end - tiles.begin) + 1;
 }
 
-KERNEL(regard_hopper_order_items, ORDER_THREADS, 1, OrderParams) {
-    const OrderParams *p = &params;
-    let_next_kernel_start();
-    if (p->list.entries) wait_for_previous_kernel();
-    u32 tickets = work_tickets(&p->list), each = (u32)divide_up((int)tickets, ORDER_THREADS);
-    u32 begin = thread_index() * each, end = (u32)min_int((int)(begin + each), (int)tickets), own = 0;
-    NO_UNROLL for (u32 i = begin; i < end; i++) {
-        ItemLoad load = {steps_of(p, i), 0};
-        p->loads[i] = load;
-        own += load.steps;
-    }
-
-    /* A block is urgent if it takes longer than a CTA's share of what follows it. Moving it leaves less for others. */
-    Sums all = sum_over_threads(own), staying = all;
-    NO_UNROLL for (int round = 0; round < (int)p->rounds; round++) {
-        if (round > 0) staying = sum_over_threads(own);
-        NO_UNROLL for (u32 i = begin; i < end; i++) {
+/* A block is urgent if it takes longer than a CTA's share of what follows it. Moving it leaves less for those before.
+ */
+INLINE void find_urgent(const OrderParams *p, Range tickets, u32 steps) {
+    Sums all = sum_over_threads(steps), staying = all;
+    NO_UNROLL for (int round = 0; round < ROUNDS; round++) {
+        if (round > 0) staying = sum_over_threads(steps);
+        NO_UNROLL for (int i = tickets.begin; i < tickets.end; i++) {
             ItemLoad load = p->loads[i];
             if (load.urgency) continue;
-            float time = (float)load.steps * (float)p->ctas, parts = time * (float)p->floor / (float)all.total;
-            if (time * (float)p->margin > (float)(staying.total - staying.before) && parts >= 1) {
-                p->loads[i].urgency = parts < URGENCIES ? (int)parts : URGENCIES;
-                own -= load.steps;
+            float time = (float)load.steps * (float)p->ctas, parts = time * PARTS / (float)all.total;
+            int is_cut = 4 * parts > 3 * PARTS && (u64)load.steps * (u32)p->call.group >= LEAST_CUT_STEPS;
+            if (is_cut || (time > (float)(staying.total - staying.before) && parts >= 1)) {
+                p->loads[i].urgency = is_cut ? TO_CUT : parts < MOST_URGENCY ? (int)parts : MOST_URGENCY;
+                steps -= load.steps;
             }
             staying.before += load.steps;
         }
     }
+}
 
-    /* The most urgent come first, and equals keep their order. */
-    u32 placed = 0;
-    NO_UNROLL for (int urgency = URGENCIES; urgency >= 0; urgency--) {
-        u32 count = 0;
-        NO_UNROLL for (u32 i = begin; i < end; i++) count += p->loads[i].urgency == urgency;
-        Sums equals = sum_over_threads(count);
-        NO_UNROLL for (u32 i = begin; i < end; i++) {
-            if (p->loads[i].urgency == urgency) p->tickets[placed + equals.before++] = i;
+/* Writes the draws of one urgency from `first` on, in the order of their tickets, and returns their end. */
+INLINE u32 place_draws(const OrderParams *p, Range tickets, int urgency, u32 first) {
+    u32 count = 0;
+    NO_UNROLL for (int i = tickets.begin; i < tickets.end; i++) count += p->loads[i].urgency == urgency;
+    Sums equals = sum_over_threads(count);
+    u32 cut = urgency == TO_CUT ? (u32)min_int((int)equals.total, MOST_CUT) : 0;
+    if (urgency == TO_CUT && thread_index() == 0) *p->cut = cut;
+    NO_UNROLL for (int i = tickets.begin; i < tickets.end; i++) {
+        if (p->loads[i].urgency != urgency) continue;
+        u32 rank = equals.before++, splits = rank < cut ? CUT_SPLITS : 1;
+        u32 at = first + rank + (rank < cut ? rank : cut) * (CUT_SPLITS - 1);
+        NO_UNROLL for (u32 split = 0; split < splits; split++) {
+            Draw draw = {(u32)i, at + split, splits};
+            p->draws[at + split] = draw;
         }
-        placed += equals.total;
     }
-    wait_for_previous_kernel(); /* so that this kernel's end stands for both */
+    return first + equals.total + cut * (CUT_SPLITS - 1);
+}
+
+KERNEL(regard_hopper_order_items, ORDER_THREADS, 1, OrderParams) {
+    const OrderParams *p = &params;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    int count = (int)work_tickets(&p->list), each = divide_up(count, ORDER_THREADS);
+    Range tickets = {(int)thread_index() * each, min_int((int)(thread_index() + 1) * each, count)};
+    u32 steps = 0, placed = 0;
+    NO_UNROLL for (int i = tickets.begin; i < tickets.end; i++) {
+        ItemLoad load = {steps_of(p, (u32)i), 0};
+        p->loads[i] = load;
+        steps += load.steps;
+    }
+    find_urgent(p, tickets, steps);
+
+    /* The cut blocks come first, so a draw's place is also the number of its record. */
+    NO_UNROLL for (int urgency = TO_CUT; urgency >= 0; urgency--) placed = place_draws(p, tickets, urgency, placed);
+    Draw none = {0, 0, 0};
+    if (placed + thread_index() < (u32)count + EXTRA_DRAWS) p->draws[placed + thread_index()] = none;
 }

@@ -3,10 +3,13 @@
 #define HOPPER_ORDER_SPEC_H
 
 #include "mask/cells.h"
-#include "work/tickets.h"
+#include "work/key_order.h"
 
 #define ORDER_THREADS 1024
 #define ORDER_SHARED (ORDER_THREADS / 32 * 4)
+
+/* So many key blocks may be cut, each into so many splits. */
+enum { MOST_CUT = 32, CUT_SPLITS = 4, EXTRA_DRAWS = MOST_CUT * (CUT_SPLITS - 1) };
 
 typedef struct {
     u32 steps;
@@ -18,9 +21,9 @@ typedef struct {
     WorkList list;
     BuiltMask mask;
     ItemLoad *loads; /* scratch, by ticket */
-    u32 *tickets;    /* the result */
+    Draw *draws;     /* the result, with EXTRA_DRAWS more than the list has tickets */
+    u32 *cut;        /* how many blocks were */
     u32 ctas;        /* of the backward */
-    u32 margin, floor, rounds;
 } OrderParams;
 
 #endif

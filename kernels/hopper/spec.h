@@ -78,6 +78,7 @@ typedef struct ALIGNED(16) {
 
 typedef struct {
     WorkList list;
+    const u32 *items; /* if not NULL, their number, in place of the list's */
     char *records;
     u32 splits;
     int strips, dim; /* the records of a split, and their width */
@@ -128,8 +129,8 @@ typedef struct {
     KeyOrder order;
     int deterministic;
     u32 stagger; /* clocks of delay for each ticket of the first wave, so that the CTAs do not all load at once */
-    WITH_MASK(BuiltMask mask; Claims * claims;) /* for each tile of stats */
-    WITH_MASK(const u32 *tickets;)              /* NULL, or the ticket that each draw stands for */
+    WITH_MASK(BuiltMask mask; Claims * claims;)    /* for each tile of stats */
+    WITH_MASK(const Draw *draws; u32 extra_draws;) /* from order_items, or else NULL and 0 */
 } BackwardParams;
 
 /* ---- query_gradients: IN_DTYPE, DIM_QK, DIM_V, BLOCK_N, SCORES ---- */

@@ -8,7 +8,7 @@ INLINE const SplitLane *own_lane(const char *record) { return (const SplitLane *
 KERNEL(regard_hopper_sum_parts, SUM_PARTS_THREADS, 1, SumPartsParams) {
     wait_for_previous_kernel();
     u32 item = cta_index() / (u32)params.strips, lane = thread_index() % 32;
-    if (item >= work_tickets(&params.list)) return;
+    if (item >= (params.items ? *params.items : work_tickets(&params.list))) return;
     const char *record = split_record(params.records, item * params.splits, params.strips,
                                       (int)(cta_index() % (u32)params.strips), params.dim);
     u64 stride = (u64)params.strips * SPLIT_RECORD_BYTES(params.dim);

@@ -32,27 +32,28 @@ INLINE void add_bias_of_dtype(float *logits, const View *bias, const ScoreHead *
     int bytes = dtype == DTYPE_F32 ? 4 : dtype == DTYPE_BOOL ? 1 : 2;
     int rows = at.layout == QUAD_ROWS ? 16 >> at.gqa_shift : at.columns,
         keys = at.layout == QUAD_ROWS ? at.columns : 16;
-    int query = query_of_score(at, 0), key = key_of_score(at, 0);
     const char *corner = view_row(bias, head->sequence, at.query, head->head) + at.key * bias->dim;
-    const char *own = corner + (query - at.query) * bias->token + (key - at.key) * bias->dim +
-                      head_of_row(at.lane / 4, at.gqa_shift) * bias->head;
+    const char *own[2]; /* the first score of each of the thread's rows */
+    UNROLL for (int r = 0; r < 2; r++) {
+        own[r] = corner + (query_of_score(at, 2 * r) - at.query) * bias->token +
+                 (key_of_score(at, 2 * r) - at.key) * bias->dim + head_of_row(at.lane / 4, at.gqa_shift) * bias->head;
+    }
     u64 steps = (u64)bias->token | (at.gqa_shift ? (u64)bias->head : 0);
     int dense = bias->dim == bytes && at.query >= 0 && at.query + rows <= head->rows && at.key + keys <= head->keys;
 
     if (dense && at.layout == QUAD_ROWS && ((u64)corner | steps) % (2 * bytes) == 0) {
         UNROLL for (int i = 0; i < at.columns / 2; i += 2) {
-            add_bias_pair(&logits[i], own + ((i & 2) * 4 >> at.gqa_shift) * bias->token + (i64)(i / 4 * 8 * bytes),
-                          dtype);
+            add_bias_pair(&logits[i], own[i / 2 % 2] + (i64)(i / 4 * 8 * bytes), dtype);
         }
     } else if (dense && at.layout == QUAD_COLUMNS) {
         UNROLL for (int i = 0; i < at.columns / 2; i++) {
-            logits[i] += bias_value(own + (i / 4 * 8 + i % 2) * bias->token + (i64)((i & 2) * 4 * bytes), dtype);
+            logits[i] += bias_value(own[0] + (i / 4 * 8 + i % 2) * bias->token + (i64)((i & 2) * 4 * bytes), dtype);
         }
     } else {
         UNROLL for (int i = 0; i < at.columns / 2; i++) {
-            int down = query_of_score(at, i) - query, across = key_of_score(at, i) - key;
-            if ((u32)(query + down) < (u32)head->rows && key + across < head->keys)
-                logits[i] += bias_value(own + down * bias->token + across * bias->dim, dtype);
+            i64 further = (i / 4 * 8 + i % 2) * (at.layout == QUAD_ROWS ? bias->dim : bias->token);
+            if ((u32)query_of_score(at, i) < (u32)head->rows && key_of_score(at, i) < head->keys)
+                logits[i] += bias_value(own[i / 2 % 2] + further, dtype);
         }
     }
 }

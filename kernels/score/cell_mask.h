@@ -30,20 +30,11 @@ INLINE u32 cell_at(const BuiltMask *mask, const MaskSide *side, i64 plane, int o
     return cell_in_record(mask, record_or_none(side, plane, line, cell), cell);
 }
 
-/* Where the bits of a thread's 16 scores in the row of this token lie in the first bitmap. A row has four quarters. */
-INLINE const u16 *first_quarter(const MaskSide *side, int token, int lane) {
-    return (const u16 *)side->bitmaps + ((u32)token % CELL * 4 + (u32)lane % 4);
-}
-
-/* The same bits of any cell, as keep_scores takes them. */
-INLINE u32 load_quarter(const u16 *first, u32 cell) {
-    u32 quarter = cell == CELL_FULL ? 0xffff : 0;
-    if (cell < CELL_FULL) quarter = first[(u64)cell * (4 * CELL)];
-    return quarter;
-}
-
+/* The bits of a thread's 16 scores in the row of this token, as keep_scores takes them. */
 INLINE u32 cell_quarter(const MaskSide *side, u32 cell, int token, int lane) {
-    return load_quarter(first_quarter(side, token, lane), cell);
+    u32 quarter = cell == CELL_FULL ? 0xffff : 0;
+    if (cell < CELL_FULL) quarter = ((const u16 *)(side->bitmaps + (u64)cell * CELL))[(u32)token % CELL * 4 + lane % 4];
+    return quarter;
 }
 
 /* The side whose tokens are the rows of the scores. */

@@ -155,7 +155,8 @@ INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
 
 KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_THREADS(TILE_ROWS), OgradParams) {
     let_next_kernel_start();
-    wait_for_previous_kernel();
+    /* Under a mask and without lengths, what comes before is at most an order of the work. One CTA's wait covers it. */
+    if (!MASKED || params.list.entries || cta_index() == 0) wait_for_previous_kernel();
     if (cta_index() == 0 && thread_index() == 0) *params.ticket = 0;
 
     /* Backwards, so that what the main kernel reads first is still in L2. */

@@ -21,6 +21,11 @@ typedef struct {
     u32 least_sliding; /* otherwise, all blocks of a sequence go by head if so many of them slide */
 } KeyOrder;
 
+/* What a CTA has drawn: split number `record % splits` of the list's ticket `whole`. No work is left if splits is 0. */
+typedef struct ALIGNED(16) {
+    u32 whole, record, splits;
+} Draw;
+
 typedef struct {
     Work work; /* its rank is the number of the key block */
     int by_head;

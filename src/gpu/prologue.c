@@ -46,15 +46,22 @@ regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family 
     return rg_run_stage(run, rg_stage_of(run->plan, family), ctas, pdl, &params);
 }
 
-regard_status rg_run_prologue(const rg_run *run, const Call *c) {
-    const rg_call *call = run->call;
+static bool schedules(const rg_run *run) { return rg_has_lengths(&run->call->problem) || run->call->out_amax; }
+
+regard_status rg_run_lists(const rg_run *run, const Call *c) {
     RG_TRY(rg_check_tile_count(rg_count_items(&run->query_list), c));
     RG_TRY(rg_check_tile_count(rg_count_items(&run->key_list), c));
-    bool schedules = rg_has_lengths(&call->problem) || call->out_amax;
-    if (schedules) RG_TRY(rg_run_schedule(run, c));
-    if (call->pass == RG_FORWARD) return REGARD_OK;
-    return rg_run_on_stats(run, c, &rg_ograd_family, run->stats_tiles ? rg_ctas_for(&run->query_list, &c->queries) : 1,
-                           schedules);
+    return schedules(run) ? rg_run_schedule(run, c) : REGARD_OK;
+}
+
+regard_status rg_run_stats(const rg_run *run, const Call *c, bool follows_order) {
+    uint32_t ctas = run->stats_tiles ? rg_ctas_for(&run->query_list, &c->queries) : 1;
+    return rg_run_on_stats(run, c, &rg_ograd_family, ctas, follows_order || schedules(run));
+}
+
+regard_status rg_run_prologue(const rg_run *run, const Call *c) {
+    RG_TRY(rg_run_lists(run, c));
+    return run->call->pass == RG_FORWARD ? REGARD_OK : rg_run_stats(run, c, false);
 }
 
 regard_status rg_finish_sinks(const rg_run *run, const Call *c) {

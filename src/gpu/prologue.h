@@ -12,6 +12,10 @@ regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tilin
 /* Launches what the run needs, if anything. If run->ticket is set, the main kernel may follow with PDL. */
 regard_status rg_run_prologue(const rg_run *run, const Call *c);
 
+/* Its two halves, for a backward that orders its work between them. */
+regard_status rg_run_lists(const rg_run *run, const Call *c);
+regard_status rg_run_stats(const rg_run *run, const Call *c, bool follows_order);
+
 /* Launches a kernel that takes OgradParams. */
 regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl);
 

@@ -3,15 +3,16 @@
 import copy
 import warnings
 
-import diffusers
 import pytest
 import torch
-from diffusers.models.attention import AttentionModuleMixin
-from diffusers.models.attention_processor import Attention
 
 import regard
 from tests.integrations.models import FEW_VALUES, assert_close
 from tests.integrations.support import calls_from, dtype_on, on_devices
+
+diffusers = pytest.importorskip("diffusers")
+AttentionModuleMixin = pytest.importorskip("diffusers.models.attention").AttentionModuleMixin
+Attention = pytest.importorskip("diffusers.models.attention_processor").Attention
 
 TEXT = 7
 

@@ -36,8 +36,8 @@ def milliseconds(call):
     return median(times)
 
 
-def jitted(function, inputs, count):
-    """The forward and the backward, compiled. Each makes `count` calls, and hands one's result to the next."""
+def compiled(function, inputs, count):
+    """The forward and the backward, not yet run. Each makes `count` calls, and hands one's result to the next."""
     attend = partial(function, is_causal=True)
 
     def forward(q, k, v):
@@ -50,8 +50,14 @@ def jitted(function, inputs, count):
             d_o, *others = pull_back(d_o)
         return d_o, *others
 
-    _, pull_back = jax.jit(partial(jax.vjp, attend))(*inputs)
-    calls = partial(jax.jit(forward), *inputs), partial(jax.jit(backward), pull_back, inputs[0])
+    prepare = jax.jit(partial(jax.vjp, attend)).lower(*inputs).compile()
+    return prepare, jax.jit(forward).lower(*inputs).compile(), jax.jit(backward), count
+
+
+def bound(programs, inputs):
+    """The two calls, each run once, and their count."""
+    prepare, forward, backward, count = programs
+    calls = partial(forward, *inputs), partial(backward, prepare(*inputs)[1], inputs[0])
     jax.block_until_ready([call() for call in calls])
     return calls, count
 
@@ -65,16 +71,23 @@ def from_c(shape):
 
 
 def compile_all(ours, backend):
-    """For each shape, what `jitted` gives for each contender. They compile side by side, before anything is timed."""
+    """For each shape, what `bound` gives for each contender.
+
+    They compile side by side, and only then run: XLA's autotuner spoils the graph that another thread is capturing.
+    """
     dtype, peers = (jnp.float32, ["xla"]) if backend == "cpu" else (jnp.bfloat16, ["xla", "cudnn"])
     contenders = {"in a chain": (ours, CHAIN), "regard.jax": (ours, 1)}
     contenders |= {name: (partial(jax.nn.dot_product_attention, implementation=name), 1) for name in peers}
-    generator, jobs = np.random.default_rng(0), {}
+    generator, inputs, jobs = np.random.default_rng(0), {}, {}
     with ThreadPoolExecutor(1 if backend == "cpu" else None) as pool:
         for shape in SHAPES[backend]:
-            inputs = jax.device_put(list(generator.standard_normal((3, *shape), np.float32).astype(dtype)))
-            jobs[shape] = {name: pool.submit(jitted, call, inputs, n) for name, (call, n) in contenders.items()}
-    return {shape: {name: job.result() for name, job in row.items()} for shape, row in jobs.items()}
+            inputs[shape] = jax.device_put(list(generator.standard_normal((3, *shape), np.float32).astype(dtype)))
+            jobs[shape] = {
+                name: pool.submit(compiled, call, inputs[shape], n) for name, (call, n) in contenders.items()
+            }
+    return {
+        shape: {name: bound(job.result(), inputs[shape]) for name, job in row.items()} for shape, row in jobs.items()
+    }
 
 
 def main():

@@ -73,6 +73,15 @@ def test_key_blocks_of_very_different_lengths(backend, heads):
         check(Case(q=1400, heads=heads, heads_kv=heads, mask=Masked()), backend)
 
 
+@over_backends("dim", lambda backend: [(64,), (128,), (256,)], ("gpu-hopper", "sim-hopper"))
+def test_key_blocks_that_are_too_long_for_one_cta(backend, dim):
+    """They are cut. On a GPU, more of them are too long than can be."""
+    heads = 40 if backend.device == "cuda" else 1
+    with shows(lambda q, k: (k < 4) | (q // 64).equals(k // 64)):
+        check(Case(q=1400, dim=dim, heads=heads, heads_kv=heads, mask=Masked()), backend)
+        check(Case(q=Packed((1300, 70)), dim=dim, heads=2 * heads, heads_kv=heads, mask=Masked()), backend)
+
+
 INVARIANT = {
     "rows": (Case(q=70, kv=500, dropout=0.1), lambda q, k: (q + k) % 7 < 6),
     "cells": (

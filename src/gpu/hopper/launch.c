@@ -15,16 +15,20 @@ typedef struct {
     sweep tiles, key_blocks; /* the first for the forward and query_gradients */
     TicketCounter *counter;
     char *sums;
-    ItemLoad *loads; /* of order_items */
-    u32 *tickets;
+    OrderParams reorder;
 } layout;
 
 static uint64_t count_tickets(const sweep *s) { return rg_count_items(&s->order.list) * s->order.splits; }
 
 static void lay_out_parts(sweep *s, int strips, int dim, rg_arena *arena) {
     s->sum = (SumPartsParams){.list = s->order.list, .splits = s->order.splits, .strips = strips, .dim = dim};
-    if (s->order.splits > 1)
-        s->sum.records = rg_arena_take(arena, count_tickets(s), (size_t)strips * SPLIT_RECORD_BYTES(dim));
+    if (s->order.reorders) { /* the device then chooses a few items to cut */
+        s->sum.list = (WorkList){.capacity = MOST_CUT, .heads = 1};
+        s->sum.splits = CUT_SPLITS;
+    }
+    if (s->sum.splits > 1)
+        s->sum.records = rg_arena_take(arena, rg_count_items(&s->sum.list) * s->sum.splits,
+                                       (size_t)strips * SPLIT_RECORD_BYTES(dim));
 }
 
 static uint64_t count_sum_pairs(const regard_problem *p) {
@@ -53,8 +57,9 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
     if (!two_passes && call->problem.mask.kind)
         l->run.claims = rg_arena_take(arena, l->run.stats_tiles, sizeof(Claims));
     if (l->key_blocks.order.reorders) {
-        l->loads = rg_arena_take(arena, count_tickets(&l->key_blocks), sizeof(ItemLoad));
-        l->tickets = rg_arena_take(arena, count_tickets(&l->key_blocks), sizeof(u32));
+        l->reorder.loads = rg_arena_take(arena, count_tickets(&l->key_blocks), sizeof(ItemLoad));
+        l->reorder.draws = rg_arena_take(arena, count_tickets(&l->key_blocks) + EXTRA_DRAWS, sizeof(Draw));
+        l->key_blocks.sum.items = l->reorder.cut = rg_arena_take(arena, 1, sizeof(u32));
     }
     if (!two_passes && call->problem.seq_kv > keys)
         l->sums = rg_arena_take(arena, count_sum_pairs(&call->problem),
@@ -83,8 +88,8 @@ static regard_status launch(const rg_run *run, const sweep *s, bool pdl, const v
 }
 
 static regard_status sum_parts(const rg_run *run, const sweep *s) {
-    if (s->order.splits <= 1) return REGARD_OK;
-    uint32_t ctas = (uint32_t)rg_count_items(&s->order.list) * (u32)s->sum.strips;
+    if (s->sum.splits <= 1) return REGARD_OK;
+    uint32_t ctas = (uint32_t)rg_count_items(&s->sum.list) * (u32)s->sum.strips;
     return rg_run_stage(run, rg_stage_of(run->plan, &rg_hopper_sum_parts_family), ctas, true, &s->sum);
 }
 
@@ -115,16 +120,12 @@ static regard_status run_forward(const layout *l) {
 
 static regard_status order_items(const layout *l, const Call *c) {
     const rg_run *run = &l->run;
-    OrderParams p = {.call = *c,
-                     .list = l->key_blocks.order.list,
-                     .mask = run->mask,
-                     .loads = l->loads,
-                     .rounds = 3,
-                     .tickets = l->tickets,
-                     .ctas = (u32)run->plan->device.multiprocessors,
-                     .margin = 1,
-                     .floor = 16};
-    return rg_run_stage(run, rg_stage_of(run->plan, &rg_hopper_order_items_family), 1, true, &p);
+    OrderParams p = l->reorder;
+    p.call = *c;
+    p.list = l->key_blocks.order.list;
+    p.mask = run->mask;
+    p.ctas = (u32)run->plan->device.multiprocessors;
+    return rg_run_stage(run, rg_stage_of(run->plan, &rg_hopper_order_items_family), 1, p.list.entries != NULL, &p);
 }
 
 static regard_status run_backward(const layout *l) {
@@ -143,7 +144,8 @@ static regard_status run_backward(const layout *l) {
                         .stagger = order->stagger,
                         .mask = run->mask,
                         .claims = run->claims,
-                        .tickets = l->tickets};
+                        .draws = l->reorder.draws,
+                        .extra_draws = order->reorders ? EXTRA_DRAWS : 0};
     const Call *c = &p.call;
     rg_gpu_call(run->call, &p.call);
 
@@ -158,8 +160,9 @@ static regard_status run_backward(const layout *l) {
         describe_tiles(l, &second.work);
         RG_TRY(map_keys_and_values(c, c->k, c->v, l->tiles.order.stage->variant.block_n, &second.k, &second.v));
     }
-    RG_TRY(rg_run_prologue(run, c));
+    RG_TRY(rg_run_lists(run, c));
     if (order->reorders) RG_TRY(order_items(l, c));
+    RG_TRY(rg_run_stats(run, c, order->reorders));
     RG_TRY(launch(run, &l->key_blocks, true, &p));
     RG_TRY(launch(run, &l->tiles, count_tickets(&l->key_blocks) > 0, &second));
     RG_TRY(sum_parts(run, &l->key_blocks));

@@ -94,7 +94,16 @@ static int cost_of_key_blocks(const rg_stage *stage, int keys) {
 /* Each half of L2 keeps a copy of a section's K and V, so they get a sixth of it. Unequal query tiles balance better in
  * larger sections, which is worth a third. */
 static WorkList query_sections(const rg_run *run) {
-    return rg_query_sections(run, is_triangular(&run->call->problem) ? 3 : 6, 2);
+    const regard_problem *p = &run->call->problem;
+    WorkList list = rg_query_sections(run, is_triangular(p) ? 3 : 6, 2);
+
+    /* A mask's tiles are unequal too, and its first rows mostly see least. With pack GQA, many tiles share a head's K
+     * and V as they stream by, so up to eight heads end together. */
+    if (p->mask.kind && run->tiling.gqa_shift) {
+        int64_t eight_heads = 8 * weighty_keys(p) / list.section_heads;
+        list.section_keys = (u32)rg_max(list.section_keys, rg_min(8 * (int64_t)list.section_keys, eight_heads));
+    }
+    return list;
 }
 
 TileWork rg_hopper_tile_work(const rg_run *run) {
