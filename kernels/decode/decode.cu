@@ -92,6 +92,9 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
     }
 }
 
+/* Beside the widest o, addresses that were kept across the loop would leave no registers to load K and V ahead. */
+INLINE int lane_again(int lane) { return DIM > 128 ? (int)(thread_index_anew() % 32) : lane; }
+
 /* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling.
  * The reference is subtracted before the change of base, which is exact however large the logits are. */
 INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split *split, const Queries *queries,
@@ -100,7 +103,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     u32 weights[KEYS / 4];
 
     /* S = Q K^T, and from it masked logits */
-    multiply_by_keys(s, queries->q, block, lane);
+    multiply_by_keys(s, queries->q, block, lane_again(lane));
     make_row_logits(s, p, split, queries, key, lane);
 #if MASKED
     UNROLL for (int r = 0; r < 2; r++) keep_scores(s, KEYS, r, visible >> 16 * r, MINUS_INFINITY);
@@ -116,7 +119,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     float sums[2] = {-0.0f, -0.0f}; /* to which adding costs nothing */
     exponentiate(weights, sums, &at_zero, s, 0, KEYS, 1, 1);
     UNROLL for (int r = 0; r < 2; r++) rows->sum[r] += sums[r];
-    multiply_by_values(o, weights, block, lane);
+    multiply_by_values(o, weights, block, lane_again(lane));
 }
 
 INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {

@@ -44,17 +44,19 @@ INLINE u32 steps_of(const OrderParams *p, u32 ticket) {
 }
 
 /* A block is urgent if it takes longer than a CTA's share of what follows it. Moving it leaves less for those before.
- */
+ * Where that leaves little, a long block must not stay behind the shorter urgent ones, so a last round takes all. */
 INLINE void find_urgent(const OrderParams *p, Range tickets, u32 steps) {
     Sums all = sum_over_threads(steps), staying = all;
-    NO_UNROLL for (int round = 0; round < ROUNDS; round++) {
+    NO_UNROLL for (int round = 0; round <= ROUNDS; round++) {
         if (round > 0) staying = sum_over_threads(steps);
+        if (round == ROUNDS && staying.total > all.total / 4) return;
         NO_UNROLL for (int i = tickets.begin; i < tickets.end; i++) {
             ItemLoad load = p->loads[i];
             if (load.urgency) continue;
             float time = (float)load.steps * (float)p->ctas, parts = time * PARTS / (float)all.total;
             int is_cut = 4 * parts > 3 * PARTS && (u64)load.steps * (u32)p->call.group >= LEAST_CUT_STEPS;
-            if (is_cut || (time > (float)(staying.total - staying.before) && parts >= 1)) {
+            int is_late = round == ROUNDS || time > (float)(staying.total - staying.before);
+            if (is_cut || (is_late && parts >= 1)) {
                 p->loads[i].urgency = is_cut ? TO_CUT : parts < MOST_URGENCY ? (int)parts : MOST_URGENCY;
                 steps -= load.steps;
             }

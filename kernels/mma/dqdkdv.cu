@@ -265,6 +265,7 @@ INLINE void exponentiate(float *s, float scale, u32 stats, int slice, int large)
         scale = 1;
     }
     UNROLL for (int i = 0; i < STRIPS * SLICE / 2; i++) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): make_logits has set them all. */
         s[i] = weight_of(s[i], scale * LOG2_E, lse[column_of(i % (SLICE / 2))]);
     }
 }

@@ -1,8 +1,8 @@
 /* Runs first in a call with lengths: checks them, lists each good sequence's tiles, and fills all other rows of the
  * outputs. The host never reads a length, so a captured graph replays with new ones. */
 #include "work/report.h"
-#include "work/warp_sums.h"
 #include "work/schedule.h"
+#include "work/warp_sums.h"
 
 /* ---- The lists: a counting sort by length ---- */
 

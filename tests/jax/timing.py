@@ -50,8 +50,9 @@ def compiled(function, inputs, count):
             d_o, *others = pull_back(d_o)
         return d_o, *others
 
-    prepare = jax.jit(partial(jax.vjp, attend)).lower(*inputs).compile()
-    return prepare, jax.jit(forward).lower(*inputs).compile(), jax.jit(backward), count
+    prepare = jax.jit(partial(jax.vjp, attend)).lower(*inputs)
+    lowered = prepare, jax.jit(forward).lower(*inputs), jax.jit(backward).lower(prepare.out_info[1], inputs[0])
+    return *(program.compile() for program in lowered), count
 
 
 def bound(programs, inputs):
