@@ -2,7 +2,7 @@
  * those to the front of the backward's order that would end long after all others. The rest stay beside their
  * neighbours, with which they share Q, dO and the sums of dQ in L2.
  *
- * It runs beside ograd_dot_o. Each thread takes some adjacent tickets. */
+ * Without lengths it runs beside ograd_dot_o. Each thread takes some adjacent tickets. */
 #include "hopper/order_spec.h"
 #include "work/walk.h"
 #include "work/warp_sums.h"

@@ -82,6 +82,20 @@ def test_key_blocks_that_are_too_long_for_one_cta(backend, dim):
         check(Case(q=Packed((1300, 70)), dim=dim, heads=2 * heads, heads_kv=heads, mask=Masked()), backend)
 
 
+@over_backends("dim", lambda backend: [(256,)], ("gpu-hopper", "sim-hopper"))
+def test_a_deterministic_call_with_lengths_cuts_no_key_block(backend, dim):
+    """The blocks to cut would be chosen in the order of sequences, which differs from run to run."""
+    heads = 40 if backend.device == "cuda" else 1
+    case = Case(q=Packed((300, 290)), dim=dim, heads=heads, heads_kv=heads, mask=Masked())
+    with shows(lambda q, k: (k < 4) | (q // 64).equals(k // 64)):
+        problems = [Problem(case.but(deterministic=deterministic), backend) for deterministic in (False, True)]
+        check(case.but(deterministic=True), backend)
+    for problem in problems:
+        problem.prepare("backward")
+    with_records, without = (problem.buffers["backward workspace"].size for problem in problems)
+    assert without < with_records / 2
+
+
 INVARIANT = {
     "rows": (Case(q=70, kv=500, dropout=0.1), lambda q, k: (q + k) % 7 < 6),
     "cells": (

@@ -205,9 +205,10 @@ rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *f
         order_sliding(plan, p, band, &order);
     }
 
-    /* In strict order a block waits for those before it. Where even a block that all rows see is short beside the
-     * whole, the order does not matter. */
-    bool is_strict = p->flags & REGARD_DETERMINISTIC && !BACKWARD_IS_WIDE(width);
+    /* In strict order a block waits for those before it. With lengths the tickets differ from run to run, and so
+     * would the choice of blocks to cut, which decides the rounding of dK and dV. Where even a block that all rows see
+     * is short beside the whole, the order does not matter. */
+    bool is_strict = p->flags & REGARD_DETERMINISTIC && (!BACKWARD_IS_WIDE(width) || rg_has_lengths(p));
     int64_t items = (int64_t)rg_count_items(list);
     order.reorders = p->mask.kind && !is_strict && order.splits == 1 && items > ctas &&
                      items < (int64_t)16 * ctas * divide_up(longest_length(p, false), CELL);
