@@ -10,7 +10,7 @@ static int64_t element(const MaskSource *source, int which, const rg_ref_row *ro
 }
 
 static bool function_shows(const Function *function, const rg_ref_row *row, int64_t key) {
-    Value values[MOST_NODES];
+    Value values[MOST_NODES] = {0};
     const int at[INDICES] = {(int)row->sequence->index, (int)row->head, (int)row->index, (int)key};
     return function_run(function, at, 0, (Strips){values, 1})->integer;
 }
