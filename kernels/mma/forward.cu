@@ -49,7 +49,10 @@ enum {
 
     /* From sm_90 to sm_11x mma_fp8 is no instruction: ptxas widens its operands, in more registers, and adds in fp32 */
     HAS_FP8_MMA = TARGET < 90 || TARGET >= 120,
-    CTAS = IN_IS_FP8 ? 1 + (HAS_FP8_MMA && DIM_QK == 64) : 2 + (WITH_Q <= (SCORES || MASKED ? 88 : 120))
+
+    /* A third CTA leaves a thread 168 registers. From sm_100 on, even the plain loop needs more beside WITH_Q. */
+    FITS_THREE = WITH_Q <= (SCORES || MASKED || TARGET >= 100 ? 88 : 120),
+    CTAS = IN_IS_FP8 ? 1 + (HAS_FP8_MMA && DIM_QK == 64) : 2 + FITS_THREE
 };
 
 STATIC_ASSERT((BLOCK_N & (BLOCK_N - 1)) == 0, "attend_until finds the end of a run by a mask");
