@@ -3,6 +3,7 @@
  * A CTA owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
  * order, so it needs no workspace and no atomics, and its bits never vary. Each warp has 16 of the tile's queries. */
 #include "math/fault.h"
+#include "mma/bias_tile.h"
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "score/gradient.h"
@@ -13,9 +14,9 @@
 
 STATIC_ASSERT((SCORES & SCORE_BIAS) != 0, "dBias needs a bias");
 
-enum { TILE = DBIAS_TILE, SCORES_EACH = TILE / 2, PANEL = 64, PITCH = TILE + 1 };
+enum { TILE = DBIAS_TILE, SCORES_EACH = TILE / 2, PANEL = 64 };
 
-STATIC_ASSERT(4 * TILE * PITCH <= DBIAS_SHARED, "the spec's size is too small");
+STATIC_ASSERT(BIAS_TILE_BYTES(TILE) <= DBIAS_SHARED, "the spec's size is too small");
 
 /* A tile of scores. */
 typedef struct {
@@ -122,38 +123,6 @@ INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int seque
     }
 }
 
-/* Thread i adds up the TILE values from i * across on, `along` apart, into the first of them. */
-INLINE void fold(float *tile, u32 across, u32 along) {
-    if (thread_index() < TILE) {
-        float sum = 0, *own = tile + thread_index() * across;
-        for (u32 i = 0; i < TILE; i++) sum += own[i * along];
-        *own = sum;
-    }
-    sync_cta();
-}
-
-INLINE void store_tile(const float *sums, const Call *call, Place own) {
-    const View *out = &call->d_bias;
-    float *tile = (float *)shared_memory();
-    ScorePlace place = place_of(QUAD_ROWS, warp_row(), 0, TILE, (int)own_lane());
-    UNROLL for (int i = 0; i < SCORES_EACH; i++) {
-        tile[query_of_score(place, i) * PITCH + key_of_score(place, i)] = sums[i];
-    }
-    sync_cta();
-    if (!out->token) fold(tile, 1, PITCH);
-    if (!out->dim) fold(tile, PITCH, 1);
-
-    int rows = out->token ? min_int(call->queries.tokens - own.row, TILE) : 1;
-    int keys = out->dim ? call->keys.tokens - own.key : 1, key = (int)(thread_index() % TILE);
-    for (int row = (int)(thread_index() / TILE); row < rows && key < keys; row += DBIAS_THREADS / TILE) {
-        char *to = view_row(out, own.sequence, own.row + row, own.head) + (own.key + key) * out->dim;
-        if (call->bias_dtype == DTYPE_F32)
-            *(float *)to = tile[row * PITCH + key];
-        else
-            *(u16 *)to = (u16)pack_pair(tile[row * PITCH + key], 0);
-    }
-}
-
 KERNEL(regard_mma_dbias, DBIAS_THREADS, 3, OgradParams) {
     const Call *call = &params.call;
     u32 key_tiles = dbias_tiles(call->d_bias.dim, call->keys.tokens, TILE), row = cta_index() / key_tiles;
@@ -165,5 +134,12 @@ KERNEL(regard_mma_dbias, DBIAS_THREADS, 3, OgradParams) {
     floats_clear(sums, SCORES_EACH);
     Range sequences = summed(call->d_bias.batch, own.sequence, 1, call->batch);
     NO_UNROLL for (int b = sequences.begin; b < sequences.end; b++) add_sequence(sums, &params, own, b, dropout);
-    store_tile(sums, call, own);
+    const View *out = &call->d_bias;
+    BiasTile tile = {view_row(out, own.sequence, own.row, own.head) + own.key * out->dim,
+                     out->token,
+                     out->dim,
+                     call->bias_dtype,
+                     call->queries.tokens - own.row,
+                     call->keys.tokens - own.key};
+    store_bias_tile(tile, (float *)shared_memory(), sums, TILE);
 }

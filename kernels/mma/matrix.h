@@ -125,8 +125,9 @@ INLINE void matrix_load_next(Matrix m, GlobalRows *own, int threads) {
     u32 offset = chunk_offset(m, (u32)row, (u32)own_chunk(m));
     UNROLL_COPIES for (int down = 0; down < m.rows; down += threads / n) {
         if (down + threads / n > m.rows && row + down >= m.rows) break;
+        u32 swizzled = threads / n % 8 ? offset ^ (u32)down % 8 * 16 : offset; /* a lone warp's pass has four rows */
         UNROLL_COPIES for (int across = 0; across < m.dim / 8; across += n) {
-            chunk_load(chunk_address(m, offset, (u32)down, (u32)across), global_chunk(*own, 0, across), own->dim,
+            chunk_load(chunk_address(m, swizzled, (u32)down, (u32)across), global_chunk(*own, 0, across), own->dim,
                        own->rows > 0 && own->columns > 8 * across);
         }
         *own = rows_from(*own, threads / n, 0);
@@ -152,6 +153,13 @@ INLINE u32 fragment_address(Matrix m, int row, int i) {
 }
 
 INLINE void fragment_load(u32 *four, Matrix m, int row, int i) { load_matrices(four, fragment_address(m, row, i)); }
+
+/* Of a lane's row, where the four 8 x 8 matrices are taken along the rows first. */
+INLINE u32 across_offset(Matrix m) { return chunk_offset(m, own_lane() % 8 + own_lane() / 16 * 8, own_lane() / 8 % 2); }
+
+INLINE void fragment_load_transposed(u32 *four, Matrix m, int row, int i) {
+    load_matrices_transposed(four, chunk_address(m, across_offset(m), (u32)row, 2 * (u32)i));
+}
 
 /* Writes four 8 x 8 matrices from a warp's registers: side by side if `in_a_row`, a constant, else as a fragment. */
 INLINE void quarters_store(Matrix m, u32 row, u32 chunk, const u32 *four, int in_a_row) {
@@ -230,7 +238,7 @@ INLINE void multiply_fragment(float *out, int columns, int i, const u32 *a, int 
 
 /* out += a b^T, where b is the k-th 16 columns of the matrix's rows [row, row + columns). */
 INLINE void multiply_across(float *out, int columns, const u32 *a, int strips, Matrix m, int row, int k, int widens) {
-    u32 offset = chunk_offset(m, own_lane() % 8 + own_lane() / 16 * 8, own_lane() / 8 % 2);
+    u32 offset = across_offset(m);
     UNROLL for (int i = 0; i < columns / 16; i++) {
         u32 b[4];
         load_matrices(b, chunk_address(m, offset, (u32)(row + 16 * i), 2 * (u32)k));

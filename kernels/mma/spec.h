@@ -75,6 +75,7 @@ typedef struct {
 
 /* ---- dbias: it takes OgradParams, and has one CTA for each tile of d_bias ---- */
 
+#define BIAS_TILE_BYTES(size) (4 * (size) * ((size) + 1)) /* see bias_tile.h */
 #define DBIAS_THREADS 128
 #define DBIAS_TILE 64
 #define DBIAS_SHARED (4 * DBIAS_TILE * DBIAS_TILE * 2)

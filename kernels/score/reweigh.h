@@ -69,12 +69,7 @@ INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *wo
     }
 }
 
-INLINE int is_large(float lse) { return abs_float(lse) > LARGE_LOGIT && abs_float(lse) < -MINUS_INFINITY; }
-
-/* The whole warp calls this for the rows from `row` on, and each lane gives the lse of the row `own` of those 16.
- *
- * An lse that is above the row's own by more than its rounding comes from a merge over keys that this call lacks. It
- * then stays the reference. */
+/* The whole warp calls this for the rows from `row` on, and each lane gives the lse of the row `own` of those 16. */
 INLINE RowWeight reweigh(const Call *call, const Work *work, int row, int own,
                          float lse WITH_MASK(, const BuiltMask *mask)) {
     RowWeight given = {lse, 0};
@@ -86,9 +81,7 @@ INLINE RowWeight reweigh(const Call *call, const Work *work, int row, int own,
     float upper = quad_sum((float)sums[0]), lower = quad_sum((float)sums[1]);
     RowWeight found = {float_of_bits(warp_read(bits_of_float(lane % 2 ? tops[1] : tops[0]), source)),
                        fast_log2(float_of_bits(warp_read(bits_of_float(lane % 2 ? lower : upper), source)))};
-    float last_place = float_of_bits(bits_of_float(lse) & 0x7f800000u) * 0x1p-23f;
-    return is_large(lse) && multiply_add(found.excess, LN_2, found.reference - lse) >= -0.75f * last_place ? found
-                                                                                                           : given;
+    return found_or_given(found, lse);
 }
 
 #endif

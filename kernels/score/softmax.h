@@ -110,6 +110,17 @@ INLINE float weight_in_row(RowWeight row, float logit) {
     return fast_exp2(multiply_add(logit - row.reference, LOG2_E, -row.excess));
 }
 
+INLINE int is_large(float lse) { return abs_float(lse) > LARGE_LOGIT && abs_float(lse) < -MINUS_INFINITY; }
+
+/* What was found from a row's own logits stands in for a large lse. But one that is above it by more than its rounding
+ * comes from a merge over keys that this call lacks, and stays the reference. */
+INLINE RowWeight found_or_given(RowWeight found, float lse) {
+    RowWeight given = {lse, 0};
+    float last_place = float_of_bits(bits_of_float(lse) & 0x7f800000u) * 0x1p-23f;
+    return is_large(lse) && multiply_add(found.excess, LN_2, found.reference - lse) >= -0.75f * last_place ? found
+                                                                                                           : given;
+}
+
 /* Gives a row's lse, and returns the factor that turns its accumulator into o. `sink` is -infinity if there is none. */
 INLINE float finish_softmax(float *lse, float reference, float sum, float sink) {
     float top = max_float(reference, sink);

@@ -16,6 +16,7 @@ static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
                         .masked = (facts->features & RG_MASK) != 0,
                         .dim_qk = facts->dim_qk,
                         .dim_v = facts->dim_v,
+                        .tokens = facts->short_tokens,
                         .only_for = (facts->band_class == RG_NARROW ? RG_NARROW_BAND : 0) |
                                     (facts->size_class != RG_LONG ? RG_FEW_QUERIES : 0)};
 }

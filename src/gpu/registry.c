@@ -10,6 +10,7 @@
 #include "gpu/mma/mma.h"
 #include "gpu/prologue.h"
 #include "gpu/schedule.h"
+#include "gpu/short/short.h"
 #include "problem/error.h"
 
 const rg_family *const rg_families[] = {
@@ -25,6 +26,9 @@ const rg_family *const rg_families[] = {
     &rg_mma_dqdkdv_family,
     &rg_mma_convert_family,
     &rg_mma_dbias_family,
+    &rg_short_forward_family,
+    &rg_short_backward_family,
+    &rg_short_sum_bias_family,
     &rg_schedule_family,
     &rg_ograd_family,
     &rg_sum_sinks_family,

@@ -59,8 +59,9 @@ static bool is_enough(int size, int needed) { return size == 0 || size >= needed
 
 static bool serves(const rg_variant *shape, const rg_variant *wanted) {
     return is_enough(shape->dim_qk, wanted->dim_qk) && is_enough(shape->dim_v, wanted->dim_v) &&
-           is_enough(shape->query_rows, wanted->query_rows) && !(shape->without & wanted->scores) &&
-           !(shape->only_for & ~wanted->only_for) && shape->masked <= wanted->masked &&
+           is_enough(shape->query_rows, wanted->query_rows) && is_enough(shape->tokens, wanted->tokens) &&
+           !(shape->without & wanted->scores) && !(shape->only_for & ~wanted->only_for) &&
+           shape->masked <= wanted->masked &&
            (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
 

@@ -23,8 +23,8 @@ typedef struct {
     int in_dtype, kv_dtype, out_dtype, scores, strided;
     int masked; /* in a table, a shape that only a call with a mask gets */
 
-    /* The shape. It serves calls that need no more than its first three, where it has them. */
-    int dim_qk, dim_v, query_rows;
+    /* The shape. It serves calls that need no more than its first four, where it has them. */
+    int dim_qk, dim_v, query_rows, tokens;
     int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim;
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */

@@ -4,6 +4,7 @@
 #include "problem/dtype.h"
 
 enum { MOST_DECODE_QUERIES = 16, MOST_SHORT_QUERIES = 512, MOST_NARROW_KEYS = 2048 };
+enum { LEAST_SHORT_TOKENS = 16, MOST_SHORT_TOKENS = 64, LARGE_BATCH_HEADS = 128 };
 
 static uint32_t when(bool condition, rg_feature feature) { return condition ? (uint32_t)feature : 0; }
 
@@ -63,6 +64,15 @@ static rg_band_class band_class_of(const regard_problem *p) {
     return p->window_left + p->window_right + 1 <= MOST_NARROW_KEYS ? RG_NARROW : RG_WIDE;
 }
 
+/* A few queries over many more keys are a decode, whose cache will grow. */
+static int32_t short_tokens_of(const regard_problem *p) {
+    int64_t longest = p->seq_q > p->seq_kv ? p->seq_q : p->seq_kv;
+    if (longest > MOST_SHORT_TOKENS || 4 * p->seq_q < longest || p->batch * p->heads_q < LARGE_BATCH_HEADS) return 0;
+    int32_t tokens = LEAST_SHORT_TOKENS;
+    while (tokens < longest) tokens *= 2;
+    return tokens;
+}
+
 rg_facts rg_call_facts(const rg_call *call) {
     const regard_problem *p = &call->problem;
     return (rg_facts){.pass = (int32_t)call->pass,
@@ -80,5 +90,6 @@ rg_facts rg_call_facts(const rg_call *call) {
                       .wanted_arrays = call->wanted_arrays,
                       .layout_class = rg_strided_tensor(call) ? RG_STRIDED : RG_ALIGNED,
                       .size_class = (int32_t)size_class_of(p),
-                      .band_class = (int32_t)band_class_of(p)};
+                      .band_class = (int32_t)band_class_of(p),
+                      .short_tokens = short_tokens_of(p)};
 }

@@ -51,7 +51,10 @@ typedef struct {
     uint32_t features;      /* rg_feature bits */
     uint32_t wanted_arrays; /* as in rg_call */
     int32_t layout_class;
-    int32_t size_class, band_class; /* these two guide tuning alone: a plan must be right for every value */
+
+    /* These guide tuning alone: a plan must be right for every value. */
+    int32_t size_class, band_class;
+    int32_t short_tokens; /* in a large batch of short sequences 16, 32 or 64, whichever first holds them; else 0 */
 } rg_facts;
 
 rg_facts rg_call_facts(const rg_call *call);

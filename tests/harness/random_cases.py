@@ -14,6 +14,8 @@ from tests.harness.masks import PATTERNS
 TILES = (16, 32, 64, 96, 112, 128, 192, 256)
 FORMS = ("dense", "padded", "packed")
 ATTEMPTS = 200
+LARGE_BATCH_HEADS = 128
+SHORT_OPTIONS = frozenset(("dim_v", "bias", "dropout"))
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Kind:
     needs: tuple = ()  # one of these options
     trains: bool = False  # leaves out what the engine serves only in the forward
     dtype: str = field(default="", repr=False)  # in place of the drawn one; the other fields seed the draws
+    short: bool = field(default=False, repr=False)  # a large batch of short sequences, with the short path's options
 
 
 KINDS = {
@@ -35,6 +38,7 @@ KINDS = {
     "masked": Kind(FORMS, paged=0.15, fp8=0.08, masked=1.0, needs=("mask",)),
     "masked-bf16": Kind(FORMS, paged=0.15, masked=1.0, needs=("mask",), dtype="bf16"),
     "fp8": Kind(FORMS, paged=0.3, fp8=1.0, needs=("fp8", "fp8_cache")),
+    "short": Kind(("dense",), masked=0.0, trains=True, short=True),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
 }
 
@@ -60,6 +64,8 @@ def draw_profile(rng, support, kind):
     dtype, dim, dim_v = rng.choice(support.dtypes), rng.choice(support.dims), rng.choice(support.dims)
     dtype = kind.dtype or dtype
     options = {"dtype": dtype, "dim": dim, "deterministic": chance(rng, 0.35)}
+    if kind.short:
+        options["q"] = rng.choice((16, 32, 64))
     if drawn("dim_v", 0.3):
         options["dim_v"] = dim_v
     if drawn("any_view", 0.25):
@@ -67,7 +73,7 @@ def draw_profile(rng, support, kind):
     for option, value in (("softcap", 30.0), ("alibi", "h"), ("dropout", 0.1)):
         if drawn(option, 0.3):
             options[option] = value
-    if drawn("bias", 0.4) and kind.forms != ("packed",) and kind.paged < 1:
+    if drawn("bias", 0.7 if kind.short else 0.4) and kind.forms != ("packed",) and kind.paged < 1:
         options["bias"] = rng.choice(("f32", dtype, "bool"))
         options["d_bias"] = options["bias"] != "bool" and chance(rng, 0.7)
     if chance(rng, kind.fp8) and support.options & {"fp8", "fp8_cache"}:
@@ -150,6 +156,16 @@ def draw_shape(rng, profile, forms, size, seed):
         batch, kv_heads, group, rows = (
             -(-count // 2) if chance(rng, 0.4) else count for count in (batch, kv_heads, group, rows)
         )
+
+
+def draw_short_shape(rng, profile):
+    """The profile's q is the most tokens, since those choose a kernel."""
+    longest = draw_length(rng, profile.q, 1 if profile.q == 16 else profile.q // 2 + 1)
+    rows, keys = rng.choice(
+        ((longest, longest), (longest, rng.randint(1, longest)), (rng.randint(-(-longest // 4), longest), longest))
+    )
+    heads = rng.choice((1, 2, 3, 6, 13, 130))
+    return profile.but(q=rows, kv=keys, heads=heads, batch=-(-LARGE_BATCH_HEADS // heads) + rng.randint(0, 3))
 
 
 def draw_band(rng, keys):
@@ -245,13 +261,20 @@ def random_case(backend, seed, kind="any", profiles=0):
     """A problem that the backend serves. With `profiles`, the seeds share that many profiles."""
     rng, support, kind = random.Random(f"case {seed} {kind}"), backend.support, KINDS[kind]
     of_masks = random.Random(f"mask {seed}")  # apart, so that a mask changes no other draw
+    if kind.short:
+        support = support.but(dims=tuple(range(8, 129, 8)) + (16, 32, 64) * 4, options=SHORT_OPTIONS)
 
     def draw():
         shared = random.Random(f"profile {rng.randrange(profiles or 2**60)}")
         profile = first_served(backend, kind, lambda: draw_profile(shared, support, kind))
-        case = draw_shape(rng, profile, draw_forms(rng, profile, support, kind), backend.size, seed)
+        if kind.short:
+            case = draw_short_shape(rng, profile)
+        else:
+            case = draw_shape(rng, profile, draw_forms(rng, profile, support, kind), backend.size, seed)
         band = draw_band(rng, max(case.lengths(case.keys)))
         case = case.but(seed=seed, **band, **draw_values(rng, case, support))
+        if kind.short:
+            case = case.but(sinks=False, d_sinks=False)
         if case.bias and case.bias_values == "normal" and seed % 2:
             case = case.but(bias_values="lowest_row")
         if "mask" in support.options and chance(of_masks, kind.masked):

@@ -1,6 +1,7 @@
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/scores.h"
+#include "gpu/short/short.h"
 #include "problem/error.h"
 
 static const char *declines(const rg_facts *facts, const rg_device *device) {
@@ -47,6 +48,6 @@ const rg_engine rg_hopper_engine = {
     .name = "hopper",
     .min_target = 90,
     .max_target = 90,
-    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_decode_path, &general),
+    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

@@ -2,9 +2,10 @@
 #include "gpu/fp8.h"
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
+#include "gpu/short/short.h"
 #include "problem/error.h"
 
-static regard_status choose(const rg_facts *facts, const rg_device *device, void *state) {
+regard_status rg_mma_choose(const rg_facts *facts, const rg_device *device, void *state) {
     (void)device;
     rg_gpu_plan *plan = state;
     const rg_variant *v = &plan->stages[0].variant;
@@ -19,7 +20,8 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
                            (rg_tiling){.query_rows = v->query_rows, .key_rows = DQDKDV_PAIRS * v->warp_rows});
 }
 
-static const rg_path fp8 = {RG_FP8_PATH, .choose = choose, .workspace_size = rg_mma_workspace_size, .run = rg_mma_run};
+static const rg_path fp8 = {RG_FP8_PATH, .choose = rg_mma_choose, .workspace_size = rg_mma_workspace_size,
+                            .run = rg_mma_run};
 
 enum {
     FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK,
@@ -32,7 +34,7 @@ static const rg_path general = {
                                  .layout_class = RG_STRIDED},
     .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = BACKWARD_FEATURES,
                                   .layout_class = RG_STRIDED},
-    .choose = choose,
+    .choose = rg_mma_choose,
     .workspace_size = rg_mma_workspace_size,
     .run = rg_mma_run,
 };
@@ -40,6 +42,6 @@ static const rg_path general = {
 const rg_engine rg_mma_engine = {
     .name = "mma",
     .min_target = 80,
-    .paths = RG_PATHS(&fp8, &rg_decode_path, &general),
+    .paths = RG_PATHS(&fp8, &rg_short_path, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };
