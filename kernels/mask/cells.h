@@ -46,7 +46,7 @@ typedef struct ALIGNED(16) {
 typedef struct ALIGNED(16) {
     u32 seen; /* how many of its cells are not hidden */
     u32 slot; /* of its first partial cell; until it has that, how many those are */
-    u64 busy; /* bit i is set if one of the 2^grain records from i 2^grain on has a seen cell */
+    u64 busy; /* bit i is set if one of the 2^grain records from i 2^grain on may have a seen cell */
 } MaskLine;
 
 /* A bitmap has a word for each token of its line, with the other side's tokens in the order of to_quarters. Tokens past

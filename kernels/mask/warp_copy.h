@@ -2,6 +2,7 @@
 #ifndef MASK_WARP_COPY_H
 #define MASK_WARP_COPY_H
 
+#include "mask/bools.h"
 #include "mask/warp.h"
 
 /* ---- Copying: a lane takes a run ---- */
@@ -33,55 +34,14 @@ INLINE void copy_runs(const BuildParams *p, i64 item) {
 
 /* ---- Packing: a lane takes the keys of one query and cell ---- */
 
-/* Bools are read in aligned pieces. A cell's bools meet one more than they fill, unless they are aligned too. */
-enum { PIECE = 16, CELL_PIECES = CELL / PIECE + 1 };
-
-typedef struct ALIGNED(16) {
-    u64 low, high;
-} Piece;
-
-typedef struct {
-    const u8 *row;
-    Range keys;
-    int early; /* how far before the keys their first piece starts */
-    Piece pieces[CELL_PIECES];
-} CellBools;
-
-/* Whether the piece is wanted, and lies within its row. */
-INLINE int is_whole_piece(const BuildParams *p, const CellBools *bools, int i) {
-    int key = bools->keys.begin - bools->early + i * PIECE;
-    return p->given.strides[3] == 1 && key >= 0 && key < bools->keys.end && key + PIECE <= p->mask.shape.seq_kv;
-}
-
-INLINE void fetch_bools(const BuildParams *p, i64 word, CellBools *bools) {
+INLINE void fetch_word(const BuildParams *p, i64 word, CellBools *bools) {
     int indices[ARRAY_RANK];
     indices_of(&p->array, word, indices);
-    bools->keys = cell_tokens(indices[3], 1, p->mask.shape.seq_kv);
+    int cell = indices[3];
     indices[3] = 0;
-    bools->row = (const u8 *)p->given.data + given_element(&p->given, indices);
-    bools->early = (int)((u64)bools->row % PIECE);
-    UNROLL for (int i = 0; i < CELL_PIECES; i++) {
-        int key = bools->keys.begin - bools->early + i * PIECE;
-        bools->pieces[i].low = bools->pieces[i].high = 0;
-        if (is_whole_piece(p, bools, i)) bools->pieces[i] = *(const Piece *)(bools->row + key);
-    }
-}
-
-INLINE u64 pack_piece(Piece piece) { return pack_eight(piece.low) | pack_eight(piece.high) << 8; }
-
-INLINE u64 pack_bools(const BuildParams *p, const CellBools *bools) {
-    Range keys = bools->keys;
-    if (p->given.strides[3] != 1) return pack_singly(bools->row, p->given.strides[3], keys);
-    u64 word = 0;
-    UNROLL for (int i = 0; i < CELL_PIECES - 1; i++) word |= pack_piece(bools->pieces[i]) << i * PIECE;
-    if (bools->early) word = word >> bools->early | pack_piece(bools->pieces[CELL_PIECES - 1]) << (CELL - bools->early);
-
-    /* What lies before the row's first whole piece, and after its last. */
-    Range front = {keys.begin, min_int((PIECE - bools->early) % PIECE, keys.end)};
-    Range back = {max_int(p->mask.shape.seq_kv - (p->mask.shape.seq_kv + bools->early) % PIECE, keys.begin), keys.end};
-    if (front.begin < front.end) word |= pack_singly(bools->row, 1, front);
-    if (back.begin < back.end) word |= pack_singly(bools->row, 1, back) << (back.begin - keys.begin);
-    return word;
+    BoolRow row = {(const u8 *)p->given.data + given_element(&p->given, indices), p->given.strides[3],
+                   p->mask.shape.seq_kv};
+    fetch_bools(bools, row, cell);
 }
 
 INLINE void pack_words(const BuildParams *p, i64 item) {
@@ -90,10 +50,10 @@ INLINE void pack_words(const BuildParams *p, i64 item) {
     CellBools bools[PACKED_AT_ONCE];
     UNROLL for (int i = 0; i < PACKED_AT_ONCE; i++) {
         own[i] = (item * PACKED_AT_ONCE + i) * 32 + own_lane();
-        fetch_bools(p, min_i64(own[i], p->array.count - 1), &bools[i]);
+        fetch_word(p, min_i64(own[i], p->array.count - 1), &bools[i]);
     }
     UNROLL for (int i = 0; i < PACKED_AT_ONCE; i++) {
-        if (own[i] < p->array.count) words[own[i]] = pack_bools(p, &bools[i]);
+        if (own[i] < p->array.count) words[own[i]] = pack_bools(&bools[i]);
     }
 }
 

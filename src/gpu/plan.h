@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     rg_device device;
     rg_tiling tiling;
+    const rg_path *under_bools; /* in a plan for a boolean bias, the path that runs once that is packed */
     int stage_count;
     rg_stage stages[RG_MOST_STAGES];
 } rg_gpu_plan;

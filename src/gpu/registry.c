@@ -5,6 +5,7 @@
 #include "gpu/blackwell/blackwell.h"
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
+#include "gpu/mask/bools.h"
 #include "gpu/mask/build.h"
 #include "gpu/mask/guard.h"
 #include "gpu/mma/mma.h"
@@ -37,6 +38,7 @@ const rg_family *const rg_families[] = {
     &rg_merge_family,
     &rg_build_mask_family,
     &rg_guard_mask_family,
+    &rg_pack_mask_family,
     &rg_blackwell_100_family,
     &rg_blackwell_107_family,
     NULL,

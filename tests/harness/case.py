@@ -136,7 +136,7 @@ class Case(Record):
     softcap: float = 0.0
     bias: str | None = None  # its dtype
     bias_axes: str = "bhsd"  # those that do not broadcast; s is the query and d the key
-    bias_values: str = "normal"  # or "holes", "band", "low", "lowest_row"
+    bias_values: str = "normal"  # or "holes", "band", "runs", "low", "lowest_row"
     alibi: str | None = None  # its axes: "h" or "bh"
     sinks: bool = False
     dropout: float = 0.0

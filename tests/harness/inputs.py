@@ -68,11 +68,22 @@ def shape_logits(case, q, k, v):
         k[:, 5, :, 2], v[:, 5] = data.needle / case.real_scale / 8, 8.0
 
 
+def hidden_in_runs(noise, row, key):
+    """Each sequence and head has a range of keys and a last query of its own, and one has a diagonal too. So there are
+    hidden, full and partial cells, and rows that see nothing."""
+    first, other = (noise[:, -1:, :, at : at + 1 or None].sigmoid() for at in (0, -1))
+    rows, keys = noise.shape[1], noise.shape[3]
+    hidden = (key < (first - 0.4) * keys) | (key > (other + 0.4) * keys) | (row > (first + other) * rows)
+    return hidden | ((first > 0.5) & (key * rows > (row + 40) * keys)) | (noise > 3.9)
+
+
 def bias_values(case, noise, rows, keys):
     row = torch.arange(noise.shape[1], device=noise.device).view(1, -1, 1, 1)
     key = torch.arange(noise.shape[3], device=noise.device)
     if case.bias_values == "band":
         hidden = (row - key).abs() > 10
+    elif case.bias_values == "runs":
+        hidden = hidden_in_runs(noise, row, key)
     else:
         hidden = noise < -0.5 if case.bias_values == "holes" or case.bias == "bool" else None
     if case.bias == "bool":

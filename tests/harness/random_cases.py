@@ -28,6 +28,9 @@ class Kind:
     trains: bool = False  # leaves out what the engine serves only in the forward
     dtype: str = field(default="", repr=False)  # in place of the drawn one; the other fields seed the draws
     short: bool = field(default=False, repr=False)  # a large batch of short sequences, with the short path's options
+    bools: bool = field(
+        default=False, repr=False
+    )  # a boolean bias that hides whole cells, with the options of its path
 
 
 KINDS = {
@@ -39,6 +42,7 @@ KINDS = {
     "masked-bf16": Kind(FORMS, paged=0.15, masked=1.0, needs=("mask",), dtype="bf16"),
     "fp8": Kind(FORMS, paged=0.3, fp8=1.0, needs=("fp8", "fp8_cache")),
     "short": Kind(("dense",), masked=0.0, trains=True, short=True),
+    "bools": Kind(("dense", "dense", "padded"), masked=0.0, bools=True),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
 }
 
@@ -76,6 +80,8 @@ def draw_profile(rng, support, kind):
     if drawn("bias", 0.7 if kind.short else 0.4) and kind.forms != ("packed",) and kind.paged < 1:
         options["bias"] = rng.choice(("f32", dtype, "bool"))
         options["d_bias"] = options["bias"] != "bool" and chance(rng, 0.7)
+    if kind.bools:
+        options["bias"] = "bool"
     if chance(rng, kind.fp8) and support.options & {"fp8", "fp8_cache"}:
         options |= draw_fp8(rng, options, support, kind)
     return Case(**options)
@@ -263,6 +269,8 @@ def random_case(backend, seed, kind="any", profiles=0):
     of_masks = random.Random(f"mask {seed}")  # apart, so that a mask changes no other draw
     if kind.short:
         support = support.but(dims=tuple(range(8, 129, 8)) + (16, 32, 64) * 4, options=SHORT_OPTIONS)
+    if kind.bools:
+        support = support.but(options=frozenset(("dim_v", "dropout")))
 
     def draw():
         shared = random.Random(f"profile {rng.randrange(profiles or 2**60)}")
@@ -275,6 +283,8 @@ def random_case(backend, seed, kind="any", profiles=0):
         case = case.but(seed=seed, **band, **draw_values(rng, case, support))
         if kind.short:
             case = case.but(sinks=False, d_sinks=False)
+        if kind.bools:
+            case = case.but(bias_values="runs")
         if case.bias and case.bias_values == "normal" and seed % 2:
             case = case.but(bias_values="lowest_row")
         if "mask" in support.options and chance(of_masks, kind.masked):

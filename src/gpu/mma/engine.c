@@ -1,5 +1,6 @@
 #include "gpu/decode/decode.h"
 #include "gpu/fp8.h"
+#include "gpu/mask/bools.h"
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
@@ -39,9 +40,15 @@ static const rg_path general = {
     .run = rg_mma_run,
 };
 
+static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_bools_choose(&general, facts, device, state);
+}
+
+static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
+
 const rg_engine rg_mma_engine = {
     .name = "mma",
     .min_target = 80,
-    .paths = RG_PATHS(&fp8, &rg_short_path, &rg_decode_path, &general),
+    .paths = RG_PATHS(&fp8, &rg_short_path, &bools, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };
