@@ -5,9 +5,10 @@
  * sums that over the key blocks. */
 #include "hopper/dq_chain.h"
 #include "hopper/key_math.h"
+#include "score/staged_bias.h"
 
 /* There are registers for K and V, and to compute dP beside S. */
-#define KV_IN_REGISTERS (DIM_QK <= 64 && !(SCORES & (SCORE_HAS_SLOPE | SCORE_READS_MEMORY)))
+#define KV_IN_REGISTERS (DIM_QK <= 64 && !(SCORES & SCORE_HAS_SLOPE) && !LOADS_FOR_EACH_SCORE)
 
 /* There are no registers to load the deltas ahead of their use. */
 #define LOADS_DELTAS_LATE (DIM_QK > 96 && SCORES)
@@ -25,6 +26,9 @@ typedef struct {
 } Shared;
 
 STATIC_ASSERT(sizeof(Shared) <= BACKWARD_SHARED(DIM_QK, DIM_V), "the spec's size is too small");
+STATIC_ASSERT(!STAGED_BIAS || BACKWARD_SHARED(DIM_QK, DIM_V) + BACKWARD_BIAS_BYTES <= HOPPER_SHARED_LIMIT,
+              "too much shared memory");
+STATIC_ASSERT(!STAGED_BIAS || !MASKED, "a staged bias is asked for a step ahead, which a mask does not tell");
 
 INLINE u32 held_of(const Shared *shared, u32 n, int half, int is_keys) {
     return shared_address(shared->matrices.held[n % HELD_SETS][held_index(half, is_keys)]);
@@ -69,6 +73,20 @@ INLINE Step look_ahead(Consumer *c) {
 }
 #endif
 
+INLINE u32 bias_buffer(const Consumer *c) {
+    return shared_address(c->shared) + BACKWARD_SHARED(DIM_QK, DIM_V) +
+           (u32)(4 * c->half + c->warp) * STAGED_BIAS_BYTES(64, 16);
+}
+
+/* Does nothing without STAGED_BIAS. After a pass's last step it asks for one that nobody takes. */
+INLINE void request_step_bias(const Consumer *c, const BackwardParams *p, int is_next) {
+    if (!STAGED_BIAS) return;
+    ScoreState state = c->scores;
+    if (is_next) advance(&state, p);
+    ScoreHead head = step_head(&state);
+    request_bias(bias_buffer(c), &p->call, &head, step_place(&state, 0, 64));
+}
+
 /* The hot loop. Any access to shared memory queues behind the products for a hundred clocks or more, so each comes well
  * before its use, or where the warp waits for a product anyway. */
 INLINE void run_step(Consumer *c, const BackwardParams *p) {
@@ -86,6 +104,7 @@ INLINE void run_step(Consumer *c, const BackwardParams *p) {
     load_columns(lse, stats, 0, 64);
     start_product(c, s, 1, q);
     if (KV_IN_REGISTERS) start_product(c, dp, 0, d_o);
+    if (STAGED_BIAS) take_bias(c->scores.bias, bias_buffer(c), step_place(&c->scores, 0, 64));
     WGMMA_WAIT(KV_IN_REGISTERS);
     pin_floats(s, 32);
     weigh(probabilities, s, lse, &c->scores, c->unmasked, stats, (int)large);
@@ -113,6 +132,7 @@ INLINE void run_step(Consumer *c, const BackwardParams *p) {
     UNROLL for (int i = 0; i < 4; i++) store_matrices(fragment_address(matrix, c->warp, i), &ds[4 * i]);
     hand_over(full_of(slot));
     WITH_MASK(go_to_step(&c->scores, p, next);)
+    request_step_bias(c, p, 1);
     WGMMA_WAIT(0);
     pin_words(probabilities, 16);
     pin_words(ds, 16);
@@ -187,6 +207,8 @@ INLINE int start_pass(Consumer *c, const BackwardParams *p, const Item *item, in
     Range active = uniform_range(item->active[c->half]);
     begin_pass(&c->scores, item, pass);
     skip_steps(c, p, active.begin);
+    if (STAGED_BIAS) COPY_WAIT(0);
+    if (active.begin < active.end) request_step_bias(c, p, 0);
     take_keys(c);
     return active.end - active.begin;
 }
@@ -223,10 +245,11 @@ INLINE void consume(const BackwardParams *p, Shared *shared, int warp) {
     c->scores = score_state_make(&p->call, 16 * warp);
     for (c->items = 0;; c->items++) {
         const Item *item = await_item(&shared->control, c->items);
-        if (warp_uniform(item->steps) < 0) return;
+        if (warp_uniform(item->steps) < 0) break;
         run_item(c, p, item);
         hand_over(item_release_barrier(&shared->control, c->items));
     }
+    if (STAGED_BIAS) COPY_WAIT(0);
 }
 
 /* ---- dQ ---- */

@@ -5,6 +5,7 @@
 
 #include "math/variant.h"
 #include "score/softmax.h"
+#include "score/staged_bias.h"
 #if IN_IS_FP8
 #include "hopper/operands_fp8.h"
 #else
@@ -22,6 +23,7 @@ typedef struct {
     float s[BLOCK_N / 2];
     u32 p[P_WORDS];
     float o[DIM_V / 2];
+    u32 bias[BLOCK_N / 4]; /* with STAGED_BIAS, the current block's */
     Rows rows;
     u64 kept; /* by dropout, of the current block */
     Dropout dropout;
@@ -131,9 +133,28 @@ INLINE void release_qk(Consumer *c, int is_first) {
 
 /* Of `columns` keys from `key` on. */
 INLINE ScorePlace own_place(const Consumer *c, const Params *p, int key, int columns) {
-    int shift = SCORES & SCORE_NEEDS_ONE_HEAD ? 0 : p->work.gqa_shift;
-    ScorePlace at = {QUAD_ROWS, warp_row(c, p, tile_back(c, 0)), key, columns, c->lane, shift};
+    int shift = SCORES & SCORE_NEEDS_ONE_HEAD || STAGED_BIAS ? 0 : p->work.gqa_shift;
+    ScorePlace at = {QUAD_ROWS, warp_row(c, p, tile_back(c, 0)), key, columns, c->lane, shift, c->bias};
     return at;
+}
+
+INLINE u32 bias_buffer(const Consumer *c) {
+    return shared_address(c->shared) + FORWARD_SHARED(DIM_QK, DIM_V, CONSUMERS, BLOCK_N, SKEW) +
+           (u32)c->warp * STAGED_BIAS_BYTES(16, BLOCK_N);
+}
+
+/* These two do nothing without STAGED_BIAS. The first is for the current tile's block at `key`. */
+INLINE void request_block_bias(const Consumer *c, const Params *p, int key) {
+    if (!STAGED_BIAS) return;
+    ScoreHead head = head_of_tile(tile_back(c, 0), c->lane);
+    request_bias(bias_buffer(c), &p->work.call, &head, own_place(c, p, key, BLOCK_N));
+}
+
+/* It comes before the wait for S, and asks for the next block's. */
+INLINE void take_block_bias(Consumer *c, const Params *p) {
+    if (!STAGED_BIAS) return;
+    take_bias(c->bias, bias_buffer(c), own_place(c, p, c->key, BLOCK_N));
+    if (c->blocks > 1) request_block_bias(c, p, c->key + BLOCK_N);
 }
 
 /* Turns the scores at `s` into logits, and returns which of them dropout keeps. */
@@ -142,7 +163,7 @@ INLINE u64 apply_features(const Consumer *c, const Params *p, float *s, ScorePla
     u64 kept = kept_scores(&p->work.call, c->dropout, &head, at);
 
     /* The addresses of a whole block's loads would not fit in the registers. */
-    int first = SCORES & SCORE_READS_MEMORY && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
+    int first = LOADS_FOR_EACH_SCORE && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
     make_logits(s, s, &p->work.call, &head, own_place(c, p, at.key, first));
     if (first < at.columns)
         make_logits(s + first / 2, s + first / 2, &p->work.call, &head,

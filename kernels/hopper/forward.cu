@@ -22,9 +22,7 @@ enum {
 
 /* Whether a tile's last P V may wait for the next tile's first Q K^T. Unless o has room of its own, the next Q comes
  * too late. With loads for each score, a third copy of them would take too long to compile. */
-INLINE int runs_on(const Params *p) {
-    return O_THROUGH_SHARED && !(SCORES & SCORE_READS_MEMORY) && p->work.splits == 1;
-}
+INLINE int runs_on(const Params *p) { return O_THROUGH_SHARED && !LOADS_FOR_EACH_SCORE && p->work.splits == 1; }
 
 /* ---- Queries and scores ---- */
 
@@ -56,6 +54,7 @@ INLINE void take_tile(Consumer *c, const Params *p) {
 #endif
     c->k_skew = (u32)skew * ROW_BYTES;
     c->unmasked = own_unmasked_keys(c, p, tile);
+    if (STAGED_BIAS && c->blocks > 0) request_block_bias(c, p, c->key);
 }
 
 INLINE void sign_queries(Consumer *c, const Params *p) {
@@ -144,6 +143,7 @@ INLINE void opening_block(Consumer *c, const Params *p) {
     sign_queries(c, p);
     start_qk(c);
     pass_turn(c);
+    take_block_bias(c, p);
     WGMMA_WAIT(0);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -163,6 +163,7 @@ INLINE void joining_block(Consumer *c, const Params *p) {
     release_tile(c, 1);
 
     /* Take this tile's reference from S. */
+    take_block_bias(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -202,6 +203,7 @@ INLINE void next_block(Consumer *c, const Params *p) {
 
     /* Start this block's S = Q K^T and the last one's o += P V. Wait for S alone, and make its logits. */
     start_products(c, EARLY_KEYS);
+    take_block_bias(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 0);
 

@@ -48,7 +48,8 @@ typedef struct {
     int key; /* the warp's first, within the item */
     float exponent_scale;
     Dropout dropout;
-    u32 kept; /* by dropout */
+    u32 kept;     /* by dropout */
+    u32 bias[16]; /* with STAGED_BIAS */
 #if MASKED
     const MaskSide *side;
     u32 cell;        /* of this one */
@@ -80,7 +81,7 @@ INLINE u32 own_quarter(const ScoreState *state, int r) {
 }
 
 /* The bitmap comes from global memory while S is made, unless a feature's own loads need the registers. */
-#define LOADS_BITMAP_LATE (SCORES & SCORE_READS_MEMORY)
+#define LOADS_BITMAP_LATE LOADS_FOR_EACH_SCORE
 
 /* In the place of `advance`. `next` has the warp's own cell first. */
 INLINE void go_to_step(ScoreState *state, const BackwardParams *p, Step next) {
@@ -118,8 +119,10 @@ INLINE void take_large_stats(float *logits, float *lse, const ScoreState *state,
 
 /* Of `columns` queries from the step's `first` on. */
 INLINE ScorePlace step_place(const ScoreState *state, int first, int columns) {
-    return place_of(QUAD_COLUMNS, state->step.row + first, state->item->key + state->key, columns,
-                    (int)thread_index() % 32);
+    ScorePlace at = place_of(QUAD_COLUMNS, state->step.row + first, state->item->key + state->key, columns,
+                             (int)thread_index() % 32);
+    at.bias = &state->bias[first / 4];
+    return at;
 }
 
 INLINE ScoreHead step_head(const ScoreState *state) {

@@ -10,14 +10,17 @@ STATIC_ASSERT(CONSUMERS == 2 || CONSUMERS == 3, "registers are shared out among 
 STATIC_ASSERT(BLOCK_N % 16 == 0 && BLOCK_N <= 128, "a row's mask must fit in one word");
 STATIC_ASSERT(FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, 0) <= 256, "a TMA box has at most 256 rows");
 STATIC_ASSERT(!SKEW || !SCORES, "skew serves no score feature");
-STATIC_ASSERT(FORWARD_SHARED(DIM_QK, DIM_V, CONSUMERS, BLOCK_N, SKEW) <= HOPPER_SHARED_LIMIT, "too much shared memory");
+STATIC_ASSERT(FORWARD_SHARED(DIM_QK, DIM_V, CONSUMERS, BLOCK_N, SKEW) +
+                      STAGED_BIAS * FORWARD_BIAS_BYTES(CONSUMERS, BLOCK_N) <=
+                  HOPPER_SHARED_LIMIT,
+              "too much shared memory");
+STATIC_ASSERT(!STAGED_BIAS || !MASKED, "a staged bias is asked for a block ahead, which a mask does not tell");
 
 #define O_THROUGH_SHARED FORWARD_O_THROUGH_SHARED(DIM_V)
 
 /* Loads for each score need the registers for addresses. Each of three consumers has 132 for wgmma's operands. */
 #define Q_IN_REGISTERS                                                                                                 \
-    (O_THROUGH_SHARED && !(SCORES & SCORE_READS_MEMORY) &&                                                             \
-     (CONSUMERS == 2 || DIM_QK / 4 + 3 * BLOCK_N / 4 + DIM_V / 2 <= 132))
+    (O_THROUGH_SHARED && !LOADS_FOR_EACH_SCORE && (CONSUMERS == 2 || DIM_QK / 4 + 3 * BLOCK_N / 4 + DIM_V / 2 <= 132))
 
 enum {
     PING_PONG = 1,

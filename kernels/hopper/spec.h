@@ -52,6 +52,9 @@ typedef struct {
          (PANELS(dim_qk) + PANELS(dim_v)) * ROW_BYTES +                                                                \
      TILES_CONTROL_BYTES)
 
+/* With STAGED_BIAS, a buffer for each consumer warp comes on top. */
+#define FORWARD_BIAS_BYTES(consumers, block_n) (4 * (consumers)*STAGED_BIAS_BYTES(16, block_n))
+
 typedef struct {
     TensorMap q, k, v, o; /* boxes of 64 rows, and for K and V of FORWARD_KV_ROWS */
     TileWork work;
@@ -103,6 +106,9 @@ typedef struct {
      2 * MATRIX_BYTES(BACKWARD_KEYS(dim_qk), 64) +                                                                     \
      !BACKWARD_IS_WIDE(dim_qk) * BACKWARD_BOX_SETS(dim_qk) * 32 * BACKWARD_PAIR_BYTES(64 * PANELS(dim_qk)) +           \
      BACKWARD_CONTROL_BYTES(dim_qk))
+
+/* With STAGED_BIAS, a buffer for each consumer warp comes on top. */
+#define BACKWARD_BIAS_BYTES (8 * STAGED_BIAS_BYTES(64, 16))
 
 /* The sums of dQ are kept by pairs of rows, 8 apart, since a thread holds such a pair. These cover so many rows. */
 INLINE u32 sum_pairs(int rows) { return (u32)(rows / 16 * 8 + min_int(rows % 16, 8)); }

@@ -9,6 +9,7 @@
  *     SCORES     the features of score/features.h that are compiled in
  *     MASKED     the call has a built mask
  *     STRIDED    some tensor cannot be moved 16 bytes at a time
+ *     STAGED_BIAS  the bias comes through score/staged_bias.h
  *     SKEW       each consumer of a query tile starts at the first key that it sees
  *     MAKES_DQ   the walk over keys is the backward's */
 #ifndef MATH_VARIANT_H
@@ -30,6 +31,9 @@
 #endif
 #ifndef STRIDED
 #define STRIDED 0
+#endif
+#ifndef STAGED_BIAS
+#define STAGED_BIAS 0
 #endif
 #ifndef SKEW
 #define SKEW 0

@@ -73,14 +73,4 @@ typedef struct {
 
 #define CONVERT_THREADS 128
 
-/* ---- dbias: it takes OgradParams, and has one CTA for each tile of d_bias ---- */
-
-#define BIAS_TILE_BYTES(size) (4 * (size) * ((size) + 1)) /* see bias_tile.h */
-#define DBIAS_THREADS 128
-#define DBIAS_TILE 64
-#define DBIAS_SHARED (4 * DBIAS_TILE * DBIAS_TILE * 2)
-
-/* Along an axis of `size`. d_bias is one element thick along one of stride 0. */
-INLINE u32 dbias_tiles(i64 stride, int size, int tile) { return stride ? (u32)divide_up(size, tile) : 1; }
-
 #endif

@@ -37,6 +37,12 @@ INLINE u32 low_bits(u32 n) { PTX_RETURN(u32, "=r", "bmsk.clamp.b32 %0, 0, %1;", 
 
 INLINE int leading_zeros(u32 x) { return __clz((int)x); }
 
+/* The compiler takes these for changed here. So what follows from them is not made once before a loop, and kept. It is
+ * also to words what pin_floats of wgmma.h is to floats. */
+INLINE void pin_words(u32 *registers, int count) {
+    UNROLL for (int i = 0; i < count; i++) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
 /* These three, whatever MMA_DTYPE is. */
 INLINE u32 pack_f16_pair(float low, float high) { PTX_RETURN(u32, "=r", PTX_PACK("f16"), "f"(low), "f"(high)); }
 INLINE u32 pack_bf16_pair(float low, float high) { PTX_RETURN(u32, "=r", PTX_PACK("bf16"), "f"(low), "f"(high)); }

@@ -16,10 +16,6 @@ INLINE void pin_floats(float *registers, int count) {
     UNROLL for (int i = 0; i < count; i++) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-INLINE void pin_words(u32 *registers, int count) {
-    UNROLL for (int i = 0; i < count; i++) asm volatile("" : "+r"(registers[i])::"memory");
-}
-
 /* d[64 x n] = a[64 x 16] b[16 x n] + (add ? d : 0). n must expand to a plain number, a multiple of 16 up to 256.
  *
  * b is a 64-bit matrix descriptor. So is a in the SS form; in the RS form it is four registers, laid out within each

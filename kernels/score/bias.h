@@ -58,6 +58,11 @@ INLINE void add_bias_of_dtype(float *logits, const View *bias, const ScoreHead *
 }
 
 INLINE void add_bias(float *logits, const Call *call, const ScoreHead *head, ScorePlace at) {
+    UNROLL for (int i = 0; STAGED_BIAS && i < at.columns / 4; i++) {
+        logits[2 * i] += pair_low(at.bias[i]);
+        logits[2 * i + 1] += pair_high(at.bias[i]);
+    }
+    if (STAGED_BIAS) return;
     if (call->bias_dtype == DTYPE_F32)
         add_bias_of_dtype(logits, &call->bias, head, at, DTYPE_F32);
     else if (call->bias_dtype == DTYPE_BOOL)

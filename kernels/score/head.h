@@ -7,6 +7,9 @@
 
 INLINE int uses(const Call *call, int feature) { return (SCORES == SCORE_ANY ? call->scores : SCORES) & feature; }
 
+/* The hook itself then loads from global memory, and the addresses take many registers. */
+#define LOADS_FOR_EACH_SCORE ((SCORES & SCORE_READS_MEMORY) && !STAGED_BIAS)
+
 /* One query head of one sequence; with pack GQA the first of several, but with the thread's own value. Fields that
  * SCORES does not need cost nothing while this lives in registers. */
 typedef struct {

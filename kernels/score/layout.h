@@ -20,11 +20,12 @@ typedef struct {
     int query, key; /* the first of each */
     int columns;    /* a constant: a multiple of 16, up to 128 */
     int lane;
-    int gqa_shift; /* pack GQA, in QUAD_ROWS: each query fills 2^gqa_shift rows, one for each of as many heads */
+    int gqa_shift;   /* pack GQA, in QUAD_ROWS: each query fills 2^gqa_shift rows, one for each of as many heads */
+    const u32 *bias; /* with STAGED_BIAS: the registers that hold it, a word for each two scores */
 } ScorePlace;
 
 INLINE ScorePlace place_of(int layout, int query, int key, int columns, int lane) {
-    ScorePlace at = {layout, query, key, columns, lane, 0};
+    ScorePlace at = {layout, query, key, columns, lane, 0, 0};
     return at;
 }
 

@@ -6,6 +6,9 @@
 #include "math/dtypes.h"
 #include "score/stats.h"
 
+/* A buffer of staged_bias.h. Each row has a spare chunk, so that eight rows lie in different banks. */
+#define STAGED_BIAS_BYTES(queries, keys) ((queries) * (2 * (keys) + 16))
+
 /* ---- ograd_dot_o: what the backward needs of each query row ---- */
 
 #define OGRAD_THREADS(rows) (2 * (rows))

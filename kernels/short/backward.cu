@@ -3,7 +3,7 @@
  * A warp first has 16 queries, for which it makes the stats, P, dS and dQ. P and dS then pass through shared memory,
  * and it has 16 keys, for which it makes dV and dK. dBias is summed in registers over the CTA's items. Nothing is added
  * atomically, so the bits never vary. */
-#include "mma/bias_tile.h"
+#include "dbias/tile.h"
 #include "score/gradient.h"
 #include "score/softmax.h"
 #include "short/items.h"
@@ -96,11 +96,11 @@ INLINE void write_gradient(const View *view, Item item, int tokens, int columns,
 
 INLINE void write_bias_sums(float *sums, const ShortParams *p, Item item) {
     const Call *call = &p->call;
-    const View *out = p->records.data ? &p->records : &call->d_bias;
-    BiasTile tile = {view_row(out, p->records.data ? first_item(p).sequence : item.sequence, 0, item.head),
+    const View *out = p->parts.sums.data ? &p->parts.sums : &call->d_bias;
+    BiasTile tile = {view_row(out, p->parts.sums.data ? first_item(p).sequence : item.sequence, 0, item.head),
                      out->token,
                      out->dim,
-                     p->records.data ? DTYPE_F32 : call->bias_dtype,
+                     p->parts.sums.data ? DTYPE_F32 : call->bias_dtype,
                      call->queries.tokens,
                      call->keys.tokens};
     sync_cta();

@@ -25,11 +25,11 @@ typedef struct {
 INLINE Item first_item(const ShortParams *p) {
     u32 heads = (u32)p->call.heads_q;
     Item of_head = {(int)(cta_index() / heads), (int)(cta_index() % heads)}, of_sequence = {(int)cta_index(), 0};
-    return p->teams ? of_head : of_sequence;
+    return p->parts.teams ? of_head : of_sequence;
 }
 
 INLINE Item item_after(const ShortParams *p, Item item) {
-    Item next = {item.sequence + p->teams, item.head + !p->teams};
+    Item next = {item.sequence + p->parts.teams, item.head + !p->parts.teams};
     return next;
 }
 
@@ -37,7 +37,7 @@ INLINE int item_exists(const Call *call, Item item) { return item.sequence < cal
 
 /* Whether a CTA's items have different parts of the tensor. */
 INLINE int differs_by_item(const ShortParams *p, const View *view) {
-    return (p->teams ? view->batch : view->head) != 0;
+    return (p->parts.teams ? view->batch : view->head) != 0;
 }
 
 INLINE int warp_row(void) { return 16 * warp_uniform((int)(thread_index() / 32)); }

@@ -5,7 +5,7 @@
 #ifndef SHORT_SPEC_H
 #define SHORT_SPEC_H
 
-#include "mma/spec.h"
+#include "dbias/spec.h"
 
 #define SHORT_THREADS(tokens) (2 * (tokens))
 
@@ -28,16 +28,9 @@
 typedef struct {
     Call call;
 
-    /* So many CTAs share each head, and take its sequences in turn. With 0, a CTA takes all heads of one sequence. */
-    int teams;
-
-    /* Where dBias is summed over the batch, each CTA leaves its own sum here, in fp32 and with its team for a sequence.
-     * The token axes are already summed where they have to be. Otherwise `data` is NULL. */
-    View records;
+    /* Its teams are the CTAs that share each head, with or without dBias. With none, a CTA takes all heads of one
+     * sequence. The token axes of the parts are already summed where they have to be. */
+    BiasParts parts;
 } ShortParams;
-
-/* ---- sum_bias: IN_DTYPE. It takes ShortParams, and has a thread for each element of d_bias. ---- */
-
-#define SUM_BIAS_THREADS 64
 
 #endif

@@ -18,7 +18,8 @@ static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
                         .dim_v = facts->dim_v,
                         .tokens = facts->short_tokens,
                         .only_for = (facts->band_class == RG_NARROW ? RG_NARROW_BAND : 0) |
-                                    (facts->size_class != RG_LONG ? RG_FEW_QUERIES : 0)};
+                                    (facts->size_class != RG_LONG ? RG_FEW_QUERIES : 0) |
+                                    (facts->bias_dtype == facts->q_dtype ? RG_HALF_BIAS : 0)};
 }
 
 bool rg_has_variant(const rg_family *family, const rg_facts *facts) {

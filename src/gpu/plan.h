@@ -4,7 +4,7 @@
 
 #include "gpu/variant.h"
 
-enum { RG_MOST_STAGES = 12 };
+enum { RG_MOST_STAGES = 14 };
 
 typedef struct {
     rg_variant variant;

@@ -29,7 +29,7 @@ regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tilin
     return rg_add_mask_guard(plan, facts);
 }
 
-regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl) {
+OgradParams rg_stats_params(const rg_run *run, const Call *c) {
     OgradParams params = {.call = *c,
                           .list = run->query_list,
                           .stats = run->stats,
@@ -43,6 +43,11 @@ regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family 
                           .mask = run->mask,
                           .claims = run->claims};
     params.list.section_heads = (u32)c->heads_q; /* the heads of a token are usually adjacent in memory */
+    return params;
+}
+
+regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl) {
+    OgradParams params = rg_stats_params(run, c);
     return rg_run_stage(run, rg_stage_of(run->plan, family), ctas, pdl, &params);
 }
 

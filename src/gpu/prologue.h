@@ -18,4 +18,6 @@ regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family 
 /* Comes after the backward's main kernels. */
 regard_status rg_finish_sinks(const rg_run *run, const Call *c);
 
+OgradParams rg_stats_params(const rg_run *run, const Call *c);
+
 #endif

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "gpu/blackwell/blackwell.h"
+#include "gpu/dbias.h"
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/bools.h"
@@ -26,10 +27,11 @@ const rg_family *const rg_families[] = {
     &rg_mma_fp8_family,
     &rg_mma_dqdkdv_family,
     &rg_mma_convert_family,
-    &rg_mma_dbias_family,
+    &rg_dbias_family,
+    &rg_batch_dbias_family,
+    &rg_sum_bias_family,
     &rg_short_forward_family,
     &rg_short_backward_family,
-    &rg_short_sum_bias_family,
     &rg_schedule_family,
     &rg_ograd_family,
     &rg_sum_sinks_family,

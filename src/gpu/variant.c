@@ -41,7 +41,8 @@ void rg_describe_variant(const rg_variant *variant, rg_description *d) {
         int value = value_of(variant, axis);
         const char *token = axis->choices ? token_of(variant, axis) : "";
         if (*token) rg_append_format(d->name, sizeof d->name, ".%s", token);
-        if (axis->prefix) rg_append_format(d->name, sizeof d->name, ".%s%d", axis->prefix, value * axis->unit);
+        if (axis->prefix && (axis->unit || value)) rg_append_format(d->name, sizeof d->name, ".%s", axis->prefix);
+        if (axis->prefix && axis->unit) rg_append_format(d->name, sizeof d->name, "%d", value * axis->unit);
         d->constants[count++] = (rg_constant){axis->macro, value};
     }
     d->cta = family->cta_of ? family->cta_of(variant) : family->cta;

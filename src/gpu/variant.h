@@ -11,8 +11,8 @@ enum { RG_MOST_AXES = 12, RG_NAME_BYTES = 160 };
 
 #define RG_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
-/* Classes of calls that a shape may be tuned for. */
-enum { RG_NARROW_BAND = 1, RG_FEW_QUERIES = 2, RG_EVERY_TUNING = 3 };
+/* Classes of calls that a shape may be tuned for. The third has a bias of q's dtype. */
+enum { RG_NARROW_BAND = 1, RG_FEW_QUERIES = 2, RG_HALF_BIAS = 4, RG_EVERY_TUNING = 7 };
 
 typedef struct rg_family rg_family;
 
@@ -25,7 +25,7 @@ typedef struct {
 
     /* The shape. It serves calls that need no more than its first four, where it has them. */
     int dim_qk, dim_v, query_rows, tokens;
-    int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim;
+    int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim, staged_bias;
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */
     int without;         /* it has none of these score features */
@@ -43,7 +43,8 @@ typedef struct {
 #define RG_CHOICES(...) ((const rg_choice[]){__VA_ARGS__, {0, NULL}})
 
 /* A constant that the compiler is given. Its values are the choices, or without those what the table has. Its token is
- * then the prefix and the value times the unit, or with no prefix nothing. */
+ * then the prefix and the value times the unit, or with no prefix nothing. With a unit of 0 it is the prefix alone,
+ * unless the value is 0. */
 typedef struct {
     const char *macro;
     size_t field; /* of rg_variant */

@@ -30,16 +30,38 @@ SUITES = {
     "cpu-plain": Suite(2**25, {"any": 60, "masked": 20}, first_seed=4000),
     "gpu-hopper": Suite(
         math.inf,
-        {"dense": 600, "packed": 600, "any": 300, "paged": 150, "fp8": 150, "masked": 500, "short": 300, "bools": 300},
+        {
+            "dense": 600,
+            "packed": 600,
+            "any": 300,
+            "paged": 150,
+            "fp8": 150,
+            "masked": 500,
+            "short": 300,
+            "bools": 300,
+            "learned": 300,
+        },
         profiles=200,
     ),
-    "gpu-mma": Suite(math.inf, {"any": 1000, "paged": 100, "fp8": 100, "masked": 500, "bools": 100}, profiles=48),
+    "gpu-mma": Suite(
+        math.inf, {"any": 1000, "paged": 100, "fp8": 100, "masked": 500, "bools": 100, "learned": 100}, profiles=48
+    ),
     "sim-hopper": Suite(
         2**25,
-        {"dense": 12, "packed": 12, "any": 9, "paged": 4, "fp8": 4, "masked": 12, "short": 10, "bools": 12},
+        {
+            "dense": 12,
+            "packed": 12,
+            "any": 9,
+            "paged": 4,
+            "fp8": 4,
+            "masked": 12,
+            "short": 10,
+            "bools": 12,
+            "learned": 10,
+        },
         profiles=8,
     ),
-    "sim-mma-80": Suite(2**24, {"any": 15, "masked": 6, "short": 6, "bools": 4}, profiles=6),
+    "sim-mma-80": Suite(2**24, {"any": 15, "masked": 6, "short": 6, "bools": 4, "learned": 3}, profiles=6),
     "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6}, profiles=6, first_seed=100),
 }
 

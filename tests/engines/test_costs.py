@@ -87,7 +87,7 @@ def test_more_tiny_sequences_than_blocks(backend):
 def test_a_bias_by_key_visits_only_the_rows_that_see_each_key():
     case = Case(q=1024, heads=1, dim=32, causal=True, left=16, bias="f32", bias_axes="d", d_bias=True)
     place = r"Range seen = band_keys\(band, at\.row, at\.row \+ TILE\);"
-    rows = logged(case, BACKENDS["sim-mma-80"], "mma/dbias.cu", place, "at.row, own.key, 0", ["backward"])
+    rows = logged(case, BACKENDS["sim-mma-80"], "dbias/dbias.cu", place, "at.row, own.key, 0", ["backward"])
     assert {row - key for row, key, _ in rows} == {0, 64}
 
 

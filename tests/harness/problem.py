@@ -166,7 +166,11 @@ def check(case, backend, wanted=("forward", "backward")):
 
 
 def run_and_judge(case, backend, passes):
-    problem = Problem(case, backend)
+    return run_and_judge_problem(Problem(case, backend), passes)
+
+
+def run_and_judge_problem(problem, passes):
+    case, backend = problem.case, problem.backend
     expected = problem.expect(passes)
     for which in passes:
         if which == "backward":

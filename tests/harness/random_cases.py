@@ -31,6 +31,7 @@ class Kind:
     bools: bool = field(
         default=False, repr=False
     )  # a boolean bias that hides whole cells, with the options of its path
+    learned: bool = field(default=False, repr=False)  # a bias that can be staged, with its gradient
 
 
 KINDS = {
@@ -43,6 +44,7 @@ KINDS = {
     "fp8": Kind(FORMS, paged=0.3, fp8=1.0, needs=("fp8", "fp8_cache")),
     "short": Kind(("dense",), masked=0.0, trains=True, short=True),
     "bools": Kind(("dense", "dense", "padded"), masked=0.0, bools=True),
+    "learned": Kind(("dense",), masked=0.0, trains=True, learned=True),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
 }
 
@@ -82,6 +84,8 @@ def draw_profile(rng, support, kind):
         options["d_bias"] = options["bias"] != "bool" and chance(rng, 0.7)
     if kind.bools:
         options["bias"] = "bool"
+    if kind.learned:
+        options |= {"bias": dtype, "d_bias": True}
     if chance(rng, kind.fp8) and support.options & {"fp8", "fp8_cache"}:
         options |= draw_fp8(rng, options, support, kind)
     return Case(**options)
@@ -247,6 +251,19 @@ def draw_values(rng, case, support):
     return options
 
 
+def with_staged_bias(rng, case):
+    """Mostly shared by the batch, and with a KV head for each head and no left bound, as Hopper's forward needs it."""
+    view = View("".join(rng.sample("bsh", 3)) + "d", gap=rng.choice((0, 8)), offset=rng.choice((0, 24)))
+    keys = -(-case.keys // 8) * 8
+    case = case.but(
+        **({"q": keys} if case.kv is None else {"kv": keys}),
+        batch=case.batch + rng.choice((0, 2)),
+        bias_axes=rng.choice(("hsd", "hsd", "hsd", "hsd", "sd", "bhsd", "hd")),
+        views=case.views | {"bias": view},
+    )
+    return case.but(heads_kv=None, left=None) if chance(rng, 0.75) else case
+
+
 def first_served(backend, kind, draw):
     """An engine may take two options and decline their mix, or take only its forward."""
     for _ in range(ATTEMPTS):
@@ -269,8 +286,10 @@ def random_case(backend, seed, kind="any", profiles=0):
     of_masks = random.Random(f"mask {seed}")  # apart, so that a mask changes no other draw
     if kind.short:
         support = support.but(dims=tuple(range(8, 129, 8)) + (16, 32, 64) * 4, options=SHORT_OPTIONS)
-    if kind.bools:
+    if kind.bools or kind.learned:
         support = support.but(options=frozenset(("dim_v", "dropout")))
+    if kind.learned:
+        support = support.but(dims=(8, 16, 24, 32, 32, 40, 48, 64, 64, 64, 80, 96, 128))
 
     def draw():
         shared = random.Random(f"profile {rng.randrange(profiles or 2**60)}")
@@ -291,6 +310,7 @@ def random_case(backend, seed, kind="any", profiles=0):
             case = case.but(mask=draw_mask(of_masks))
             if chance(of_masks, 0.4):  # so that no narrow band hides what the mask does
                 case = case.but(left=None, right=None)
-        return case.but(**draw_views(rng, case))
+        case = case.but(**draw_views(rng, case))
+        return with_staged_bias(rng, case) if kind.learned else case
 
     return first_served(backend, kind, draw)

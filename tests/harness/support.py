@@ -91,7 +91,7 @@ def gpu_promises(engine, target, case, which):
     if engine == "mma":
         return True
     is_listed = len(scores) <= 1 or scores in ({"bias", "dropout"}, {"alibi", "dropout"})
-    return "any_view" not in options and is_listed and not (which == "backward" and case.d_bias)
+    return "any_view" not in options and is_listed
 
 
 def promises(engine, target, case, which):

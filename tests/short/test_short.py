@@ -10,7 +10,7 @@ from tests.engines.test_large_lse import HUGE, equal_logits, filled, merged, wit
 from tests.harness.backends import BACKENDS
 from tests.harness.case import Case, Masked, Padded, View
 from tests.harness.layout import describe, lay_out
-from tests.harness.problem import Problem, check
+from tests.harness.problem import Problem, check, run_and_judge_problem
 from tests.sim import simulator
 
 ENGINES = ("sim-hopper", "gpu-hopper", "gpu-mma")
@@ -20,16 +20,6 @@ TINY = SWIN.but(q=13, kv=11, bias="f32", scale=0.125, d_lse=True)
 
 def is_short(case, backend):
     return {f"gpu.short_{which}".encode() in route.variants for which, route in backend.routes(case).items()}
-
-
-def run_both(problem, plans=None):
-    expected = problem.expect(problem.case.passes)
-    for which in problem.case.passes:
-        if which == "backward":
-            problem.hand_over(None if "forward" in problem.case.passes else expected.exact)
-        problem.prepare(which, plans and plans[which])
-        problem.run(which)
-        problem.judge(which, expected)
 
 
 @pytest.mark.parametrize("name", ["sim-hopper", "sim-mma-80"])
@@ -71,7 +61,7 @@ def test_large_lse(backend):
         if case.bias:
             problem.tensors["bias"].zero_()
         fill(problem)
-        run_both(problem)
+        run_and_judge_problem(problem, case.passes)
 
 
 @over_backends(prefixes=ENGINES)
@@ -79,7 +69,10 @@ def test_its_plans_serve_every_length(backend):
     problem, args = describe(TINY, lay_out(TINY), **backend.fields)
     plans = {which: backend.plan(problem, args[which]) for which in args}
     for changes in ({"q": 17}, {"kv": 70}, {"batch": 1, "q": 3}, {"kv": 0}, {"batch": 0, "bias_axes": "bhsd"}):
-        run_both(Problem(TINY.but(**({"batch": 2} | changes)), backend), plans)
+        problem = Problem(TINY.but(**({"batch": 2} | changes)), backend)
+        for which, plan in plans.items():
+            problem.prepare(which, plan)
+        run_and_judge_problem(problem, list(plans))
 
 
 @over_backends(prefixes="sim-hopper")

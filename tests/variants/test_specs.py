@@ -34,7 +34,13 @@ ILLEGAL = {
         ("DIM_QK=256 DIM_V=256 PAIR_KEYS=16 QUERIES=32 STAGES=2", SHARED),
     ],
     "mma/convert_dq.cu": [("DIM_QK=288", HEAD_DIM), ("QUERIES=16", "a step has 32 or 64 queries")],
-    "mma/dbias.cu": [("SCORES=0", "dBias needs a bias"), ("SCORES=8", "dBias needs a bias")],
+    "dbias/batch_dbias.cu": [("DIM=128", HEAD_DIM), ("SCORES=3", "it takes a staged bias, and perhaps dropout")],
+    "short/forward.cu": [("DIM=48", HEAD_DIM), ("TOKENS=128", "a row's scores must fit in registers")],
+    "short/backward.cu": [
+        ("SCORES=4", "only a bias is held from one item to the next"),
+        ("TOKENS=64 DIM=128 STAGES=2", SHARED),
+    ],
+    "dbias/dbias.cu": [("SCORES=0", "dBias needs a bias"), ("SCORES=8", "dBias needs a bias")],
     "hopper/forward.cu": [
         ("DIM_QK=72", HEAD_DIM),
         ("CONSUMERS=1", "registers are shared out among two or three consumers"),
@@ -68,6 +74,8 @@ ILLEGAL = {
 }
 WITHOUT_A_SHAPE = {
     "work/schedule.cu",
+    "dbias/sum_bias.cu",
+    "mask/pack_mask.cu",
     "score/sum_sinks.cu",
     "hopper/sum_parts.cu",
     "hopper/order_items.cu",

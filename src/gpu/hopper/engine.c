@@ -1,3 +1,4 @@
+#include "gpu/dbias.h"
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/bools.h"
@@ -25,6 +26,7 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
     RG_TRY(rg_add_stages(plan, &rg_hopper_sum_parts_family, facts));
     if (facts->pass == RG_BACKWARD && facts->features & RG_MASK)
         RG_TRY(rg_add_stages(plan, &rg_hopper_order_items_family, facts));
+    RG_TRY(rg_add_dbias(plan, facts));
     const rg_variant *v = &plan->stages[0].variant;
     rg_tiling backward = {.query_rows = BACKWARD_STATS_ROWS(v->dim_qk), .key_rows = BACKWARD_KEYS(v->dim_qk)};
     return rg_add_prologue(plan, facts, facts->pass == RG_FORWARD ? rg_hopper_forward_tiling(v, facts) : backward);
@@ -37,7 +39,7 @@ static const rg_path general = {
     .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = FEATURES,
                                  .layout_class = RG_ALIGNED},
     .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES,
-                                  .features = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_SINKS,
+                                  .features = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS,
                                   .layout_class = RG_ALIGNED},
     .declines = declines,
     .choose = choose,

@@ -1,4 +1,5 @@
 /* Lays out a run's workspace, fills the kernels' parameters, and launches. */
+#include "gpu/dbias.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/guard.h"
 #include "gpu/scores.h"
@@ -17,6 +18,7 @@ typedef struct {
     char *sums;
     ItemLoad *loads; /* of order_items */
     u32 *tickets;
+    BiasParts bias_parts;
 } layout;
 
 static uint64_t count_tickets(const sweep *s) { return rg_count_items(&s->order.list) * s->order.splits; }
@@ -46,6 +48,7 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
     }
     if (forward) return;
 
+    l->bias_parts = rg_lay_out_dbias(&l->run);
     l->key_blocks.order =
         rg_hopper_order_key_blocks(&l->run, two_passes ? &rg_hopper_key_gradients_family : &rg_hopper_backward_family);
     int keys = plan->tiling.key_rows, width = l->key_blocks.order.stage->variant.dim_qk;
@@ -164,6 +167,7 @@ static regard_status run_backward(const layout *l) {
     RG_TRY(launch(run, &l->tiles, count_tickets(&l->key_blocks) > 0, &second));
     RG_TRY(sum_parts(run, &l->key_blocks));
     RG_TRY(sum_parts(run, &l->tiles));
+    RG_TRY(rg_run_dbias(run, c, l->bias_parts));
     return rg_finish_sinks(run, c);
 }
 

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "gpu/hopper/hopper.h"
+#include "gpu/scores.h"
 #include "problem/integers.h"
 
 /* Pack GQA: heads that share K and V share a query tile, which then spans fewer tokens and follows a mask more closely.
@@ -110,9 +111,14 @@ rg_hopper_order rg_hopper_order_tiles(const rg_run *run, const rg_family *family
     int rows = 64 >> run->tiling.gqa_shift, keys = band_width(p, rows, weighty_keys(p));
     rg_hopper_order order = {.stage = rg_stage_of(plan, family), .list = query_sections(run)};
 
-    /* Where a row sees few keys, the run takes the size of key block that fits them better. */
+    /* A bias is staged where a tile has one head, and its walk starts at key 0. Otherwise, where a row sees few keys,
+     * the run takes the size of key block that fits them better. */
     const rg_stage *second = rg_find_stage(plan, family, true);
-    if (second && cost_of_key_blocks(second, keys) < cost_of_key_blocks(order.stage, keys)) order.stage = second;
+    bool stages = rg_can_stage_bias(p) && !run->tiling.gqa_shift && p->window_left >= p->seq_q + p->seq_kv;
+    if (second &&
+        (second->variant.staged_bias ? stages
+                                     : cost_of_key_blocks(second, keys) < cost_of_key_blocks(order.stage, keys)))
+        order.stage = second;
     int block_n = order.stage->variant.block_n;
     order.splits = count_splits(plan, &order.list, load_of(p, &order.list, false, rows, block_n, 1));
 
@@ -180,6 +186,8 @@ rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *f
     const regard_problem *p = &run->call->problem;
     const WorkList *list = &run->key_list;
     rg_hopper_order order = {.stage = rg_stage_of(plan, family), .list = *list};
+    const rg_stage *staged = rg_find_stage(plan, family, true);
+    if (staged && rg_can_stage_bias(p)) order.stage = staged;
     int ctas = plan->device.multiprocessors, rows = band_width(p, list->tile_size, usual_length(p, false));
     int width = order.stage->variant.dim_qk, band = band_width(p, list->tile_size, p->seq_q);
     int64_t group = p->heads_q / p->heads_kv;

@@ -1,3 +1,4 @@
+#include "gpu/dbias.h"
 #include "gpu/decode/decode.h"
 #include "gpu/fp8.h"
 #include "gpu/mask/bools.h"
@@ -16,7 +17,7 @@ regard_status rg_mma_choose(const rg_facts *facts, const rg_device *device, void
     }
     RG_TRY(rg_add_stages(plan, &rg_mma_dqdkdv_family, facts));
     RG_TRY(rg_add_stages(plan, &rg_mma_convert_family, facts));
-    if (facts->features & RG_D_BIAS) RG_TRY(rg_add_stages(plan, &rg_mma_dbias_family, facts));
+    RG_TRY(rg_add_dbias(plan, facts));
     return rg_add_prologue(plan, facts,
                            (rg_tiling){.query_rows = v->query_rows, .key_rows = DQDKDV_PAIRS * v->warp_rows});
 }

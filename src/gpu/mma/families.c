@@ -8,7 +8,6 @@ static const rg_axis queries_axis = RG_NUMBER_AXIS(QUERIES, query_rows, "m", 1);
 static const rg_axis stages_axis = RG_NUMBER_AXIS(STAGES, stages, "s", 1);
 static const rg_axis fp8_rows_axis = RG_NUMBER_AXIS(WARP_ROWS, warp_rows, NULL, 1);
 static const rg_axis fp8_stages_axis = RG_NUMBER_AXIS(STAGES, stages, NULL, 1);
-static const rg_axis dbias_scores_axis = RG_NAMED_AXIS(SCORES, scores, {SCORE_BIAS, "bias"}, {SCORE_ANY, "any"});
 
 /* ---- Forward. A warp has warp_rows queries. Score features and masks need registers of their own. ---- */
 
@@ -88,10 +87,4 @@ const rg_family rg_mma_convert_family = {
     .axes = {&rg_half_axis, &rg_dim_qk_axis, &queries_axis, &rg_strided_axis},
     RG_SHAPES(backward_shapes),
     .cta.threads = CONVERT_THREADS,
-};
-
-const rg_family rg_mma_dbias_family = {
-    RG_ENGINE_KERNEL(mma, dbias),
-    .axes = {&rg_half_axis, &dbias_scores_axis, &rg_mask_axis, &rg_strided_axis},
-    .cta = {DBIAS_THREADS, DBIAS_SHARED},
 };

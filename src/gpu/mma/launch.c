@@ -1,4 +1,5 @@
 /* Lays out a run's workspace, orders its work, fills the kernels' parameters, and launches. */
+#include "gpu/dbias.h"
 #include "gpu/fp8.h"
 #include "gpu/mask/guard.h"
 #include "gpu/mma/mma.h"
@@ -12,8 +13,8 @@ static u32 count_splits(const rg_gpu_plan *plan, const regard_problem *p, uint64
     return (u32)min_int(divide_up((int)wanted, (int)key_blocks), (int)(p->heads_q / p->heads_kv));
 }
 
-/* Fills the backward's parameters that live in the workspace. */
-static void lay_out_backward(rg_run *run, DqdkdvParams *p) {
+/* Fills the backward's parameters that live in the workspace, and returns those of dBias. */
+static BiasParts lay_out_backward(rg_run *run, DqdkdvParams *p) {
     uint64_t key_blocks = rg_count_items(&run->key_list);
     run->zeroed_bytes = (u32)sizeof(float) * (u32)rg_stage_of(run->plan, &rg_mma_dqdkdv_family)->variant.dim_qk;
     run->zeroed = rg_arena_take(&run->arena, run->entries, run->zeroed_bytes);
@@ -26,6 +27,7 @@ static void lay_out_backward(rg_run *run, DqdkdvParams *p) {
                         .mask = run->mask};
     if (p->splits > 1)
         p->records = rg_arena_take(&run->arena, key_blocks * p->splits * 2 * (u32)p->list.tile_size, run->zeroed_bytes);
+    return rg_lay_out_dbias(run);
 }
 
 size_t rg_mma_workspace_size(const void *plan, const rg_call *call) {
@@ -63,24 +65,13 @@ static void order_key_blocks(const rg_run *run, DqdkdvParams *p) {
     if (!alike) p->list.section_keys = (u32)(run->plan->device.l2_bytes / 8 / (8 * p->call.dim_qk) / p->call.group);
 }
 
-static double count_dbias_tiles(const Call *c) {
-    const View *out = &c->d_bias;
-    if (!out->data) return 0;
-    return (double)dbias_tiles(out->dim, c->keys.tokens, DBIAS_TILE) *
-           dbias_tiles(out->token, c->queries.tokens, DBIAS_TILE) * dbias_tiles(out->head, c->heads_q, 1) *
-           dbias_tiles(out->batch, c->batch, 1);
-}
-
 static regard_status run_backward(rg_run *run) {
     const rg_gpu_plan *plan = run->plan;
     DqdkdvParams p;
     const Call *c = &p.call;
-    lay_out_backward(run, &p);
+    BiasParts parts = lay_out_backward(run, &p);
     rg_gpu_call(run->call, &p.call);
     order_key_blocks(run, &p);
-    double tiles = count_dbias_tiles(c);
-    if (tiles >= 0x1p30)
-        return rg_fail(REGARD_UNSUPPORTED, "d_bias has %.0f tiles; a GPU call must have fewer than 2^30", tiles);
 
     uint64_t key_blocks = rg_count_items(&p.list);
     RG_TRY(rg_run_prologue(run, c));
@@ -95,7 +86,7 @@ static regard_status run_backward(rg_run *run) {
     /* The same kernel adds up the records of dK and dV. Each is as large as so many query tiles of sums. */
     u32 record_tiles = (u32)(2 * plan->tiling.key_rows / plan->tiling.query_rows);
     if (p.splits > 1) RG_TRY(rg_run_stage(run, converter, (u32)key_blocks * record_tiles, true, &p));
-    RG_TRY(rg_run_on_stats(run, c, &rg_mma_dbias_family, (uint32_t)tiles, false));
+    RG_TRY(rg_run_dbias(run, c, parts));
     return rg_finish_sinks(run, c);
 }
 

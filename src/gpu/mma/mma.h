@@ -6,8 +6,7 @@
 #include "gpu/prologue.h"
 #include "mma/spec.h"
 
-extern const rg_family rg_mma_forward_family, rg_mma_fp8_family, rg_mma_dqdkdv_family, rg_mma_convert_family,
-    rg_mma_dbias_family;
+extern const rg_family rg_mma_forward_family, rg_mma_fp8_family, rg_mma_dqdkdv_family, rg_mma_convert_family;
 
 regard_status rg_mma_choose(const rg_facts *facts, const rg_device *device, void *state);
 size_t rg_mma_workspace_size(const void *plan, const rg_call *call);

@@ -41,12 +41,6 @@ const rg_family rg_short_backward_family = {
     .cta_of = backward_cta,
 };
 
-const rg_family rg_short_sum_bias_family = {
-    RG_KERNEL(gpu, short_sum_bias, "short/sum_bias.cu", "regard_short_sum_bias"),
-    .axes = {&rg_half_axis},
-    .cta.threads = SUM_BIAS_THREADS,
-};
-
 int rg_short_ctas(const rg_variant *v) {
     return v->family == &rg_short_forward_family ? SHORT_FORWARD_CTAS(v->tokens, v->dim_qk)
                                                  : SHORT_BACKWARD_CTAS(v->tokens, v->dim_qk, v->scores);

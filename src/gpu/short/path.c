@@ -1,6 +1,7 @@
 /* The calls that the short path takes, and its runs.
  *
  * A plan must be right at every length. So it also holds mma's general kernels, for a run that its own cannot hold. */
+#include "gpu/dbias.h"
 #include "gpu/mma/mma.h"
 #include "gpu/short/short.h"
 #include "problem/error.h"
@@ -26,7 +27,8 @@ static bool is_for(const rg_facts *facts) {
 static regard_status choose(const rg_facts *facts, const rg_device *device, void *plan) {
     RG_TRY(rg_mma_choose(facts, device, plan));
     RG_TRY(rg_add_stages(plan, family_of(facts->pass), facts));
-    return facts->features & RG_D_BIAS ? rg_add_stages(plan, &rg_short_sum_bias_family, facts) : REGARD_OK;
+    if (!(facts->features & RG_D_BIAS) || rg_stage_of(plan, &rg_sum_bias_family)) return REGARD_OK;
+    return rg_add_stages(plan, &rg_sum_bias_family, facts);
 }
 
 /* NULL if the run is empty, or longer than the plan was made for. */
@@ -45,21 +47,21 @@ static int count_teams(const rg_gpu_plan *plan, const rg_stage *stage, const reg
     return clamp_int(resident / (int)p->heads_q, 1, (int)p->batch);
 }
 
-/* The size of a workspace is asked for without d_bias, so the records have room wherever a plan makes one. Returns that
+/* The size of a workspace is asked for without d_bias, so the parts have room wherever a plan makes one. Returns that
  * size. */
 static size_t lay_out(const rg_gpu_plan *plan, const rg_stage *stage, const rg_call *call, ShortParams *params) {
     const regard_problem *p = &call->problem;
     rg_arena arena = rg_arena_over(call->run.workspace);
-    *params = (ShortParams){.teams = count_teams(plan, stage, p)};
-    if (!rg_stage_of(plan, &rg_short_sum_bias_family)) return 0;
-    i64 element = sizeof(float), row = element * stage->variant.tokens, tile = row * stage->variant.tokens;
-    char *records = rg_arena_take(&arena, (uint64_t)(params->teams * p->heads_q), (size_t)tile);
+    *params = (ShortParams){.parts.teams = count_teams(plan, stage, p)};
+    if (!rg_stage_of(plan, &rg_sum_bias_family)) return 0;
+    BiasParts parts = rg_lay_out_bias_parts(&arena, p, params->parts.teams);
     const regard_tensor *d_bias = &call->d_bias;
+    if (!d_bias->token_stride) parts.sums.token = 0;
+    if (!d_bias->dim_stride) parts.sums.dim = 0;
     if (!d_bias->batch_stride)
-        params->records =
-            (View){records, tile * p->heads_q, d_bias->token_stride ? row : 0, tile, d_bias->dim_stride ? element : 0};
+        params->parts = parts;
     else if (!d_bias->head_stride)
-        params->teams = 0;
+        params->parts.teams = 0;
     return rg_arena_bytes(arena);
 }
 
@@ -76,16 +78,9 @@ static regard_status run(const void *plan, const rg_call *call) {
     const Call *c = &params.call;
     lay_out(plan, stage, call, &params);
     rg_gpu_call(call, &params.call);
-    int ctas = params.teams ? params.teams * c->heads_q : c->batch;
+    int ctas = params.parts.teams ? params.parts.teams * c->heads_q : c->batch;
     RG_TRY(rg_launch_stage(plan, stage, (uint32_t)ctas, false, call->run.stream, &params));
-    if (!params.records.data) return REGARD_OK;
-
-    const View *out = &c->d_bias;
-    uint64_t elements = (uint64_t)dbias_tiles(out->head, c->heads_q, 1) *
-                        dbias_tiles(out->token, c->queries.tokens, 1) * dbias_tiles(out->dim, c->keys.tokens, 1);
-    return rg_launch_stage(plan, rg_stage_of(plan, &rg_short_sum_bias_family),
-                           (uint32_t)((elements + SUM_BIAS_THREADS - 1) / SUM_BIAS_THREADS), true, call->run.stream,
-                           &params);
+    return rg_sum_bias_parts(plan, c, params.parts, call->run.stream);
 }
 
 #define LIMITS                                                                                                         \

@@ -4,7 +4,7 @@
 
 #include "gpu/plan.h"
 
-extern const rg_family rg_short_forward_family, rg_short_backward_family, rg_short_sum_bias_family;
+extern const rg_family rg_short_forward_family, rg_short_backward_family;
 extern const rg_path rg_short_path;
 
 /* The CTAs of a variant that an SM's registers hold. */

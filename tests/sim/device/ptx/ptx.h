@@ -94,6 +94,7 @@ INLINE void host_store_release(u64 *word, u64 value) { *word = value; }
 
 /* ---- The simulator has one memory order and no cache, so these do nothing ---- */
 
+INLINE void pin_words(u32 *registers, int count) { (void)registers, (void)count; }
 INLINE void fence_gpu(void) {}
 INLINE void prefetch_sector(const void *address) { (void)address; }
 INLINE u64 copy_policy(int streams) { return (u64)streams; }
@@ -112,7 +113,6 @@ INLINE u64 evict_first(void) { return 0; }
 
 #if TARGET == 90
 INLINE void pin_floats(float *registers, int count) { (void)registers, (void)count; }
-INLINE void pin_words(u32 *registers, int count) { (void)registers, (void)count; }
 #endif
 
 #if TARGET / 10 == 10

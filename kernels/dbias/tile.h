@@ -1,6 +1,6 @@
 /* Writes a square tile of dBias from a CTA's registers, summed along each token axis that it lacks. */
-#ifndef MMA_BIAS_TILE_H
-#define MMA_BIAS_TILE_H
+#ifndef DBIAS_TILE_H
+#define DBIAS_TILE_H
 
 #include "score/layout.h"
 

@@ -1,13 +1,13 @@
-/* The gradient of the bias. It runs after ograd_dot_o, and serves every head dim.
+/* The gradient of the bias. It runs after ograd_dot_o, and serves every call.
  *
  * A CTA owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
  * order, so it needs no workspace and no atomics, and its bits never vary. Each warp has 16 of the tile's queries. */
+#include "dbias/row_stats.h"
+#include "dbias/spec.h"
+#include "dbias/tile.h"
 #include "math/fault.h"
-#include "mma/bias_tile.h"
 #include "mma/matrix.h"
-#include "mma/spec.h"
 #include "score/gradient.h"
-#include "score/softmax.h"
 #if MASKED
 #include "score/cell_mask.h"
 #endif
@@ -60,16 +60,9 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
 INLINE RowWeight row_stats(float *delta, const OgradParams *p, const Place *at, int row) {
     RowWeight found = {-MINUS_INFINITY, 0};
     if (row >= at->q.length) return found;
-    int rows = p->list.tile_size, slot = stats_slot(row % rows);
-    u32 first = p->first_query_tiles ? p->first_query_tiles[at->sequence] : (u32)at->sequence * p->list.tiles;
-    u64 tile = (u64)(first + (u32)(row / rows)) * (u32)p->call.heads_q + (u32)at->head;
-    const float *stats = (const float *)(p->stats + tile * STATS_BYTES((u32)rows));
-    float lse = *(const float *)view_row(&p->call.lse, at->sequence, at->q.start + row, at->head);
-    const LargeRows *large = large_rows_of((const char *)stats, rows);
-    if (lse != MINUS_INFINITY) found.reference = large->count ? stats[slot] : lse;
-    if (large->count) found.excess = excess_of(large, row % rows);
-    *delta = stats[rows + slot];
-    return found;
+    RowStats stats = load_row_stats(p, at->sequence, at->head, row);
+    *delta = stats.delta;
+    return weight_of_stats(stats);
 }
 
 INLINE void add_tile(float *sums, const OgradParams *p, const Place *at, Band band, Dropout dropout) {
@@ -123,7 +116,7 @@ INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int seque
     }
 }
 
-KERNEL(regard_mma_dbias, DBIAS_THREADS, 3, OgradParams) {
+KERNEL(regard_dbias, DBIAS_THREADS, 3, OgradParams) {
     const Call *call = &params.call;
     u32 key_tiles = dbias_tiles(call->d_bias.dim, call->keys.tokens, TILE), row = cta_index() / key_tiles;
     u32 query_tiles = dbias_tiles(call->d_bias.token, call->queries.tokens, TILE), head = row / query_tiles;

@@ -1,0 +1,112 @@
+#include "gpu/dbias.h"
+
+#include "gpu/prologue.h"
+#include "gpu/scores.h"
+#include "problem/error.h"
+
+static const rg_axis scores_axis = RG_NAMED_AXIS(SCORES, scores, {SCORE_BIAS, "bias"}, {SCORE_ANY, "any"});
+static const rg_axis batch_scores_axis =
+    RG_NAMED_AXIS(SCORES, scores, {SCORE_BIAS, ""}, {SCORE_BIAS | SCORE_DROPOUT, "dropout"});
+static const rg_axis dim_axis = RG_NUMBER_AXIS(DIM, dim_qk, "d", 1);
+static const rg_axis staged_axis = RG_NUMBER_AXIS(STAGED_BIAS, staged_bias, NULL, 1);
+
+const rg_family rg_dbias_family = {
+    RG_GPU_KERNEL("dbias", dbias),
+    .axes = {&rg_half_axis, &scores_axis, &rg_mask_axis, &rg_strided_axis},
+    .cta = {DBIAS_THREADS, DBIAS_SHARED},
+};
+
+static const rg_variant batch_shapes[] = {
+    {RG_DIMS(32, 32), .staged_bias = 1, .only_for = RG_HALF_BIAS},
+    {RG_DIMS(64, 64), .staged_bias = 1, .only_for = RG_HALF_BIAS},
+};
+
+static rg_cta batch_cta(const rg_variant *v) { return (rg_cta){BATCH_DBIAS_THREADS, BATCH_DBIAS_SHARED(v->dim_qk)}; }
+
+const rg_family rg_batch_dbias_family = {
+    RG_GPU_KERNEL("dbias", batch_dbias),
+    .axes = {&rg_half_axis, &dim_axis, &batch_scores_axis, &staged_axis},
+    RG_SHAPES(batch_shapes),
+    .cta_of = batch_cta,
+};
+
+const rg_family rg_sum_bias_family = {RG_GPU_KERNEL("dbias", sum_bias), .axes = {&rg_half_axis},
+                                      .cta.threads = SUM_BIAS_THREADS};
+
+regard_status rg_add_dbias(rg_gpu_plan *plan, const rg_facts *facts) {
+    if (!(facts->features & RG_D_BIAS)) return REGARD_OK;
+    RG_TRY(rg_add_stages(plan, &rg_dbias_family, facts));
+    if (facts->features & (RG_PADDED | RG_MASK) || !rg_has_variant(&rg_batch_dbias_family, facts)) return REGARD_OK;
+    RG_TRY(rg_add_stages(plan, &rg_batch_dbias_family, facts));
+    return rg_add_stages(plan, &rg_sum_bias_family, facts);
+}
+
+/* ---- Parts ---- */
+
+BiasParts rg_lay_out_bias_parts(rg_arena *arena, const regard_problem *p, int teams) {
+    i64 element = sizeof(float), row = element * p->seq_kv, head = row * p->seq_q;
+    char *sums = rg_arena_take(arena, (uint64_t)(teams * p->heads_q), (size_t)head);
+    return (BiasParts){{sums, head * p->heads_q, row, head, element}, teams};
+}
+
+/* Of `tile` queries by as many keys, in one sequence's d_bias. */
+static double count_tiles(const Call *c, int tile) {
+    const View *out = &c->d_bias;
+    return (double)dbias_tiles(out->dim, c->keys.tokens, tile) * dbias_tiles(out->token, c->queries.tokens, tile) *
+           dbias_tiles(out->head, c->heads_q, 1);
+}
+
+regard_status rg_sum_bias_parts(const rg_gpu_plan *plan, const Call *c, BiasParts parts, void *stream) {
+    if (!parts.sums.data) return REGARD_OK;
+    SumBiasParams params = {*c, parts};
+    double ctas = (count_tiles(c, 1) + SUM_BIAS_THREADS - 1) / SUM_BIAS_THREADS;
+    return rg_launch_stage(plan, rg_stage_of(plan, &rg_sum_bias_family), (uint32_t)ctas, true, stream, &params);
+}
+
+/* ---- A run ---- */
+
+/* The number that ends soonest, where starting and ending a tile costs as much as a few sequences. The parts take room,
+ * which bounds it. */
+static int count_teams(const rg_gpu_plan *plan, const regard_problem *p) {
+    enum { TILE_COST = 4, MOST_ROUNDS = 4 };
+    int ctas = plan->device.multiprocessors, best = 1;
+    double tiles =
+        (double)p->heads_q * divide_up((int)p->seq_q, BATCH_DBIAS_TILE) * divide_up((int)p->seq_kv, BATCH_DBIAS_TILE);
+    int64_t least = INT64_MAX;
+    for (int teams = 1; teams <= p->batch && teams * tiles <= MOST_ROUNDS * ctas; teams++) {
+        int64_t time = (int64_t)divide_up(teams * (int)tiles, ctas) * (divide_up((int)p->batch, teams) + TILE_COST);
+        if (time >= least) continue;
+        least = time;
+        best = teams;
+    }
+    return best;
+}
+
+/* With no teams, the run is not one for batch_dbias. */
+BiasParts rg_lay_out_dbias(rg_run *run) {
+    const regard_problem *p = &run->call->problem;
+    if (!rg_stage_of(run->plan, &rg_batch_dbias_family) || !rg_can_stage_bias(p) || p->bias.batch_stride || !p->batch ||
+        !p->seq_q || !p->seq_kv)
+        return (BiasParts){0};
+    int teams = count_teams(run->plan, p);
+    return teams > 1 ? rg_lay_out_bias_parts(&run->arena, p, teams) : (BiasParts){.teams = 1};
+}
+
+static bool sums_only_the_batch(const Call *c) {
+    const View *out = &c->d_bias;
+    return !out->batch && out->token && out->dim && (out->head || c->heads_q == 1);
+}
+
+regard_status rg_run_dbias(const rg_run *run, const Call *c, BiasParts parts) {
+    if (!c->d_bias.data) return REGARD_OK;
+    double tiles = count_tiles(c, DBIAS_TILE) * dbias_tiles(c->d_bias.batch, c->batch, 1);
+    if (tiles >= 0x1p30)
+        return rg_fail(REGARD_UNSUPPORTED, "d_bias has %.0f tiles; a GPU call must have fewer than 2^30", tiles);
+    if (!parts.teams || !sums_only_the_batch(c))
+        return rg_run_on_stats(run, c, &rg_dbias_family, (uint32_t)tiles, false);
+
+    BatchDbiasParams params = {parts, rg_stats_params(run, c)};
+    uint32_t ctas = (uint32_t)count_tiles(c, BATCH_DBIAS_TILE) * (uint32_t)parts.teams;
+    RG_TRY(rg_run_stage(run, rg_stage_of(run->plan, &rg_batch_dbias_family), ctas, false, &params));
+    return rg_sum_bias_parts(run->plan, c, parts, run->call->run.stream);
+}
