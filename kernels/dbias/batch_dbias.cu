@@ -4,11 +4,11 @@
  * stay in registers, so only Q, K, dO and V stream in: the tile is as large as it is because L2's bandwidth bounds
  * that. They come as pairs, through a ring. Each warp has 32 queries and 64 keys. There are no atomics, so the bits
  * never vary. */
-#include "dbias/row_stats.h"
 #include "dbias/spec.h"
 #include "dbias/tile.h"
 #include "mma/matrix.h"
 #include "score/gradient.h"
+#include "score/row_stats.h"
 #include "score/staged_bias.h"
 
 enum {

@@ -2,12 +2,12 @@
  *
  * A CTA owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
  * order, so it needs no workspace and no atomics, and its bits never vary. Each warp has 16 of the tile's queries. */
-#include "dbias/row_stats.h"
 #include "dbias/spec.h"
 #include "dbias/tile.h"
 #include "math/fault.h"
-#include "mma/matrix.h"
+#include "mma/tf32.h"
 #include "score/gradient.h"
+#include "score/row_stats.h"
 #if MASKED
 #include "score/cell_mask.h"
 #endif
@@ -39,13 +39,15 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
     int kv_head = kv_head_of(call, at->head);
     floats_clear(s, SCORES_EACH);
     floats_clear(dp, SCORES_EACH);
-    NO_UNROLL for (int column = 0; column < max_int(call->dim_qk, call->dim_v); column += PANEL) {
-        load_panel(0, global_rows(&call->q, at->sequence, at->q, at->row, at->head, call->dim_qk), column);
-        load_panel(1, global_rows(&call->k, at->sequence, at->kv, at->key, kv_head, call->dim_qk), column);
-        load_panel(2, global_rows(&call->d_o, at->sequence, at->q, at->row, at->head, call->dim_v), column);
-        load_panel(3, global_rows(&call->v, at->sequence, at->kv, at->key, kv_head, call->dim_v), column);
+    NO_UNROLL for (int column = 0; column < COLUMNS_OF(max_int(call->dim_qk, call->dim_v)); column += PANEL) {
+        load_panel(0, global_rows(&call->q, at->sequence, at->q, at->row, at->head, COLUMNS_OF(call->dim_qk)), column);
+        load_panel(1, global_rows(&call->k, at->sequence, at->kv, at->key, kv_head, COLUMNS_OF(call->dim_qk)), column);
+        load_panel(2, global_rows(&call->d_o, at->sequence, at->q, at->row, at->head, COLUMNS_OF(call->dim_v)), column);
+        load_panel(3, global_rows(&call->v, at->sequence, at->kv, at->key, kv_head, COLUMNS_OF(call->dim_v)), column);
         finish_loads(DBIAS_THREADS);
-        UNROLL for (int k = 0; k < PANEL / 16; k++) {
+        if (IN_IS_F32) multiply_floats_across(s, panel(0), warp_row(), panel(1), 0);
+        if (IN_IS_F32) multiply_floats_across(dp, panel(2), warp_row(), panel(3), 0);
+        UNROLL for (int k = 0; !IN_IS_F32 && k < PANEL / 16; k++) {
             u32 a[4];
             fragment_load(a, panel(0), warp_row(), k);
             multiply_across(s, TILE, a, 1, panel(1), 0, k, 0);
@@ -116,7 +118,7 @@ INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int seque
     }
 }
 
-KERNEL(regard_dbias, DBIAS_THREADS, 3, OgradParams) {
+KERNEL(regard_dbias, DBIAS_THREADS, IN_IS_F32 ? 2 : 3, OgradParams) {
     const Call *call = &params.call;
     u32 key_tiles = dbias_tiles(call->d_bias.dim, call->keys.tokens, TILE), row = cta_index() / key_tiles;
     u32 query_tiles = dbias_tiles(call->d_bias.token, call->queries.tokens, TILE), head = row / query_tiles;

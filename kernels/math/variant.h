@@ -45,7 +45,10 @@
 /* With an FP8 q, P is FP8 too. */
 #define IN_IS_FP8 DTYPE_IS_FP8(IN_DTYPE)
 
-#if (IN_DTYPE && !IN_IS_FP8 && !DTYPE_IS_HALF(IN_DTYPE)) || (KV_DTYPE && !DTYPE_IS_FP8(KV_DTYPE))
+/* The products are then those of mma/tf32.h, and P stays in fp32. */
+#define IN_IS_F32 (IN_DTYPE == DTYPE_F32)
+
+#if (IN_DTYPE && !IN_IS_FP8 && !IN_IS_F32 && !DTYPE_IS_HALF(IN_DTYPE)) || (KV_DTYPE && !DTYPE_IS_FP8(KV_DTYPE))
 #error "no kernel multiplies this dtype"
 #endif
 
@@ -54,6 +57,8 @@
 #if IN_IS_FP8 || KV_DTYPE
 #define FP8_DTYPE (KV_DTYPE ? KV_DTYPE : IN_DTYPE)
 #define MMA_DTYPE DTYPE_F16
+#elif IN_IS_F32
+#define MMA_DTYPE DTYPE_BF16 /* only so that the shared code compiles */
 #elif IN_DTYPE
 #define MMA_DTYPE IN_DTYPE
 #endif

@@ -1,4 +1,4 @@
-/* The forward on mma.sync, in 16 bits or, from sm_89 on, in FP8.
+/* The forward on mma.sync, in 16 bits, in fp32 or, from sm_89 on, in FP8.
  *
  * A CTA takes one query tile of one head, and walks its keys BLOCK_N at a time. Each warp owns
  * WARP_ROWS of the rows, and sits out the blocks of keys that those do not see. With two stages the next K and V load
@@ -14,17 +14,20 @@
 #include "io/fp8_output.h"
 #include "score/softmax_fp8.h"
 #endif
+#if IN_IS_F32
+#include "mma/tf32.h"
+#endif
 #if MASKED
 #include "score/cell_mask.h"
 #include "work/mask_walk.h"
 #endif
 
-#define COLUMNS_OF(dim) (IN_IS_FP8 ? (dim) / 2 : (dim)) /* as matrix.h counts them */
-
 enum { QK_COLUMNS = COLUMNS_OF(DIM_QK), V_COLUMNS = COLUMNS_OF(DIM_V) };
 
 STATIC_ASSERT(QK_COLUMNS % 32 == 0 && DIM_QK <= 256 && V_COLUMNS % 32 == 0 && DIM_V <= DIM_QK, "unsupported head dim");
 STATIC_ASSERT(!IN_IS_FP8 || WARP_ROWS == 16, "in FP8 a warp has one strip");
+STATIC_ASSERT(!IN_IS_F32 || (WARP_ROWS == 16 && BLOCK_N == 32),
+              "in fp32 a warp has one strip, and a block one sum of tf32.h");
 STATIC_ASSERT(!MASKED || BLOCK_N == 64, "under a mask a block is one cell");
 STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
 STATIC_ASSERT((WARP_ROWS == 16 || WARP_ROWS == 32) && WARP_ROWS * DIM_V <= 4096,
@@ -45,11 +48,13 @@ enum {
     CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE), /* of a strip; a staged one makes the main loop spill */
     SUMS = STRIPS * (DIM_V + BLOCK_N) / 2,                /* registers for o and S */
     WITH_Q = SUMS + STRIPS * DIM_QK / 4,
-    HOLDS_Q = !IN_IS_FP8 && WITH_Q <= (SCORES || MASKED ? 160 : 184),
+    HOLDS_Q = !IN_IS_FP8 && !IN_IS_F32 && WITH_Q <= (SCORES || MASKED ? 160 : 184),
 
     /* From sm_90 to sm_11x mma_fp8 is no instruction: ptxas widens its operands, in more registers, and adds in fp32 */
     HAS_FP8_MMA = TARGET < 90 || TARGET >= 120,
-    CTAS = IN_IS_FP8 ? 1 + (HAS_FP8_MMA && DIM_QK == 64) : 2 + (WITH_Q <= (SCORES || MASKED ? 88 : 120))
+    CTAS = IN_IS_FP8   ? 1 + (HAS_FP8_MMA && DIM_QK == 64)
+           : IN_IS_F32 ? 2 + (DIM_QK <= 64)
+                       : 2 + (WITH_Q <= (SCORES || MASKED ? 88 : 120))
 };
 
 STATIC_ASSERT((BLOCK_N & (BLOCK_N - 1)) == 0, "attend_until finds the end of a run by a mask");
@@ -141,10 +146,13 @@ INLINE void skip_blocks(Warp *w, int until) {
 
 /* Softmax needs a positive scale, so in 16 bits its sign goes into Q. */
 INLINE void multiply_queries(const Warp *w, float factor) {
-    NO_UNROLL for (int i = 0; i < STRIPS * DIM_QK / 16; i++) {
+    NO_UNROLL for (int i = 0; i < STRIPS * QK_COLUMNS / 16; i++) {
         u32 q[4];
         fragment_load(q, queries(), w->first + i % STRIPS * 16, i / STRIPS);
-        UNROLL for (int j = 0; j < 4; j++) q[j] = pack_pair(pair_low(q[j]) * factor, pair_high(q[j]) * factor);
+        UNROLL for (int j = 0; j < 4; j++) {
+            q[j] = IN_IS_F32 ? bits_of_float(float_of_bits(q[j]) * factor)
+                             : pack_pair(pair_low(q[j]) * factor, pair_high(q[j]) * factor);
+        }
         fragment_store(queries(), w->first + i % STRIPS * 16, i / STRIPS, q);
     }
     sync_warp();
@@ -165,7 +173,10 @@ INLINE ScorePlace strip_place(const Warp *w, int t, int lane) {
 /* `widens` is a constant: see io/fp8.h. */
 INLINE void multiply_keys(Warp *w, int widens) {
     floats_clear(w->s, STRIPS * BLOCK_N / 2);
-    UNROLL for (int k = 0; k < QK_COLUMNS / 16; k++) {
+#if IN_IS_F32
+    multiply_floats_across(w->s, queries(), w->first, keys(w->stage), 0);
+#endif
+    UNROLL for (int k = 0; !IN_IS_F32 && k < QK_COLUMNS / 16; k++) {
         u32 wide[8];
         if (!HOLDS_Q) take_queries(w, k);
 #if IN_IS_FP8
@@ -277,6 +288,18 @@ INLINE void move_reference(Warp *w, float scale) {
     if (outgrows_reference(w)) raise_reference(w, scale);
 }
 
+#if IN_IS_F32
+INLINE void add_values(Warp *w, const u64 *kept) {
+    float sums[2] = {0, 0};
+    UNROLL for (int i = 0; i < BLOCK_N / 2; i++) {
+        w->s[i] = fast_exp2(multiply_add(w->s[i], w->gain, w->shifts[i / 2 % 2]));
+        sums[i / 2 % 2] += w->s[i];
+    }
+    UNROLL for (int r = 0; r < 2; r++) w->sums[r] += sums[r];
+    drop_weights(w->s, BLOCK_N / 2, kept[0]);
+    multiply_floats_down(w->o, w->s, values(w->stage));
+}
+#else
 /* P of the k-th 16 keys of strip t. sums[2] are the block's own, since the rows' would drift over so many terms. */
 INLINE void make_weights(u32 *four, float *sums, Warp *w, int t, int k) {
     UNROLL for (int i = 0; i < 4; i++) {
@@ -301,6 +324,7 @@ INLINE void add_values(Warp *w, const u64 *kept) {
     }
     UNROLL for (int i = 0; i < 2 * STRIPS; i++) w->sums[i] += sums[i];
 }
+#endif
 #endif
 
 #if MASKED
@@ -431,8 +455,8 @@ INLINE void store_output(Warp *w, const MmaForwardParams *p) {
     const Call *call = &p->call;
     const Work *work = &w->work;
     int lane = (int)own_lane();
-    GlobalRows o = global_rows(&call->o, work->sequence, work->q, w->row, work->head, call->dim_v);
-    u32 box = chunk_address(queries(), 0, (u32)w->first, 0);
+    GlobalRows o = global_rows(&call->o, work->sequence, work->q, w->row, work->head,
+                               IN_IS_FP8 ? call->dim_v : COLUMNS_OF(call->dim_v));
     float sink = call->sinks ? call->sinks[work->head] : MINUS_INFINITY;
     UNROLL for (int t = 0; t < STRIPS; t++) {
         float lse[2], factor[2];
@@ -444,7 +468,12 @@ INLINE void store_output(Warp *w, const MmaForwardParams *p) {
         store_fp8_output(&p->fp8, scales_of(w, p), to, call->dim_v, w->o, DIM_V, factor);
 #else
         UNROLL for (int r = 0; r < 2; r++) factor[r] *= keep_scale(call);
-        accumulator_write(rows_from(o, 16 * t, 0), box, &w->o[t * DIM_V / 2], DIM_V, factor);
+#if IN_IS_F32
+        floats_write(o, w->o, DIM_V, factor);
+#else
+        accumulator_write(rows_from(o, 16 * t, 0), chunk_address(queries(), 0, (u32)w->first, 0), &w->o[t * DIM_V / 2],
+                          DIM_V, factor);
+#endif
 #endif
         int row = w->row + 16 * t + lane / 4 + 8 * (lane % 2); /* lanes 0 and 1 of a quad write its two rows */
         if (call->lse.data && lane % 4 < 2 && row < work->q.length)

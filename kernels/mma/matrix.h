@@ -2,12 +2,15 @@
  *
  * A chunk is 16 bytes of a row. A matrix is kept as panels of eight chunks, or of four if its width is no multiple of
  * 64, swizzled so that the same chunk of eight rows lies in eight different banks. A fragment is 16 x 16 elements in a
- * warp's registers, laid out as an A operand. Two columns of FP8 count as one of 16 bits. */
+ * warp's registers, laid out as an A operand. Two columns of FP8 count as one of 16 bits, and one of
+ * fp32 as two. */
 #ifndef MMA_MATRIX_H
 #define MMA_MATRIX_H
 
 #include "score/layout.h"
 #include "work/tickets.h"
+
+#define COLUMNS_OF(dim) (IN_IS_FP8 ? (dim) / 2 : IN_IS_F32 ? 2 * (dim) : (dim))
 
 enum { CTA_BARRIER = 1 };
 

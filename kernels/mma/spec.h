@@ -73,4 +73,16 @@ typedef struct {
 
 #define CONVERT_THREADS 128
 
+/* ---- gradients_f32: DIM (both head dims), STAGES (buffers for a step), MAKES_DQ ---- */
+
+#define GRADIENTS_F32_TILE 64
+#define GRADIENTS_F32_THREADS (2 * GRADIENTS_F32_TILE)
+#define GRADIENTS_F32_SHARED(dim, stages) (8 * (dim) * (GRADIENTS_F32_TILE + 32 * (stages)))
+
+typedef struct {
+    WorkList list; /* of the side that the CTAs own */
+    int ascends;
+    OgradParams stats;
+} GradientsF32Params;
+
 #endif

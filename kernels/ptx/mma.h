@@ -20,4 +20,9 @@
 INLINE void mma(float *d, const u32 *a, const u32 *b) { PTX_MMA(16, PTX_ELEMENT, d, a, b); }
 #endif
 
+/* d[16 x 8] += a[16 x 8] b[8 x 8], of floats whose last 13 bits count for nothing. d is as above. With t = lane % 4:
+ *   a[i] is row g + 8 (i % 2), column t + 4 (i / 2);
+ *   b[i] is column g, row t + 4 i. */
+INLINE void mma_tf32(float *d, const u32 *a, const u32 *b) { PTX_MMA(8, "tf32", d, a, b); }
+
 #endif

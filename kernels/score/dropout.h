@@ -68,4 +68,9 @@ INLINE void drop_pairs(u32 *p, int begin, int end, u64 kept) {
     }
 }
 
+/* The same for `count` weights in fp32. */
+INLINE void drop_weights(float *p, int count, u64 kept) {
+    UNROLL for (int i = 0; (SCORES & SCORE_DROPOUT) && i < count; i++) p[i] = kept >> i & 1 ? p[i] : 0;
+}
+
 #endif

@@ -23,7 +23,7 @@ INLINE char *element_of(const View *view, const Work *work, int row, int column)
 /* Rows past the end repeat the last one, so that all loads can be in flight at once. */
 INLINE void dot_rows(float *dots, const Call *call, const Work *work, int first_row) {
     UNROLL for (int i = 0; i < 4; i++) dots[i] = 0;
-    for (int column = (int)thread_index() % 8 * 8; column < call->dim_v; column += 64) {
+    for (int column = (int)thread_index() % 8 * 8; column < COLUMNS_OF(call->dim_v); column += 64) {
         u32 o[16], d_o[16];
         UNROLL for (int i = 0; i < 4; i++) {
             int row = min_int(first_row + dot_row(i), work->q.length - 1);
@@ -31,6 +31,8 @@ INLINE void dot_rows(float *dots, const Call *call, const Work *work, int first_
             chunk_read(&d_o[4 * i], element_of(&call->d_o, work, row, column), call->d_o.dim);
         }
         UNROLL for (int i = 0; i < 16; i++) {
+            if (IN_IS_F32) dots[i / 4] = multiply_add(float_of_bits(o[i]), float_of_bits(d_o[i]), dots[i / 4]);
+            if (IN_IS_F32) continue;
             dots[i / 4] = multiply_add(pair_low(o[i]), pair_low(d_o[i]), dots[i / 4]);
             dots[i / 4] = multiply_add(pair_high(o[i]), pair_high(d_o[i]), dots[i / 4]);
         }
@@ -49,7 +51,7 @@ INLINE float row_lse(const Call *call, const Work *work, int row) {
 INLINE void zero_dq(const Call *call, const Work *work, int first_row) {
     const u32 zeros[4] = {0, 0, 0, 0};
     for (int i = 0; i < 4 && first_row + dot_row(i) < work->q.length; i++) {
-        for (int column = (int)thread_index() % 8 * 8; column < call->dim_qk; column += 64)
+        for (int column = (int)thread_index() % 8 * 8; column < COLUMNS_OF(call->dim_qk); column += 64)
             chunk_store(element_of(&call->dq, work, first_row + dot_row(i), column), call->dq.dim, zeros);
     }
 }
@@ -150,8 +152,9 @@ INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
         zero_dq(&p->call, &tile->work, tile->first_row);
 }
 
-/* Of an SM. Addresses take more registers where they are strided, under a mask, and before sm_90. */
-#define RESIDENT_THREADS (STRIDED || MASKED ? 512 : TARGET < 90 ? 640 : 1024)
+/* Of an SM. Addresses take more registers where they are strided, under a mask, and before sm_90, and so
+ * do the products of fp32. */
+#define RESIDENT_THREADS (STRIDED || MASKED || IN_IS_F32 ? 512 : TARGET < 90 ? 640 : 1024)
 
 KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_THREADS(TILE_ROWS), OgradParams) {
     let_next_kernel_start();

@@ -5,7 +5,7 @@
 #ifndef SCORE_REWEIGH_H
 #define SCORE_REWEIGH_H
 
-#include "mma/matrix.h"
+#include "mma/tf32.h"
 #include "score/hook.h"
 #include "score/softmax.h"
 #if MASKED
@@ -17,6 +17,32 @@ STATIC_ASSERT(SCORES == SCORE_ANY, "one kernel serves every call, so it asks the
 enum { REWEIGH_KEYS = 32 };
 
 /* Rows and keys past the sequence's end repeat the last one. */
+#if IN_IS_F32
+INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, int row, int key, int lane) {
+    const char *q = view_row(&call->q, work->sequence, work->q.start, work->head);
+    const char *k = view_row(&call->k, work->sequence, work->kv.start, kv_head_of(call, work->head));
+    floats_clear(s, REWEIGH_KEYS / 2);
+    NO_UNROLL for (int panel = 0; panel < call->dim_qk; panel += DEPTH) {
+        float own[REWEIGH_KEYS / 2];
+        floats_clear(own, REWEIGH_KEYS / 2);
+        NO_UNROLL for (int first = panel; first < min_int(panel + DEPTH, call->dim_qk); first += 8) {
+            u32 a[4];
+            UNROLL for (int i = 0; i < 4; i++) {
+                const char *from = q + min_int(row + lane / 4 + 8 * (i % 2), work->q.length - 1) * call->q.token;
+                a[i] = ((const u32 *)from)[first + lane % 4 + 4 * (i / 2)];
+            }
+            SplitFragment split = split_fragment(a);
+            UNROLL for (int j = 0; j < REWEIGH_KEYS / 8; j++) {
+                const u32 *from =
+                    (const u32 *)(k + min_int(key + 8 * j + lane / 4, work->kv.length - 1) * call->k.token);
+                u32 b[2] = {from[first + lane % 4], from[first + lane % 4 + 4]};
+                multiply_split(&own[4 * j], &split, b, 0);
+            }
+        }
+        UNROLL for (int i = 0; i < REWEIGH_KEYS / 2; i++) s[i] += own[i];
+    }
+}
+#else
 INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, int row, int key, int lane) {
     const char *q = view_row(&call->q, work->sequence, work->q.start, work->head);
     const char *k = view_row(&call->k, work->sequence, work->kv.start, kv_head_of(call, work->head));
@@ -36,6 +62,7 @@ INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, i
         }
     }
 }
+#endif
 
 /* Of a thread's two rows, over the keys that they see and the sink. A float would drift over very many keys. */
 INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *work, int row,

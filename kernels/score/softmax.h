@@ -12,11 +12,11 @@
  * headroom of 2^36, and leaves room above and below for values of V from 1e-30 to 1e30.
  *
  * With an FP8 q, P is FP8. e4m3 then has headroom of 14 and reaches down to 2^-14; e5m2, of 224
- * and to 2^-24. */
+ * and to 2^-24. fp32 has no shift, which would round the exponent. */
 #if IN_IS_FP8
 #define P_SHIFT (FP8_DTYPE == DTYPE_E4M3 ? -5 : -8)
 #define P_LIMIT (FP8_DTYPE == DTYPE_E4M3 ? 448.0f : 57344.0f)
-#elif MMA_DTYPE == DTYPE_F16
+#elif MMA_DTYPE == DTYPE_F16 || IN_IS_F32
 #define P_SHIFT 0
 #define P_LIMIT 0x1p15f
 #else

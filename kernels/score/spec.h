@@ -14,8 +14,9 @@
 #define OGRAD_THREADS(rows) (2 * (rows))
 
 /* Beyond this size, a product of score and scale must be rounded before the row's maximum or lse is taken from it, as
- * it was when they were found. A fused multiply-add would leave the rounding error in the exponent. */
-#define LARGE_LOGIT 4096.0f
+ * it was when they were found. A fused multiply-add would leave the rounding error in the exponent. Results in fp32
+ * notice that sooner. */
+#define LARGE_LOGIT (IN_IS_F32 ? 64.0f : 4096.0f)
 
 /* Under a mask, of the key blocks' turns at a query tile's dQ. */
 typedef struct {

@@ -12,8 +12,9 @@
 
 #include "ptx/ptx.h"
 
-/* The most terms in a run, for a result of type MMA_DTYPE. They lose a fifth of its epsilon, or less. */
-#define RUN_TERMS (MMA_DTYPE == DTYPE_F16 ? 1 << 15 : 1 << 17)
+/* The most terms in a run, for a result of type MMA_DTYPE. They lose a fifth of its epsilon, or less. In fp32
+ * the tensor cores do not hold the sum, and it is the roundings of 128 additions that count. */
+#define RUN_TERMS (IN_IS_F32 ? 1 << 12 : MMA_DTYPE == DTYPE_F16 ? 1 << 15 : 1 << 17)
 
 /* Keeps the end of a run out of the way of a short sum's code and registers. */
 #define USUALLY(condition) __builtin_expect(condition, 1)

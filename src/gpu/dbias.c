@@ -16,6 +16,16 @@ const rg_family rg_dbias_family = {
     .cta = {DBIAS_THREADS, DBIAS_SHARED},
 };
 
+const rg_family rg_dbias_f32_family = {
+    RG_KERNEL(gpu, dbias_f32, "dbias/dbias.cu", "regard_dbias"),
+    .axes = {&rg_f32_axis, &scores_axis},
+    .cta = {DBIAS_THREADS, DBIAS_SHARED},
+};
+
+static const rg_family *general_family(int dtype) {
+    return dtype == REGARD_F32 ? &rg_dbias_f32_family : &rg_dbias_family;
+}
+
 static const rg_variant batch_shapes[] = {
     {RG_DIMS(32, 32), .staged_bias = 1, .only_for = RG_HALF_BIAS},
     {RG_DIMS(64, 64), .staged_bias = 1, .only_for = RG_HALF_BIAS},
@@ -35,7 +45,7 @@ const rg_family rg_sum_bias_family = {RG_GPU_KERNEL("dbias", sum_bias), .axes = 
 
 regard_status rg_add_dbias(rg_gpu_plan *plan, const rg_facts *facts) {
     if (!(facts->features & RG_D_BIAS)) return REGARD_OK;
-    RG_TRY(rg_add_stages(plan, &rg_dbias_family, facts));
+    RG_TRY(rg_add_stages(plan, general_family(facts->q_dtype), facts));
     if (facts->features & (RG_PADDED | RG_MASK) || !rg_has_variant(&rg_batch_dbias_family, facts)) return REGARD_OK;
     RG_TRY(rg_add_stages(plan, &rg_batch_dbias_family, facts));
     return rg_add_stages(plan, &rg_sum_bias_family, facts);
@@ -103,7 +113,7 @@ regard_status rg_run_dbias(const rg_run *run, const Call *c, BiasParts parts) {
     if (tiles >= 0x1p30)
         return rg_fail(REGARD_UNSUPPORTED, "d_bias has %.0f tiles; a GPU call must have fewer than 2^30", tiles);
     if (!parts.teams || !sums_only_the_batch(c))
-        return rg_run_on_stats(run, c, &rg_dbias_family, (uint32_t)tiles, false);
+        return rg_run_on_stats(run, c, general_family(run->call->problem.q.dtype), (uint32_t)tiles, false);
 
     BatchDbiasParams params = {parts, rg_stats_params(run, c)};
     uint32_t ctas = (uint32_t)count_tiles(c, BATCH_DBIAS_TILE) * (uint32_t)parts.teams;

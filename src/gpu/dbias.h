@@ -5,7 +5,7 @@
 #include "dbias/spec.h"
 #include "gpu/run.h"
 
-extern const rg_family rg_dbias_family, rg_batch_dbias_family, rg_sum_bias_family;
+extern const rg_family rg_dbias_family, rg_dbias_f32_family, rg_batch_dbias_family, rg_sum_bias_family;
 
 /* These three do nothing for a call without d_bias. The second takes the pass's workspace. */
 regard_status rg_add_dbias(rg_gpu_plan *plan, const rg_facts *facts);

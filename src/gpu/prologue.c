@@ -18,13 +18,26 @@ const rg_family rg_ograd_family = {
     .cta_of = ograd_cta,
 };
 
+static const rg_variant ograd_f32_shapes[] = {{.query_rows = 64}};
+
+const rg_family rg_ograd_f32_family = {
+    RG_KERNEL(gpu, ograd_dot_o_f32, "score/ograd_dot_o.cu", "regard_ograd_dot_o"),
+    .axes = {&rg_f32_axis, &tile_rows_axis, &any_scores_axis},
+    RG_SHAPES(ograd_f32_shapes),
+    .cta_of = ograd_cta,
+};
+
+static const rg_family *ograd_family(int dtype) {
+    return dtype == REGARD_F32 ? &rg_ograd_f32_family : &rg_ograd_family;
+}
+
 const rg_family rg_sum_sinks_family = {RG_GPU_KERNEL("score", sum_sinks), .cta = {SUM_SINKS_THREADS, SUM_SINKS_SHARED}};
 
 regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tiling tiling) {
     plan->tiling = tiling;
     if (facts->features & (RG_PADDED | RG_PACKED) || rg_is_fp8(facts->q_dtype))
         RG_TRY(rg_add_stages(plan, &rg_schedule_family, facts));
-    if (facts->pass == RG_BACKWARD) RG_TRY(rg_add_stages(plan, &rg_ograd_family, facts));
+    if (facts->pass == RG_BACKWARD) RG_TRY(rg_add_stages(plan, ograd_family(facts->q_dtype), facts));
     if (facts->features & RG_D_SINKS) RG_TRY(rg_add_stages(plan, &rg_sum_sinks_family, facts));
     return rg_add_mask_guard(plan, facts);
 }
@@ -58,8 +71,8 @@ regard_status rg_run_prologue(const rg_run *run, const Call *c) {
     bool schedules = rg_has_lengths(&call->problem) || call->out_amax;
     if (schedules) RG_TRY(rg_run_schedule(run, c));
     if (call->pass == RG_FORWARD) return REGARD_OK;
-    return rg_run_on_stats(run, c, &rg_ograd_family, run->stats_tiles ? rg_ctas_for(&run->query_list, &c->queries) : 1,
-                           schedules);
+    return rg_run_on_stats(run, c, ograd_family(call->problem.q.dtype),
+                           run->stats_tiles ? rg_ctas_for(&run->query_list, &c->queries) : 1, schedules);
 }
 
 regard_status rg_finish_sinks(const rg_run *run, const Call *c) {

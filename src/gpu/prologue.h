@@ -4,7 +4,7 @@
 
 #include "gpu/run.h"
 
-extern const rg_family rg_ograd_family, rg_sum_sinks_family;
+extern const rg_family rg_ograd_family, rg_ograd_f32_family, rg_sum_sinks_family;
 
 /* Sets the plan's tiling, and adds the stages that these facts need around the main ones. */
 regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tiling tiling);

@@ -60,8 +60,8 @@ typedef struct {
 
 /* Those that several families have. With rg_scores_axis one feature has a variant of its own, and several share the one
  * that asks the call. rg_logit_scores_axis is for kernels that take no bias or dropout. */
-extern const rg_axis rg_half_axis, rg_fp8_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis, rg_scores_axis,
-    rg_logit_scores_axis, rg_strided_axis, rg_mask_axis;
+extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis,
+    rg_scores_axis, rg_logit_scores_axis, rg_strided_axis, rg_mask_axis;
 
 typedef struct {
     int threads, shared_bytes;

@@ -44,7 +44,9 @@ SUITES = {
         profiles=200,
     ),
     "gpu-mma": Suite(
-        math.inf, {"any": 1000, "paged": 100, "fp8": 100, "masked": 500, "bools": 100, "learned": 100}, profiles=48
+        math.inf,
+        {"any": 1000, "paged": 100, "fp8": 100, "masked": 500, "bools": 100, "learned": 100, "f32": 400},
+        profiles=48,
     ),
     "sim-hopper": Suite(
         2**25,
@@ -61,7 +63,7 @@ SUITES = {
         },
         profiles=8,
     ),
-    "sim-mma-80": Suite(2**24, {"any": 15, "masked": 6, "short": 6, "bools": 4, "learned": 3}, profiles=6),
+    "sim-mma-80": Suite(2**24, {"any": 15, "masked": 6, "short": 6, "bools": 4, "learned": 3, "f32": 8}, profiles=6),
     "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6}, profiles=6, first_seed=100),
 }
 

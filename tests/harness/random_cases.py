@@ -38,6 +38,7 @@ KINDS = {
     "any": Kind(FORMS, paged=0.15, fp8=0.12),
     **{form: Kind((form,), trains=True) for form in FORMS},
     "bf16": Kind(FORMS, paged=0.15, dtype="bf16"),
+    "f32": Kind(FORMS, masked=0.0, trains=True, dtype="f32"),
     "paged": Kind(FORMS, paged=1.0, needs=("paged",)),
     "masked": Kind(FORMS, paged=0.15, fp8=0.08, masked=1.0, needs=("mask",)),
     "masked-bf16": Kind(FORMS, paged=0.15, masked=1.0, needs=("mask",), dtype="bf16"),

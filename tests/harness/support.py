@@ -83,6 +83,9 @@ def gpu_promises(engine, target, case, which):
         return False
     if "fp8" in options:
         return target >= 89 and options <= {"fp8", "dim_v", "softcap", "alibi"}
+    if case.dtype == "f32":
+        lacking = options & {"any_view", "mask", "paged", "fp8_cache"}
+        return engine == "mma" and not lacking and max(case.dim, case.v_dim) <= 128
     if case.dtype not in ("bf16", "f16"):
         return False
     needs_decode = {"paged", "fp8_cache", *(["batch_invariant"] if engine == "hopper" and which == "forward" else [])}

@@ -50,6 +50,18 @@ def check_wgmma(device, kernel, n, dtype, *layout):
     assert_array_equal(from_registers, formats.accumulators(product + d))
 
 
+def test_mma_tf32(device):
+    """The last 13 bits of each operand are noise, which must count for nothing."""
+    random = np.random.default_rng(0)
+    a, b, d = (random.integers(1, 9, shape).astype(np.float32) for shape in ((16, 8), (8, 8), (16, 8)))
+    a_bits, b_bits = (x.view(np.uint32) | random.integers(0, 2**13, x.shape, dtype=np.uint32) for x in (a, b))
+    a_registers = np.ascontiguousarray(a_bits.reshape(2, 8, 2, 4).transpose(1, 3, 2, 0))
+    b_registers = np.ascontiguousarray(b_bits.reshape(8, 2, 4).transpose(0, 2, 1))
+    out = device.upload(formats.accumulators(d))
+    device.launch("matrices.mma_tf32", out, device.upload(a_registers), device.upload(b_registers))
+    assert_array_equal(out.download(), formats.accumulators(a @ b.T + d))
+
+
 @pytest.mark.parametrize("dtype", formats.BITS)
 def test_mma(device, dtype):
     if dtype in formats.FP8 and device.target.value < 89:

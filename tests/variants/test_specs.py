@@ -33,6 +33,7 @@ ILLEGAL = {
         ("QUERIES=96", "a step has 32 or 64 queries"),
         ("DIM_QK=256 DIM_V=256 PAIR_KEYS=16 QUERIES=32 STAGES=2", SHARED),
     ],
+    "mma/gradients_f32.cu": [("DIM=48", HEAD_DIM), ("DIM=128 STAGES=2", SHARED)],
     "mma/convert_dq.cu": [("DIM_QK=288", HEAD_DIM), ("QUERIES=16", "a step has 32 or 64 queries")],
     "dbias/batch_dbias.cu": [("DIM=128", HEAD_DIM), ("SCORES=3", "it takes a staged bias, and perhaps dropout")],
     "short/forward.cu": [("DIM=48", HEAD_DIM), ("TOKENS=128", "a row's scores must fit in registers")],

@@ -7,12 +7,17 @@
 #include "gpu/short/short.h"
 #include "problem/error.h"
 
+static const rg_family *forward_family(const rg_facts *facts) {
+    if (facts->q_dtype == REGARD_F32) return &rg_mma_f32_forward_family;
+    return rg_is_fp8_forward(facts) ? &rg_mma_fp8_family : &rg_mma_forward_family;
+}
+
 regard_status rg_mma_choose(const rg_facts *facts, const rg_device *device, void *state) {
     (void)device;
     rg_gpu_plan *plan = state;
     const rg_variant *v = &plan->stages[0].variant;
     if (facts->pass == RG_FORWARD) {
-        RG_TRY(rg_add_stages(plan, rg_is_fp8_forward(facts) ? &rg_mma_fp8_family : &rg_mma_forward_family, facts));
+        RG_TRY(rg_add_stages(plan, forward_family(facts), facts));
         return rg_add_prologue(plan, facts, (rg_tiling){.query_rows = MMA_FORWARD_WARPS(v->in_dtype) * v->warp_rows});
     }
     RG_TRY(rg_add_stages(plan, &rg_mma_dqdkdv_family, facts));
@@ -50,6 +55,6 @@ static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
 const rg_engine rg_mma_engine = {
     .name = "mma",
     .min_target = 80,
-    .paths = RG_PATHS(&fp8, &rg_short_path, &bools, &rg_decode_path, &general),
+    .paths = RG_PATHS(&fp8, &rg_mma_f32_path, &rg_short_path, &bools, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

@@ -26,7 +26,7 @@ static const rg_variant forward_shapes[] = {
     {RG_DIMS(256, 256), .warp_rows = 16, .block_n = 64, .stages = 1},
 };
 
-static rg_cta forward_cta(const rg_variant *v) {
+rg_cta rg_mma_forward_cta(const rg_variant *v) {
     return (rg_cta){32 * MMA_FORWARD_WARPS(v->in_dtype),
                     MMA_FORWARD_SHARED(v->in_dtype, v->dim_qk, v->dim_v, v->warp_rows, v->block_n, v->stages)};
 }
@@ -36,7 +36,7 @@ const rg_family rg_mma_forward_family = {
     .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &warp_rows_axis, &rg_block_n_axis, &stages_axis,
              &rg_scores_axis, &rg_mask_axis, &rg_strided_axis},
     RG_SHAPES(forward_shapes),
-    .cta_of = forward_cta,
+    .cta_of = rg_mma_forward_cta,
 };
 
 static const rg_variant fp8_shapes[] = {
@@ -52,7 +52,7 @@ const rg_family rg_mma_fp8_family = {
     .axes = {&rg_fp8_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &fp8_rows_axis, &rg_block_n_axis, &fp8_stages_axis,
              &rg_logit_scores_axis},
     RG_SHAPES(fp8_shapes),
-    .cta_of = forward_cta,
+    .cta_of = rg_mma_forward_cta,
 };
 
 /* ---- Backward. A pair of warps has warp_rows keys, and takes a query tile at a time. A mask needs

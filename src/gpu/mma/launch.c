@@ -37,10 +37,10 @@ size_t rg_mma_workspace_size(const void *plan, const rg_call *call) {
     return rg_arena_bytes(run.arena);
 }
 
-/* For either path. */
+/* For any path. */
 static regard_status run_forward(const rg_run *run) {
     const rg_call *call = run->call;
-    MmaForwardParams p = {.list = rg_query_sections(run, 3, 2),
+    MmaForwardParams p = {.list = rg_query_sections(run, 3, call->problem.q.dtype == REGARD_F32 ? 4 : 2),
                           .first_rows_first = rg_first_rows_first(&call->problem, BAND_UNBOUNDED),
                           .fp8 = rg_fp8_call(call),
                           .mask = run->mask};

@@ -14,6 +14,13 @@ TEST(mma, 32) {
     UNROLL for (int i = 0; i < 4; i++) out[i] = d[i];
 }
 
+TEST(mma_tf32, 32) {
+    float d[4], *out = own_results(&params, 4);
+    UNROLL for (int i = 0; i < 4; i++) d[i] = out[i];
+    mma_tf32(d, params.a + 4 * thread_index(), params.b + 2 * thread_index());
+    UNROLL for (int i = 0; i < 4; i++) out[i] = d[i];
+}
+
 #if TARGET == 90
 enum { STEPS = 4 };
 

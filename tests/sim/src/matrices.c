@@ -135,6 +135,8 @@ VECTORISED static void execute_mma(Warp *warp) {
     int dtype = (int)warp->lanes[0].operands.value;
     if (is_fp8(dtype))
         multiply_fragments(warp, dtype, 4);
+    else if (dtype == DTYPE_F32)
+        multiply_fragments(warp, DTYPE_F32, 1);
     else if (dtype == DTYPE_BF16)
         multiply_fragments(warp, DTYPE_BF16, 2);
     else

@@ -44,8 +44,17 @@ static inline __attribute__((always_inline)) void widen_16(int dtype, const void
     *(Floats *)eight = (Floats)((normal & ~is_tiny) | (tiny & is_tiny) | (bits & 0x8000) << 16);
 }
 
+static inline void widen_tf32(const void *elements, float *four) {
+    Piece bits;
+    memcpy(&bits, elements, sizeof bits);
+    bits &= 0xffffe000;
+    memcpy(four, &bits, sizeof bits);
+}
+
 static inline __attribute__((always_inline)) void widen(int dtype, const void *piece, float *wide) {
-    if (is_fp8(dtype))
+    if (dtype == DTYPE_F32)
+        widen_tf32(piece, wide);
+    else if (is_fp8(dtype))
         widen_fp8(dtype, piece, wide);
     else
         widen_16(dtype, piece, wide);

@@ -56,6 +56,8 @@ INLINE u32 pack_pair(float low, float high) {
 INLINE void mma(float *d, const u32 *a, const u32 *b) { mma_of_dtype(MMA_DTYPE, d, a, b); }
 #endif
 
+INLINE void mma_tf32(float *d, const u32 *a, const u32 *b) { mma_of_dtype(DTYPE_F32, d, a, b); }
+
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     u32 result = 0;
     for (int i = 0; i < 4; i++) result |= (u32)(((u64)high << 32 | low) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;

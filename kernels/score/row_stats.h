@@ -1,6 +1,6 @@
 /* Reads the stats of one query from global memory, whatever the height of their tiles. */
-#ifndef DBIAS_ROW_STATS_H
-#define DBIAS_ROW_STATS_H
+#ifndef SCORE_ROW_STATS_H
+#define SCORE_ROW_STATS_H
 
 #include "score/softmax.h"
 
