@@ -20,15 +20,15 @@ from bench.peers import PEERS, choose_peers
 from bench.report import draw_chart, summary, table
 from bench.results import FAILED, WRONG, Race, Writer, add_recorded, read_results
 from bench.shapes import DTYPES, MASKS, PADDINGS, PASSES, SHAPES, VARIATIONS, Job, Shape, read_shapes
-from bench.sweep import SWEEP, draw_sweep
+from bench.sweep import SWEEPS
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("shapes", nargs="?", type=Path, default=SHAPES, help="a CSV file of problems (default: bench/shapes.csv)")
-    add("--suite", nargs="+", type=str.lower, help="only these suites; sweep draws random problems")
-    add("--seed", type=int, help="of the suite sweep (default: a fresh one)")
+    add("--suite", nargs="+", type=str.lower, help="only these suites; sweep and sdpa-sweep draw random problems")
+    add("--seed", type=int, help="of the sweeps (default: a fresh one)")
     add("--rows", nargs="+", type=str.lower, metavar="PATTERN", help="only rows with these names; * and ? match")
     add("--passes", nargs="+", choices=PASSES, help="default: those that each row lists")
     add("--dtype", choices=DTYPES, help="in place of each row's own")
@@ -49,12 +49,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def load_shapes(arguments: argparse.Namespace) -> list[Shape]:
     """The file's rows, and a sweep if that is asked for and the file has no suite of its name."""
     shapes = read_shapes(arguments.shapes)
-    if SWEEP in (arguments.suite or ()) and all(shape.suite != SWEEP for shape in shapes):
+    listed = {shape.suite for shape in shapes}
+    if drawn := [name for name in SWEEPS if name in (arguments.suite or ()) and name not in listed]:
         seed = random.randrange(10**5) if arguments.seed is None else arguments.seed
         print(f"the sweep is that of --seed {seed}", file=sys.stderr, flush=True)
-        return shapes + draw_sweep(seed)
+        return shapes + [shape for name in drawn for shape in SWEEPS[name](seed)]
     if arguments.seed is not None:
-        raise ValueError(f"--seed is {arguments.seed}, but only --suite {SWEEP} is drawn from a seed")
+        raise ValueError(f"--seed is {arguments.seed}, but only --suite {' or '.join(SWEEPS)} is drawn from a seed")
     return shapes
 
 
@@ -63,7 +64,8 @@ def select(shapes: list[Shape], arguments: argparse.Namespace) -> list[Job]:
     suites = list(dict.fromkeys(shape.suite for shape in shapes))
     for suite in arguments.suite or ():
         if suite not in suites:
-            raise ValueError(f"--suite is {suite}; the file's suites are {', '.join(suites)}, and {SWEEP} is drawn")
+            drawn = " and ".join(SWEEPS)
+            raise ValueError(f"--suite is {suite}; the file's suites are {', '.join(suites)}, and {drawn} are drawn")
     shapes = [shape for shape in shapes if shape.suite in (arguments.suite or suites)]
     for pattern in arguments.rows or ():
         if not any(fnmatchcase(shape.name, pattern) for shape in shapes):

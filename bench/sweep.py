@@ -24,24 +24,50 @@ LAYOUTS = ("square", "square", "packed", "chunk")  # a chunk has fewer queries t
 GROUPS = range(1, 9)
 DIMS = (64, 64, 64, 80, 96, 128, 128, 128, 128, 192, 256, 256)
 
+# The sweep of calls to scaled_dot_product_attention has these.
+SDPA_SWEEP = "sdpa-sweep"
+SDPA_KINDS = ("dense", "causal", "padding", "causal_padding", "left_padding", "learned_bias")
+SDPA_TOKENS = ((8, 64), (8, 64), (65, 256), (257, 4096))  # each kind has each range twice
+SDPA_DTYPES = ("bf16", "bf16", "fp16", "fp32")
+SDPA_DIMS = (16, 24, 32, 32, 40, 48, 64, 64, 64, 80, 128, 128)
+SDPA_BATCH_TOKENS = 2048, 262144
+MOST_SDPA_PAIRS = 1e9  # torch may keep a number for each
+
 T = TypeVar("T")
+
+
+def _dealt(r: random.Random, items: Sequence[T]) -> list[T]:
+    return r.sample(list(items) * (COUNT // len(items)), COUNT)
 
 
 def draw_sweep(seed: int) -> list[Shape]:
     r = random.Random(seed)
-
-    def dealt(items: Sequence[T]) -> list[T]:
-        return r.sample(list(items) * (COUNT // len(items)), COUNT)
-
-    forms = dealt([(mask, layout) for mask in MASKS for layout in LAYOUTS])
+    forms = _dealt(r, [(mask, layout) for mask in MASKS for layout in LAYOUTS])
     shapes = []
-    for index, ((mask, layout), group, dim) in enumerate(zip(forms, dealt(GROUPS), dealt(DIMS), strict=True)):
+    for index, ((mask, layout), group, dim) in enumerate(zip(forms, _dealt(r, GROUPS), _dealt(r, DIMS), strict=True)):
         while True:
             shape = _draw(r, f"{seed}.{index:02}", mask, layout, group, dim)
             if shape.flop("fwd") <= MOST_FLOP and shape.bytes("fwd") <= MOST_BYTES:
                 break
         shapes.append(shape)
     return shapes
+
+
+def draw_sdpa_sweep(seed: int) -> list[Shape]:
+    r = random.Random(seed)
+    forms = _dealt(r, [(kind, tokens) for kind in SDPA_KINDS for tokens in SDPA_TOKENS])
+    shapes = []
+    for index, (form, dtype, dim) in enumerate(zip(forms, _dealt(r, SDPA_DTYPES), _dealt(r, SDPA_DIMS), strict=True)):
+        while True:
+            shape = _draw_sdpa(r, f"{seed}.{index:02}", *form, dtype, dim)
+            pairs = shape.tokens_q * shape.heads_q * shape.seq_kv
+            if pairs <= MOST_SDPA_PAIRS and shape.bytes("fwd") <= MOST_BYTES:
+                break
+        shapes.append(shape)
+    return shapes
+
+
+SWEEPS = {SWEEP: draw_sweep, SDPA_SWEEP: draw_sdpa_sweep}
 
 
 def _spread(r: random.Random, low: int, high: int) -> int:
@@ -75,3 +101,14 @@ def _draw(r: random.Random, label: str, mask: str, layout: str, group: int, dim:
     return Shape(
         SWEEP, name, ("fwd", "bwd"), "bf16", *sizes, left, -1 if mask == "dense" else 0, lengths=tuple(lengths)
     )
+
+
+def _draw_sdpa(r: random.Random, label: str, kind: str, tokens: tuple[int, int], dtype: str, dim: int) -> Shape:
+    """Left padding is that of a decode."""
+    keys, heads = _length(r, *tokens), _spread(r, 2, 32)
+    queries, passes = (1, ("fwd",)) if kind == "left_padding" else (keys, ("fwd", "bwd"))
+    batch = max(1, _spread(r, *SDPA_BATCH_TOKENS) // keys)
+    name = f"{label}-b{batch}-s{keys}-h{heads}-d{dim}-{dtype}-{kind}"
+    sizes = batch, heads, heads, queries, keys, dim, dim
+    pattern, right = "" if kind in ("dense", "causal") else kind, 0 if kind == "causal" else -1
+    return Shape(SDPA_SWEEP, name, passes, dtype, *sizes, window_right=right, pattern=pattern, interface="sdpa")

@@ -252,8 +252,8 @@ def test_a_declined_layer_compiles_whole(no_engine):
 
 
 @pytest.mark.gpu
-def test_an_fp32_model_on_a_gpu():
-    ours, eager = (model.cuda() for model in build("mistral", "cpu")[:2])
+def test_an_fp32_model_with_wide_heads_on_a_gpu():
+    ours, eager = (model.cuda() for model in build("mistral", "cpu", {"sliding_window": 7, "head_dim": 136})[:2])
     with pytest.warns(match="(?s)torch's own kernels.*f32") as caught:
         for kind in ("plain", "left", "packed"):
             inputs = batch(kind, "cuda")
