@@ -109,7 +109,8 @@ def draws(backend):
 
 def drawn(backend, kind, seed):
     profiles = SUITES[backend.name].profiles
-    return random_case(backend, seed, kind, math.ceil(profiles / 3) if KINDS[kind].needs else profiles)
+    is_narrow = KINDS[kind].needs or kind in ("short", "bools", "learned", "f32")
+    return random_case(backend, seed, kind, math.ceil(profiles / 3) if is_narrow else profiles)
 
 
 def every_case(backend):

@@ -199,3 +199,11 @@ def test_the_backward_s_runs_join_up(backend, name):
     """Runs of 256 terms stand in for the real ones, which are too long to simulate."""
     with simulator.patched("sum/carry.h", r"(?<=#define RUN_TERMS ).*", "256"):
         assert check(BACKWARD_RUNS[name], backend, ["backward"]) == ["backward"]
+
+
+@over_backends(prefixes=("sim-mma-80", "gpu-mma"))
+def test_fp32_sums_do_not_drift(backend):
+    """All terms have one sign, and each pass has several runs."""
+    positive = Case(heads=1, dim=32, dtype="f32", data=Data(q=0.1, k=0.1, v=0.1, mean=1.0))
+    assert check(positive.but(q=5, kv=20_000), backend) == ["forward", "backward"]
+    assert check(positive.but(q=9_000, kv=5), backend) == ["forward", "backward"]

@@ -141,7 +141,7 @@ def test_the_switch_nests_and_turns_off():
 
 @on_devices
 def test_a_declined_call_goes_to_torch_with_one_warning(device):
-    """No GPU engine takes fp32 at this dim. The CPU's takes every dense call, so there a refusal is put in its place."""
+    """No GPU takes fp32 at this dim. The CPU's takes every dense call, so there a refusal is put in its place."""
     q, k, v = (torch.randn(1, heads, 9, 136, device=device, requires_grad=True) for heads in (4, 2, 2))
     call = partial(torch_attention, enable_gqa=True)
     expected = call(q, k, v)

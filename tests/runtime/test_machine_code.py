@@ -27,6 +27,11 @@ COMMON_TARGETS = [80, 89, 90, 100, 120]
 RUNS = [("usual", target) for target in TARGETS] + [("newest", target) for target in [*COMMON_TARGETS, 107]]
 RARER = {"f16", "softcap", "bias", "alibi", "dropout", "mask"}  # every other hopper variant is compiled
 
+# By default these families are compiled for one chip of each kind, within a budget of their own.
+FEW_TARGETS = {80, 90, 120}
+ON_FEW_TARGETS = re.compile(r"\w+\.(short_\w+|\w+_f32|batch_dbias|sum_bias|pack_mask)\b")
+MAX_PAIRS_ON_FEW_TARGETS = 36
+
 
 class Pair(NamedTuple):
     name: str
@@ -51,6 +56,10 @@ def all_pairs():
         rows = re.findall(r"^(\S+) .* (\d+) bytes", result.stdout, re.MULTILINE)
         pairs += [Pair(name, target, int(shared_bytes)) for name, shared_bytes in rows]
     return pairs
+
+
+def usual_pairs():
+    return [pair for pair in all_pairs() if pair.target in FEW_TARGETS or not ON_FEW_TARGETS.match(pair.name)]
 
 
 def cover_family(pairs, chosen):
@@ -88,7 +97,7 @@ def cover(pairs):
 
 @functools.cache
 def chosen_pairs():
-    return all_pairs() if os.environ.get("REGARD_TEST_ALL_VARIANTS") == "1" else cover(all_pairs())
+    return all_pairs() if os.environ.get("REGARD_TEST_ALL_VARIANTS") == "1" else cover(usual_pairs())
 
 
 def inspect(pair, compiler, cache):
@@ -119,9 +128,11 @@ def test_variants_compile_to_sound_and_fast_code(nvrtc, target, tmp_path):
 
 
 def test_cover_is_small_and_complete():
-    pairs = all_pairs()
+    pairs = usual_pairs()
     chosen = cover(pairs)
-    assert 0 < len(chosen) <= MAX_PAIRS
+    on_few_targets = sum(bool(ON_FEW_TARGETS.match(pair.name)) for pair in chosen)
+    assert 0 < len(chosen) - on_few_targets <= MAX_PAIRS
+    assert 0 < on_few_targets <= MAX_PAIRS_ON_FEW_TARGETS
     for describe in (lambda pair: pair.tokens, lambda pair: {pair.target}):
         wanted, found = ({(pair.family, part) for pair in some for part in describe(pair)} for some in (pairs, chosen))
         assert found == wanted

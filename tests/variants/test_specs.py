@@ -46,7 +46,7 @@ ILLEGAL = {
         ("DIM_QK=72", HEAD_DIM),
         ("CONSUMERS=1", "registers are shared out among two or three consumers"),
         ("BLOCK_N=128 CONSUMERS=3 SKEW=2", "a TMA box has at most 256 rows"),
-        ("MASKED=1 BLOCK_N=80 SKEW=0", "under a mask a block is one or two cells, and a tile two rows of them at most"),
+        ("MASKED=1 BLOCK_N=80 SKEW=0", "under a mask a block is one or two cells"),
         ("SKEW=1 SCORES=1", "skew serves no score feature"),
         ("BLOCK_N=144 SKEW=0", "a row's mask must fit in one word"),
         ("DIM_QK=256 DIM_V=256 CONSUMERS=2 BLOCK_N=128 SKEW=0", SHARED),
