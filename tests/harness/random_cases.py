@@ -169,14 +169,15 @@ def draw_shape(rng, profile, forms, size, seed):
         )
 
 
-def draw_short_shape(rng, profile):
-    """The profile's q is the most tokens, since those choose a kernel."""
+def draw_short_shape(rng, profile, size):
+    """The profile's q is the most tokens, since those choose a kernel. A GPU needs a crowd to give a CTA several."""
     longest = draw_length(rng, profile.q, 1 if profile.q == 16 else profile.q // 2 + 1)
     rows, keys = rng.choice(
         ((longest, longest), (longest, rng.randint(1, longest)), (rng.randint(-(-longest // 4), longest), longest))
     )
     heads = rng.choice((1, 2, 3, 6, 13, 130))
-    return profile.but(q=rows, kv=keys, heads=heads, batch=-(-LARGE_BATCH_HEADS // heads) + rng.randint(0, 3))
+    items = 10 * size.crowd if size.crowd and chance(rng, 0.5) else LARGE_BATCH_HEADS
+    return profile.but(q=rows, kv=keys, heads=heads, batch=-(-items // heads) + rng.randint(0, 3))
 
 
 def draw_band(rng, keys):
@@ -296,7 +297,7 @@ def random_case(backend, seed, kind="any", profiles=0):
         shared = random.Random(f"profile {rng.randrange(profiles or 2**60)}")
         profile = first_served(backend, kind, lambda: draw_profile(shared, support, kind))
         if kind.short:
-            case = draw_short_shape(rng, profile)
+            case = draw_short_shape(rng, profile, backend.size)
         else:
             case = draw_shape(rng, profile, draw_forms(rng, profile, support, kind), backend.size, seed)
         band = draw_band(rng, max(case.lengths(case.keys)))
