@@ -92,6 +92,9 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
     }
 }
 
+/* Beside the widest o, addresses that were kept across the loop would leave no registers to load K and V ahead. */
+INLINE int lane_again(int lane) { return DIM > 128 ? (int)(thread_index_anew() % 32) : lane; }
+
 /* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling.
  * The reference is subtracted before the change of base, which is exact however large the logits are. */
 INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split *split, const Queries *queries,
@@ -100,7 +103,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     u32 weights[KEYS / 4];
 
     /* S = Q K^T, and from it masked logits */
-    multiply_by_keys(s, queries->q, block, lane);
+    multiply_by_keys(s, queries->q, block, lane_again(lane));
     make_row_logits(s, p, split, queries, key, lane);
 #if MASKED
     UNROLL for (int r = 0; r < 2; r++) keep_scores(s, KEYS, r, visible >> 16 * r, MINUS_INFINITY);
@@ -116,7 +119,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     float sums[2] = {-0.0f, -0.0f}; /* to which adding costs nothing */
     exponentiate(weights, sums, &at_zero, s, 0, KEYS, 1, 1);
     UNROLL for (int r = 0; r < 2; r++) rows->sum[r] += sums[r];
-    multiply_by_values(o, weights, block, lane);
+    multiply_by_values(o, weights, block, lane_again(lane));
 }
 
 INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {
@@ -184,9 +187,12 @@ typedef struct {
 #define NEXT_KEY(feed) ((feed)->key + KEYS)
 #endif
 
-/* Loads return in order, so the next block's page is asked for before this block's keys. */
-INLINE void request_block(const DecodeParams *p, Feed *feed, int *kept_blocks, int lane) {
+/* Waits for the oldest block, and refills the stage that all warps have just left. Loads return in order, so the next
+ * block's page is asked for before this block's keys; after the barrier, ptxas might put it behind them. */
+INLINE void turn_ring(const DecodeParams *p, Feed *feed, int *kept_blocks, int lane) {
     int next_page = look_up_page(&p->pages, &feed->source, NEXT_KEY(feed), lane);
+    COPY_WAIT(DECODE_STAGES - 2);
+    sync_worker();
     if (feed->key - feed->row < feed->source.end) {
         u64 policy = copy_policy((*kept_blocks)-- <= 0);
         copy_block(p, &feed->source, feed->block, feed->row, feed->key, feed->page, policy, lane);
@@ -228,9 +234,7 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
     NO_UNROLL
     do {
         int key = advance_walk(p, split, feed.key - feed.row, &feed.next);
-        COPY_WAIT(DECODE_STAGES - 2);
-        sync_worker();
-        request_block(p, &feed, kept_blocks, lane);
+        turn_ring(p, &feed, kept_blocks, lane);
         if (key == NO_KEY || own_rows <= 0) continue;
         u32 visible = visible_scores(p, split, 16 * own, key);
         if (!warp_any(visible != 0)) continue;
@@ -247,12 +251,8 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
     NO_UNROLL for (;;) {
         NO_UNROLL
         do {
-            /* Wait for the oldest block, and refill the stage that all warps have just left. */
-            COPY_WAIT(DECODE_STAGES - 2);
-            sync_worker();
-            request_block(p, &feed, kept_blocks, lane);
-
-            /* Attend to that block. */
+            /* Take the oldest block, and attend to it. */
+            turn_ring(p, &feed, kept_blocks, lane);
             if (key >= split->keys.begin && own_rows > 0)
                 take_block(o, &rows, p, split, &queries, feed.block, key, lane);
             key += KEYS;
