@@ -256,8 +256,10 @@ INLINE void consume(const BackwardParams *p, Shared *shared, int warp) {
 
 #if DIM_QK == 80
 #define LAST_PANEL 16
-#elif DIM_QK == 96
+#elif DIM_QK == 32 || DIM_QK == 96
 #define LAST_PANEL 32
+#elif DIM_QK == 48
+#define LAST_PANEL 48
 #else
 #define LAST_PANEL 64
 #endif

@@ -159,8 +159,8 @@ static void test_pairs(void) {
     REASON("hopper", "it does not support bias together with batch_invariant", use_bias(),
            problem.flags = REGARD_BATCH_INVARIANT);
     REASON("hopper",
-           "it does not support softcap together with bias: it takes only one of softcap, bias, ALiBi and dropout at a "
-           "time",
+           "it does not support softcap together with bias: it takes only one of softcap, bias and ALiBi at a time, "
+           "and no dropout with softcap",
            use_bias(), problem.softcap = 1);
     REASON("mma",
            "it does not support paged (page_table) together with a strided layout: the layout of v is strided, and it "

@@ -53,3 +53,8 @@ def test_large_lse(backend):
 def test_a_dropped_wait_for_the_bias_is_noticed():
     with simulator.patched("score/staged_bias.h", r"COPY_WAIT\(0\);", ""), pytest.raises(AssertionError):
         check(T5, BACKENDS["sim-hopper"], wanted=("forward",))
+
+
+@over_backends(prefixes=ENGINES)
+def test_width_32(backend):
+    check(T5.but(dim=32, q=130, kv=392, batch=2), backend)

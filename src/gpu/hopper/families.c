@@ -19,6 +19,9 @@ static const rg_axis scores_axis =
 /* Features that load for each score, or that act after the logits are made, need many registers of their own. */
 enum { LOADS = SCORE_READS_MEMORY, HEAVY = LOADS | (SCORE_ANY & ~SCORE_MAKES_LOGITS) };
 
+/* Widths below 64 are compiled only for the calls that are common there: plain ones, and at 32 those with a bias. */
+enum { BUT_A_BIAS = SCORE_ANY & ~SCORE_BIAS };
+
 /* A second shape for the runs whose bias can be staged, where shared memory has room for that. */
 #define STAGED                                                                                                         \
     .staged_bias = 1, .only_for = RG_HALF_BIAS, .without = SCORE_ANY & ~(SCORE_BIAS | SCORE_DROPOUT), .second = true
@@ -40,6 +43,12 @@ static const rg_variant forward_shapes[] = {
 
     {RG_DIMS(64, 64), .block_n = 96, .consumers = 3, .skew = 1, .without = SCORE_ANY, .only_for = RG_NARROW_BAND},
     {RG_DIMS(64, 64), .block_n = 80, .consumers = 3, .skew = 1, .second = true},
+    {RG_DIMS(32, 32), .block_n = 128, .consumers = 3, .without = SCORE_ANY},
+    {RG_DIMS(32, 32), .block_n = 80, .consumers = 3, .second = true},
+    {RG_DIMS(32, 32), .block_n = 80, .consumers = 2, .without = BUT_A_BIAS},
+    {RG_DIMS(32, 32), .block_n = 128, .consumers = 2, STAGED},
+    {RG_DIMS(48, 48), .block_n = 128, .consumers = 3, .without = SCORE_ANY},
+    {RG_DIMS(48, 48), .block_n = 80, .consumers = 3, .second = true},
     {RG_DIMS(64, 64), .block_n = 128, .consumers = 3, .without = HEAVY},
     {RG_DIMS(64, 64), .block_n = 80, .consumers = 3, .without = SCORE_ANY, .second = true},
     {RG_DIMS(64, 64), .block_n = 128, .consumers = 2, .without = LOADS},
@@ -80,6 +89,10 @@ const rg_family rg_hopper_forward_family = {
 
 static const rg_variant backward_shapes[] = {
     {RG_DIMS(64, 64), .masked = 1},
+    {RG_DIMS(32, 32), .without = SCORE_ANY},
+    {RG_DIMS(32, 32), .without = BUT_A_BIAS},
+    {RG_DIMS(32, 32), STAGED},
+    {RG_DIMS(48, 48), .without = SCORE_ANY},
     {RG_DIMS(64, 64), .without = LOADS},
     {RG_DIMS(64, 64)},
     {RG_DIMS(64, 64), STAGED},
