@@ -67,7 +67,8 @@ def test_left_padding_is_not_read(backend, queries):
 def test_the_workspace_is_a_fraction_of_the_pairs(backend):
     def added(axes, which):
         case = BASE.but(q=32768, kv=None, batch=1, bias_axes=axes)
-        return workspace_bytes(case, backend, which) - workspace_bytes(case.but(bias=None), backend, which)
+        built = case.but(bias=None, mask=Masked())
+        return workspace_bytes(case, backend, which) - workspace_bytes(built, backend, which)
 
     assert added("sd", "forward") < 32768**2 / 7
     assert added("d", "forward") < 32768 * 16
