@@ -21,16 +21,25 @@ typedef struct {
     float lse[2], d_lse[2];
 } Given;
 
-/* Nothing waits for these loads before the item's turn. */
-INLINE Given load_given(const Call *call, Item item) {
-    Given given = {{MINUS_INFINITY, MINUS_INFINITY}, {0, 0}};
-    UNROLL for (int r = 0; r < 2; r++) {
-        int row = query_of_score(own_place(), 2 * r);
-        if (row >= call->queries.tokens || !item_exists(call, item)) continue;
-        given.lse[r] = *(const float *)view_row(&call->lse, item.sequence, row, item.head);
-        if (call->d_lse.data) given.d_lse[r] = *(const float *)view_row(&call->d_lse, item.sequence, row, item.head);
-    }
+/* The first 16 lanes load the lse of the warp's rows, and the others their dLSE. Nothing waits for that before the
+ * item's turn, and until then it takes one register. */
+INLINE float load_given(const Call *call, Item item) {
+    int lane = (int)(thread_index_anew() % 32), row = warp_row() + lane % 16;
+    const View *view = lane < 16 ? &call->lse : &call->d_lse;
+    float own = lane < 16 ? MINUS_INFINITY : 0;
+    if (view->data && row < call->queries.tokens && item_exists(call, item))
+        own = *(const float *)view_row(view, item.sequence, row, item.head);
     sync_warp();
+    return own;
+}
+
+INLINE Given take_given(float own) {
+    Given given;
+    UNROLL for (int r = 0; r < 2; r++) {
+        int row = (int)(thread_index_anew() % 32 / 4) + 8 * r;
+        given.lse[r] = float_of_bits(warp_read(bits_of_float(own), row));
+        given.d_lse[r] = float_of_bits(warp_read(bits_of_float(own), row + 16));
+    }
     return given;
 }
 
@@ -112,7 +121,7 @@ KERNEL(regard_short_backward, THREADS, SHORT_BACKWARD_CTAS(TOKENS, DIM, SCORES),
     const Call *call = &params.call;
     let_next_kernel_start();
     Dropout dropout = call_dropout(call);
-    Given coming = load_given(call, first_item(&params));
+    float coming = load_given(call, first_item(&params));
     float bias[SCORES_EACH], bias_sums[SCORES_EACH];
     floats_clear(bias_sums, SCORES_EACH);
     u32 n = 0;
@@ -123,7 +132,7 @@ KERNEL(regard_short_backward, THREADS, SHORT_BACKWARD_CTAS(TOKENS, DIM, SCORES),
         /* The inputs, and the stats */
         hold_bias(bias, &params, item, n);
         u32 stage = await_inputs(&params, item, n, SHORT_BACKWARD_INPUTS);
-        Given given = coming;
+        Given given = take_given(coming);
         coming = load_given(call, item_after(&params, item));
         make_deltas(deltas, stage, &given);
 
