@@ -9,6 +9,7 @@
  *     SCORES     the features of score/features.h that are compiled in
  *     MASKED     the call has a built mask
  *     STRIDED    some tensor cannot be moved 16 bytes at a time
+ *     STAGED_BIAS  the bias comes through score/staged_bias.h
  *     SKEW       each consumer of a query tile starts at the first key that it sees
  *     MAKES_DQ   the walk over keys is the backward's */
 #ifndef MATH_VARIANT_H
@@ -31,6 +32,9 @@
 #ifndef STRIDED
 #define STRIDED 0
 #endif
+#ifndef STAGED_BIAS
+#define STAGED_BIAS 0
+#endif
 #ifndef SKEW
 #define SKEW 0
 #endif
@@ -41,7 +45,10 @@
 /* With an FP8 q, P is FP8 too. */
 #define IN_IS_FP8 DTYPE_IS_FP8(IN_DTYPE)
 
-#if (IN_DTYPE && !IN_IS_FP8 && !DTYPE_IS_HALF(IN_DTYPE)) || (KV_DTYPE && !DTYPE_IS_FP8(KV_DTYPE))
+/* The products are then those of mma/tf32.h, and P stays in fp32. */
+#define IN_IS_F32 (IN_DTYPE == DTYPE_F32)
+
+#if (IN_DTYPE && !IN_IS_FP8 && !IN_IS_F32 && !DTYPE_IS_HALF(IN_DTYPE)) || (KV_DTYPE && !DTYPE_IS_FP8(KV_DTYPE))
 #error "no kernel multiplies this dtype"
 #endif
 
@@ -50,6 +57,8 @@
 #if IN_IS_FP8 || KV_DTYPE
 #define FP8_DTYPE (KV_DTYPE ? KV_DTYPE : IN_DTYPE)
 #define MMA_DTYPE DTYPE_F16
+#elif IN_IS_F32
+#define MMA_DTYPE DTYPE_BF16 /* only so that the shared code compiles */
 #elif IN_DTYPE
 #define MMA_DTYPE IN_DTYPE
 #endif

@@ -73,13 +73,16 @@ typedef struct {
 
 #define CONVERT_THREADS 128
 
-/* ---- dbias: it takes OgradParams, and has one CTA for each tile of d_bias ---- */
+/* ---- gradients_f32: DIM (both head dims), STAGES (buffers for a step), MAKES_DQ ---- */
 
-#define DBIAS_THREADS 128
-#define DBIAS_TILE 64
-#define DBIAS_SHARED (4 * DBIAS_TILE * DBIAS_TILE * 2)
+#define GRADIENTS_F32_TILE 64
+#define GRADIENTS_F32_THREADS (2 * GRADIENTS_F32_TILE)
+#define GRADIENTS_F32_SHARED(dim, stages) (8 * (dim) * (GRADIENTS_F32_TILE + 32 * (stages)))
 
-/* Along an axis of `size`. d_bias is one element thick along one of stride 0. */
-INLINE u32 dbias_tiles(i64 stride, int size, int tile) { return stride ? (u32)divide_up(size, tile) : 1; }
+typedef struct {
+    WorkList list; /* of the side that the CTAs own */
+    int ascends;
+    OgradParams stats;
+} GradientsF32Params;
 
 #endif

@@ -12,11 +12,11 @@
  * headroom of 2^36, and leaves room above and below for values of V from 1e-30 to 1e30.
  *
  * With an FP8 q, P is FP8. e4m3 then has headroom of 14 and reaches down to 2^-14; e5m2, of 224
- * and to 2^-24. */
+ * and to 2^-24. fp32 has no shift, which would round the exponent. */
 #if IN_IS_FP8
 #define P_SHIFT (FP8_DTYPE == DTYPE_E4M3 ? -5 : -8)
 #define P_LIMIT (FP8_DTYPE == DTYPE_E4M3 ? 448.0f : 57344.0f)
-#elif MMA_DTYPE == DTYPE_F16
+#elif MMA_DTYPE == DTYPE_F16 || IN_IS_F32
 #define P_SHIFT 0
 #define P_LIMIT 0x1p15f
 #else
@@ -108,6 +108,17 @@ typedef struct {
 
 INLINE float weight_in_row(RowWeight row, float logit) {
     return fast_exp2(multiply_add(logit - row.reference, LOG2_E, -row.excess));
+}
+
+INLINE int is_large(float lse) { return abs_float(lse) > LARGE_LOGIT && abs_float(lse) < -MINUS_INFINITY; }
+
+/* What was found from a row's own logits stands in for a large lse. But one that is above it by more than its rounding
+ * comes from a merge over keys that this call lacks, and stays the reference. */
+INLINE RowWeight found_or_given(RowWeight found, float lse) {
+    RowWeight given = {lse, 0};
+    float last_place = float_of_bits(bits_of_float(lse) & 0x7f800000u) * 0x1p-23f;
+    return is_large(lse) && multiply_add(found.excess, LN_2, found.reference - lse) >= -0.75f * last_place ? found
+                                                                                                           : given;
 }
 
 /* Gives a row's lse, and returns the factor that turns its accumulator into o. `sink` is -infinity if there is none. */

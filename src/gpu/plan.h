@@ -4,7 +4,7 @@
 
 #include "gpu/variant.h"
 
-enum { RG_MOST_STAGES = 12 };
+enum { RG_MOST_STAGES = 14 };
 
 typedef struct {
     rg_variant variant;
@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     rg_device device;
     rg_tiling tiling;
+    const rg_path *under_bools; /* in a plan for a boolean bias, the path that runs once that is packed */
     int stage_count;
     rg_stage stages[RG_MOST_STAGES];
 } rg_gpu_plan;

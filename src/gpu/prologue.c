@@ -18,18 +18,31 @@ const rg_family rg_ograd_family = {
     .cta_of = ograd_cta,
 };
 
+static const rg_variant ograd_f32_shapes[] = {{.query_rows = 64}};
+
+const rg_family rg_ograd_f32_family = {
+    RG_KERNEL(gpu, ograd_dot_o_f32, "score/ograd_dot_o.cu", "regard_ograd_dot_o"),
+    .axes = {&rg_f32_axis, &tile_rows_axis, &any_scores_axis},
+    RG_SHAPES(ograd_f32_shapes),
+    .cta_of = ograd_cta,
+};
+
+static const rg_family *ograd_family(int dtype) {
+    return dtype == REGARD_F32 ? &rg_ograd_f32_family : &rg_ograd_family;
+}
+
 const rg_family rg_sum_sinks_family = {RG_GPU_KERNEL("score", sum_sinks), .cta = {SUM_SINKS_THREADS, SUM_SINKS_SHARED}};
 
 regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tiling tiling) {
     plan->tiling = tiling;
     if (facts->features & (RG_PADDED | RG_PACKED) || rg_is_fp8(facts->q_dtype))
         RG_TRY(rg_add_stages(plan, &rg_schedule_family, facts));
-    if (facts->pass == RG_BACKWARD) RG_TRY(rg_add_stages(plan, &rg_ograd_family, facts));
+    if (facts->pass == RG_BACKWARD) RG_TRY(rg_add_stages(plan, ograd_family(facts->q_dtype), facts));
     if (facts->features & RG_D_SINKS) RG_TRY(rg_add_stages(plan, &rg_sum_sinks_family, facts));
     return rg_add_mask_guard(plan, facts);
 }
 
-regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl) {
+OgradParams rg_stats_params(const rg_run *run, const Call *c) {
     OgradParams params = {.call = *c,
                           .list = run->query_list,
                           .stats = run->stats,
@@ -43,6 +56,11 @@ regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family 
                           .mask = run->mask,
                           .claims = run->claims};
     params.list.section_heads = (u32)c->heads_q; /* the heads of a token are usually adjacent in memory */
+    return params;
+}
+
+regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl) {
+    OgradParams params = rg_stats_params(run, c);
     return rg_run_stage(run, rg_stage_of(run->plan, family), ctas, pdl, &params);
 }
 
@@ -56,7 +74,7 @@ regard_status rg_run_lists(const rg_run *run, const Call *c) {
 
 regard_status rg_run_stats(const rg_run *run, const Call *c, bool follows_order) {
     uint32_t ctas = run->stats_tiles ? rg_ctas_for(&run->query_list, &c->queries) : 1;
-    return rg_run_on_stats(run, c, &rg_ograd_family, ctas, follows_order || schedules(run));
+    return rg_run_on_stats(run, c, ograd_family(run->call->problem.q.dtype), ctas, follows_order || schedules(run));
 }
 
 regard_status rg_run_prologue(const rg_run *run, const Call *c) {

@@ -4,7 +4,7 @@
 
 #include "gpu/run.h"
 
-extern const rg_family rg_ograd_family, rg_sum_sinks_family;
+extern const rg_family rg_ograd_family, rg_ograd_f32_family, rg_sum_sinks_family;
 
 /* Sets the plan's tiling, and adds the stages that these facts need around the main ones. */
 regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tiling tiling);
@@ -21,5 +21,7 @@ regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family 
 
 /* Comes after the backward's main kernels. */
 regard_status rg_finish_sinks(const rg_run *run, const Call *c);
+
+OgradParams rg_stats_params(const rg_run *run, const Call *c);
 
 #endif

@@ -3,13 +3,16 @@
 #include <string.h>
 
 #include "gpu/blackwell/blackwell.h"
+#include "gpu/dbias.h"
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
+#include "gpu/mask/bools.h"
 #include "gpu/mask/build.h"
 #include "gpu/mask/guard.h"
 #include "gpu/mma/mma.h"
 #include "gpu/prologue.h"
 #include "gpu/schedule.h"
+#include "gpu/short/short.h"
 #include "problem/error.h"
 
 const rg_family *const rg_families[] = {
@@ -24,15 +27,24 @@ const rg_family *const rg_families[] = {
     &rg_mma_fp8_family,
     &rg_mma_dqdkdv_family,
     &rg_mma_convert_family,
-    &rg_mma_dbias_family,
+    &rg_mma_f32_forward_family,
+    &rg_mma_f32_backward_family,
+    &rg_dbias_family,
+    &rg_dbias_f32_family,
+    &rg_batch_dbias_family,
+    &rg_sum_bias_family,
+    &rg_short_forward_family,
+    &rg_short_backward_family,
     &rg_schedule_family,
     &rg_ograd_family,
+    &rg_ograd_f32_family,
     &rg_sum_sinks_family,
     &rg_decode_family,
     &rg_combine_family,
     &rg_merge_family,
     &rg_build_mask_family,
     &rg_guard_mask_family,
+    &rg_pack_mask_family,
     &rg_blackwell_100_family,
     &rg_blackwell_107_family,
     NULL,

@@ -9,6 +9,7 @@ _Static_assert(DTYPE_F32 == REGARD_F32 && DTYPE_F16 == REGARD_F16 && DTYPE_BF16 
 
 const rg_axis rg_half_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_BF16, "bf16"}, {DTYPE_F16, "f16"});
 const rg_axis rg_fp8_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
+const rg_axis rg_f32_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_F32, ""});
 const rg_axis rg_dim_qk_axis = RG_NUMBER_AXIS(DIM_QK, dim_qk, "d", 1);
 const rg_axis rg_dim_v_axis = RG_NUMBER_AXIS(DIM_V, dim_v, "v", 1);
 const rg_axis rg_block_n_axis = RG_NUMBER_AXIS(BLOCK_N, block_n, "n", 1);
@@ -41,7 +42,8 @@ void rg_describe_variant(const rg_variant *variant, rg_description *d) {
         int value = value_of(variant, axis);
         const char *token = axis->choices ? token_of(variant, axis) : "";
         if (*token) rg_append_format(d->name, sizeof d->name, ".%s", token);
-        if (axis->prefix) rg_append_format(d->name, sizeof d->name, ".%s%d", axis->prefix, value * axis->unit);
+        if (axis->prefix && (axis->unit || value)) rg_append_format(d->name, sizeof d->name, ".%s", axis->prefix);
+        if (axis->prefix && axis->unit) rg_append_format(d->name, sizeof d->name, "%d", value * axis->unit);
         d->constants[count++] = (rg_constant){axis->macro, value};
     }
     d->cta = family->cta_of ? family->cta_of(variant) : family->cta;
@@ -59,8 +61,9 @@ static bool is_enough(int size, int needed) { return size == 0 || size >= needed
 
 static bool serves(const rg_variant *shape, const rg_variant *wanted) {
     return is_enough(shape->dim_qk, wanted->dim_qk) && is_enough(shape->dim_v, wanted->dim_v) &&
-           is_enough(shape->query_rows, wanted->query_rows) && !(shape->without & wanted->scores) &&
-           !(shape->only_for & ~wanted->only_for) && shape->masked <= wanted->masked &&
+           is_enough(shape->query_rows, wanted->query_rows) && is_enough(shape->tokens, wanted->tokens) &&
+           !(shape->without & wanted->scores) && !(shape->only_for & ~wanted->only_for) &&
+           shape->masked <= wanted->masked &&
            (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
 

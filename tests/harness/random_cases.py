@@ -14,6 +14,8 @@ from tests.harness.masks import PATTERNS
 TILES = (16, 32, 64, 96, 112, 128, 192, 256)
 FORMS = ("dense", "padded", "packed")
 ATTEMPTS = 200
+LARGE_BATCH_HEADS = 128
+SHORT_OPTIONS = frozenset(("dim_v", "bias", "dropout"))
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,25 @@ class Kind:
     needs: tuple = ()  # one of these options
     trains: bool = False  # leaves out what the engine serves only in the forward
     dtype: str = field(default="", repr=False)  # in place of the drawn one; the other fields seed the draws
+    short: bool = field(default=False, repr=False)  # a large batch of short sequences, with the short path's options
+    bools: bool = field(
+        default=False, repr=False
+    )  # a boolean bias that hides whole cells, with the options of its path
+    learned: bool = field(default=False, repr=False)  # a bias that can be staged, with its gradient
 
 
 KINDS = {
     "any": Kind(FORMS, paged=0.15, fp8=0.12),
     **{form: Kind((form,), trains=True) for form in FORMS},
     "bf16": Kind(FORMS, paged=0.15, dtype="bf16"),
+    "f32": Kind(FORMS, masked=0.0, trains=True, dtype="f32"),
     "paged": Kind(FORMS, paged=1.0, needs=("paged",)),
     "masked": Kind(FORMS, paged=0.15, fp8=0.08, masked=1.0, needs=("mask",)),
     "masked-bf16": Kind(FORMS, paged=0.15, masked=1.0, needs=("mask",), dtype="bf16"),
     "fp8": Kind(FORMS, paged=0.3, fp8=1.0, needs=("fp8", "fp8_cache")),
+    "short": Kind(("dense",), masked=0.0, trains=True, short=True),
+    "bools": Kind(("dense", "dense", "padded"), masked=0.0, bools=True),
+    "learned": Kind(("dense",), masked=0.0, trains=True, learned=True),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
 }
 
@@ -60,6 +71,8 @@ def draw_profile(rng, support, kind):
     dtype, dim, dim_v = rng.choice(support.dtypes), rng.choice(support.dims), rng.choice(support.dims)
     dtype = kind.dtype or dtype
     options = {"dtype": dtype, "dim": dim, "deterministic": chance(rng, 0.35)}
+    if kind.short:
+        options["q"] = rng.choice((16, 32, 64))
     if drawn("dim_v", 0.3):
         options["dim_v"] = dim_v
     if drawn("any_view", 0.25):
@@ -67,9 +80,13 @@ def draw_profile(rng, support, kind):
     for option, value in (("softcap", 30.0), ("alibi", "h"), ("dropout", 0.1)):
         if drawn(option, 0.3):
             options[option] = value
-    if drawn("bias", 0.4) and kind.forms != ("packed",) and kind.paged < 1:
+    if drawn("bias", 0.7 if kind.short else 0.4) and kind.forms != ("packed",) and kind.paged < 1:
         options["bias"] = rng.choice(("f32", dtype, "bool"))
         options["d_bias"] = options["bias"] != "bool" and chance(rng, 0.7)
+    if kind.bools:
+        options["bias"] = "bool"
+    if kind.learned:
+        options |= {"bias": dtype, "d_bias": True}
     if chance(rng, kind.fp8) and support.options & {"fp8", "fp8_cache"}:
         options |= draw_fp8(rng, options, support, kind)
     return Case(**options)
@@ -152,6 +169,17 @@ def draw_shape(rng, profile, forms, size, seed):
         )
 
 
+def draw_short_shape(rng, profile, size):
+    """The profile's q is the most tokens, since those choose a kernel. A GPU needs a crowd to give a CTA several."""
+    longest = draw_length(rng, profile.q, 1 if profile.q == 16 else profile.q // 2 + 1)
+    rows, keys = rng.choice(
+        ((longest, longest), (longest, rng.randint(1, longest)), (rng.randint(-(-longest // 4), longest), longest))
+    )
+    heads = rng.choice((1, 2, 3, 6, 13, 130))
+    items = 10 * size.crowd if size.crowd and chance(rng, 0.5) else LARGE_BATCH_HEADS
+    return profile.but(q=rows, kv=keys, heads=heads, batch=-(-items // heads) + rng.randint(0, 3))
+
+
 def draw_band(rng, keys):
     def bound():
         return rng.choice((0, rng.randint(1, 20), *(draw_length(rng, keys + 50) for _ in range(4))))
@@ -225,6 +253,19 @@ def draw_values(rng, case, support):
     return options
 
 
+def with_staged_bias(rng, case):
+    """Mostly shared by the batch, and with a KV head for each head and no left bound, as Hopper's forward needs it."""
+    view = View("".join(rng.sample("bsh", 3)) + "d", gap=rng.choice((0, 8)), offset=rng.choice((0, 24)))
+    keys = -(-case.keys // 8) * 8
+    case = case.but(
+        **({"q": keys} if case.kv is None else {"kv": keys}),
+        batch=case.batch + rng.choice((0, 2)),
+        bias_axes=rng.choice(("hsd", "hsd", "hsd", "hsd", "sd", "bhsd", "hd")),
+        views=case.views | {"bias": view},
+    )
+    return case.but(heads_kv=None, left=None) if chance(rng, 0.75) else case
+
+
 def first_served(backend, kind, draw):
     """An engine may take two options and decline their mix, or take only its forward."""
     for _ in range(ATTEMPTS):
@@ -245,19 +286,33 @@ def random_case(backend, seed, kind="any", profiles=0):
     """A problem that the backend serves. With `profiles`, the seeds share that many profiles."""
     rng, support, kind = random.Random(f"case {seed} {kind}"), backend.support, KINDS[kind]
     of_masks = random.Random(f"mask {seed}")  # apart, so that a mask changes no other draw
+    if kind.short:
+        support = support.but(dims=tuple(range(8, 129, 8)) + (16, 32, 64) * 4, options=SHORT_OPTIONS)
+    if kind.bools or kind.learned:
+        support = support.but(options=frozenset(("dim_v", "dropout")))
+    if kind.learned:
+        support = support.but(dims=(8, 16, 24, 32, 32, 40, 48, 64, 64, 64, 80, 96, 128))
 
     def draw():
         shared = random.Random(f"profile {rng.randrange(profiles or 2**60)}")
         profile = first_served(backend, kind, lambda: draw_profile(shared, support, kind))
-        case = draw_shape(rng, profile, draw_forms(rng, profile, support, kind), backend.size, seed)
+        if kind.short:
+            case = draw_short_shape(rng, profile, backend.size)
+        else:
+            case = draw_shape(rng, profile, draw_forms(rng, profile, support, kind), backend.size, seed)
         band = draw_band(rng, max(case.lengths(case.keys)))
         case = case.but(seed=seed, **band, **draw_values(rng, case, support))
+        if kind.short:
+            case = case.but(sinks=False, d_sinks=False)
+        if kind.bools:
+            case = case.but(bias_values="runs")
         if case.bias and case.bias_values == "normal" and seed % 2:
             case = case.but(bias_values="lowest_row")
         if "mask" in support.options and chance(of_masks, kind.masked):
             case = case.but(mask=draw_mask(of_masks))
             if chance(of_masks, 0.4):  # so that no narrow band hides what the mask does
                 case = case.but(left=None, right=None)
-        return case.but(**draw_views(rng, case))
+        case = case.but(**draw_views(rng, case))
+        return with_staged_bias(rng, case) if kind.learned else case
 
     return first_served(backend, kind, draw)

@@ -83,6 +83,9 @@ def gpu_promises(engine, target, case, which):
         return False
     if "fp8" in options:
         return target >= 89 and options <= {"fp8", "dim_v", "softcap", "alibi"}
+    if case.dtype == "f32":
+        lacking = options & {"any_view", "mask", "paged", "fp8_cache"}
+        return engine == "mma" and not lacking and max(case.dim, case.v_dim) <= 128
     if case.dtype not in ("bf16", "f16"):
         return False
     needs_decode = {"paged", "fp8_cache", *(["batch_invariant"] if engine == "hopper" and which == "forward" else [])}
@@ -91,7 +94,7 @@ def gpu_promises(engine, target, case, which):
     if engine == "mma":
         return True
     is_listed = len(scores) <= 1 or scores in ({"bias", "dropout"}, {"alibi", "dropout"})
-    return "any_view" not in options and is_listed and not (which == "backward" and case.d_bias)
+    return "any_view" not in options and is_listed
 
 
 def promises(engine, target, case, which):

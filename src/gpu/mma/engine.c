@@ -1,25 +1,34 @@
+#include "gpu/dbias.h"
 #include "gpu/decode/decode.h"
 #include "gpu/fp8.h"
+#include "gpu/mask/bools.h"
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
+#include "gpu/short/short.h"
 #include "problem/error.h"
 
-static regard_status choose(const rg_facts *facts, const rg_device *device, void *state) {
+static const rg_family *forward_family(const rg_facts *facts) {
+    if (facts->q_dtype == REGARD_F32) return &rg_mma_f32_forward_family;
+    return rg_is_fp8_forward(facts) ? &rg_mma_fp8_family : &rg_mma_forward_family;
+}
+
+regard_status rg_mma_choose(const rg_facts *facts, const rg_device *device, void *state) {
     (void)device;
     rg_gpu_plan *plan = state;
     const rg_variant *v = &plan->stages[0].variant;
     if (facts->pass == RG_FORWARD) {
-        RG_TRY(rg_add_stages(plan, rg_is_fp8_forward(facts) ? &rg_mma_fp8_family : &rg_mma_forward_family, facts));
+        RG_TRY(rg_add_stages(plan, forward_family(facts), facts));
         return rg_add_prologue(plan, facts, (rg_tiling){.query_rows = MMA_FORWARD_WARPS(v->in_dtype) * v->warp_rows});
     }
     RG_TRY(rg_add_stages(plan, &rg_mma_dqdkdv_family, facts));
     RG_TRY(rg_add_stages(plan, &rg_mma_convert_family, facts));
-    if (facts->features & RG_D_BIAS) RG_TRY(rg_add_stages(plan, &rg_mma_dbias_family, facts));
+    RG_TRY(rg_add_dbias(plan, facts));
     return rg_add_prologue(plan, facts,
                            (rg_tiling){.query_rows = v->query_rows, .key_rows = DQDKDV_PAIRS * v->warp_rows});
 }
 
-static const rg_path fp8 = {RG_FP8_PATH, .choose = choose, .workspace_size = rg_mma_workspace_size, .run = rg_mma_run};
+static const rg_path fp8 = {RG_FP8_PATH, .choose = rg_mma_choose, .workspace_size = rg_mma_workspace_size,
+                            .run = rg_mma_run};
 
 enum {
     FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK,
@@ -32,14 +41,20 @@ static const rg_path general = {
                                  .layout_class = RG_STRIDED},
     .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = BACKWARD_FEATURES,
                                   .layout_class = RG_STRIDED},
-    .choose = choose,
+    .choose = rg_mma_choose,
     .workspace_size = rg_mma_workspace_size,
     .run = rg_mma_run,
 };
 
+static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_bools_choose(&general, facts, device, state);
+}
+
+static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
+
 const rg_engine rg_mma_engine = {
     .name = "mma",
     .min_target = 80,
-    .paths = RG_PATHS(&fp8, &rg_decode_path, &general),
+    .paths = RG_PATHS(&fp8, &rg_mma_f32_path, &rg_short_path, &bools, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

@@ -56,6 +56,8 @@ INLINE u32 pack_pair(float low, float high) {
 INLINE void mma(float *d, const u32 *a, const u32 *b) { mma_of_dtype(MMA_DTYPE, d, a, b); }
 #endif
 
+INLINE void mma_tf32(float *d, const u32 *a, const u32 *b) { mma_of_dtype(DTYPE_F32, d, a, b); }
+
 INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     u32 result = 0;
     for (int i = 0; i < 4; i++) result |= (u32)(((u64)high << 32 | low) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
@@ -94,6 +96,7 @@ INLINE void host_store_release(u64 *word, u64 value) { *word = value; }
 
 /* ---- The simulator has one memory order and no cache, so these do nothing ---- */
 
+INLINE void pin_words(u32 *registers, int count) { (void)registers, (void)count; }
 INLINE void fence_gpu(void) {}
 INLINE void prefetch_sector(const void *address) { (void)address; }
 INLINE u64 copy_policy(int streams) { return (u64)streams; }
@@ -112,7 +115,6 @@ INLINE u64 evict_first(void) { return 0; }
 
 #if TARGET == 90
 INLINE void pin_floats(float *registers, int count) { (void)registers, (void)count; }
-INLINE void pin_words(u32 *registers, int count) { (void)registers, (void)count; }
 #endif
 
 #if TARGET / 10 == 10

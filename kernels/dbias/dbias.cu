@@ -1,21 +1,22 @@
-/* The gradient of the bias. It runs after ograd_dot_o, and serves every head dim.
+/* The gradient of the bias. It runs after ograd_dot_o, and serves every call.
  *
  * A CTA owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
  * order, so it needs no workspace and no atomics, and its bits never vary. Each warp has 16 of the tile's queries. */
+#include "dbias/spec.h"
+#include "dbias/tile.h"
 #include "math/fault.h"
-#include "mma/matrix.h"
-#include "mma/spec.h"
+#include "mma/tf32.h"
 #include "score/gradient.h"
-#include "score/softmax.h"
+#include "score/row_stats.h"
 #if MASKED
 #include "score/cell_mask.h"
 #endif
 
 STATIC_ASSERT((SCORES & SCORE_BIAS) != 0, "dBias needs a bias");
 
-enum { TILE = DBIAS_TILE, SCORES_EACH = TILE / 2, PANEL = 64, PITCH = TILE + 1 };
+enum { TILE = DBIAS_TILE, SCORES_EACH = TILE / 2, PANEL = 64 };
 
-STATIC_ASSERT(4 * TILE * PITCH <= DBIAS_SHARED, "the spec's size is too small");
+STATIC_ASSERT(BIAS_TILE_BYTES(TILE) <= DBIAS_SHARED, "the spec's size is too small");
 
 /* A tile of scores. */
 typedef struct {
@@ -38,13 +39,15 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
     int kv_head = kv_head_of(call, at->head);
     floats_clear(s, SCORES_EACH);
     floats_clear(dp, SCORES_EACH);
-    NO_UNROLL for (int column = 0; column < max_int(call->dim_qk, call->dim_v); column += PANEL) {
-        load_panel(0, global_rows(&call->q, at->sequence, at->q, at->row, at->head, call->dim_qk), column);
-        load_panel(1, global_rows(&call->k, at->sequence, at->kv, at->key, kv_head, call->dim_qk), column);
-        load_panel(2, global_rows(&call->d_o, at->sequence, at->q, at->row, at->head, call->dim_v), column);
-        load_panel(3, global_rows(&call->v, at->sequence, at->kv, at->key, kv_head, call->dim_v), column);
+    NO_UNROLL for (int column = 0; column < COLUMNS_OF(max_int(call->dim_qk, call->dim_v)); column += PANEL) {
+        load_panel(0, global_rows(&call->q, at->sequence, at->q, at->row, at->head, COLUMNS_OF(call->dim_qk)), column);
+        load_panel(1, global_rows(&call->k, at->sequence, at->kv, at->key, kv_head, COLUMNS_OF(call->dim_qk)), column);
+        load_panel(2, global_rows(&call->d_o, at->sequence, at->q, at->row, at->head, COLUMNS_OF(call->dim_v)), column);
+        load_panel(3, global_rows(&call->v, at->sequence, at->kv, at->key, kv_head, COLUMNS_OF(call->dim_v)), column);
         finish_loads(DBIAS_THREADS);
-        UNROLL for (int k = 0; k < PANEL / 16; k++) {
+        if (IN_IS_F32) multiply_floats_across(s, panel(0), warp_row(), panel(1), 0);
+        if (IN_IS_F32) multiply_floats_across(dp, panel(2), warp_row(), panel(3), 0);
+        UNROLL for (int k = 0; !IN_IS_F32 && k < PANEL / 16; k++) {
             u32 a[4];
             fragment_load(a, panel(0), warp_row(), k);
             multiply_across(s, TILE, a, 1, panel(1), 0, k, 0);
@@ -59,16 +62,9 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
 INLINE RowWeight row_stats(float *delta, const OgradParams *p, const Place *at, int row) {
     RowWeight found = {-MINUS_INFINITY, 0};
     if (row >= at->q.length) return found;
-    int rows = p->list.tile_size, slot = stats_slot(row % rows);
-    u32 first = p->first_query_tiles ? p->first_query_tiles[at->sequence] : (u32)at->sequence * p->list.tiles;
-    u64 tile = (u64)(first + (u32)(row / rows)) * (u32)p->call.heads_q + (u32)at->head;
-    const float *stats = (const float *)(p->stats + tile * STATS_BYTES((u32)rows));
-    float lse = *(const float *)view_row(&p->call.lse, at->sequence, at->q.start + row, at->head);
-    const LargeRows *large = large_rows_of((const char *)stats, rows);
-    if (lse != MINUS_INFINITY) found.reference = large->count ? stats[slot] : lse;
-    if (large->count) found.excess = excess_of(large, row % rows);
-    *delta = stats[rows + slot];
-    return found;
+    RowStats stats = load_row_stats(p, at->sequence, at->head, row);
+    *delta = stats.delta;
+    return weight_of_stats(stats);
 }
 
 INLINE void add_tile(float *sums, const OgradParams *p, const Place *at, Band band, Dropout dropout) {
@@ -122,39 +118,7 @@ INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int seque
     }
 }
 
-/* Thread i adds up the TILE values from i * across on, `along` apart, into the first of them. */
-INLINE void fold(float *tile, u32 across, u32 along) {
-    if (thread_index() < TILE) {
-        float sum = 0, *own = tile + thread_index() * across;
-        for (u32 i = 0; i < TILE; i++) sum += own[i * along];
-        *own = sum;
-    }
-    sync_cta();
-}
-
-INLINE void store_tile(const float *sums, const Call *call, Place own) {
-    const View *out = &call->d_bias;
-    float *tile = (float *)shared_memory();
-    ScorePlace place = place_of(QUAD_ROWS, warp_row(), 0, TILE, (int)own_lane());
-    UNROLL for (int i = 0; i < SCORES_EACH; i++) {
-        tile[query_of_score(place, i) * PITCH + key_of_score(place, i)] = sums[i];
-    }
-    sync_cta();
-    if (!out->token) fold(tile, 1, PITCH);
-    if (!out->dim) fold(tile, PITCH, 1);
-
-    int rows = out->token ? min_int(call->queries.tokens - own.row, TILE) : 1;
-    int keys = out->dim ? call->keys.tokens - own.key : 1, key = (int)(thread_index() % TILE);
-    for (int row = (int)(thread_index() / TILE); row < rows && key < keys; row += DBIAS_THREADS / TILE) {
-        char *to = view_row(out, own.sequence, own.row + row, own.head) + (own.key + key) * out->dim;
-        if (call->bias_dtype == DTYPE_F32)
-            *(float *)to = tile[row * PITCH + key];
-        else
-            *(u16 *)to = (u16)pack_pair(tile[row * PITCH + key], 0);
-    }
-}
-
-KERNEL(regard_mma_dbias, DBIAS_THREADS, 3, OgradParams) {
+KERNEL(regard_dbias, DBIAS_THREADS, IN_IS_F32 ? 2 : 3, OgradParams) {
     const Call *call = &params.call;
     u32 key_tiles = dbias_tiles(call->d_bias.dim, call->keys.tokens, TILE), row = cta_index() / key_tiles;
     u32 query_tiles = dbias_tiles(call->d_bias.token, call->queries.tokens, TILE), head = row / query_tiles;
@@ -165,5 +129,12 @@ KERNEL(regard_mma_dbias, DBIAS_THREADS, 3, OgradParams) {
     floats_clear(sums, SCORES_EACH);
     Range sequences = summed(call->d_bias.batch, own.sequence, 1, call->batch);
     NO_UNROLL for (int b = sequences.begin; b < sequences.end; b++) add_sequence(sums, &params, own, b, dropout);
-    store_tile(sums, call, own);
+    const View *out = &call->d_bias;
+    BiasTile tile = {view_row(out, own.sequence, own.row, own.head) + own.key * out->dim,
+                     out->token,
+                     out->dim,
+                     call->bias_dtype,
+                     call->queries.tokens - own.row,
+                     call->keys.tokens - own.key};
+    store_bias_tile(tile, (float *)shared_memory(), sums, TILE);
 }
