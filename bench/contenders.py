@@ -60,11 +60,9 @@ class Regard(Contender):
 
     def bind(self, problem: Problem, pass_: str) -> Call:
         shape, regard = problem.shape, self._regard
-        if problem.score:
-            raise NotImplementedError("it takes no score function")
         features = {"softcap": problem.softcap, "alibi_slopes": problem.alibi_slopes, "sinks": problem.sinks}
         # Only regard.attention has a place for an engine, a feature or determinism.
-        extras = self._engine or pass_ == "bwd-det" or any(value is not None for value in features.values())
+        extras = self._engine or problem.score or pass_ == "bwd-det" or any(value is not None for value in features.values())
         if shape.interface == "sdpa" and shape.fits_sdpa and not extras:
             sdpa, flags = regard.scaled_dot_product_attention, {"is_causal": shape.causal, "enable_gqa": True}
             return heads_first(problem, pass_, lambda q, k, v, bias=problem.bias: sdpa(q, k, v, bias, **flags))
@@ -72,6 +70,8 @@ class Regard(Contender):
         if shape.pattern in MASKS and hasattr(regard, "Mask"):  # a baseline without one gets the pairs as a bias
             sizes = None, shape.heads_q, shape.seq_q, shape.seq_kv
             options |= {"bias": None, "mask": regard.Mask.from_function(problem.visible, *sizes, problem.q.device)}
+        if problem.score:
+            options["score"] = problem.score(*problem.learned)
         if shape.lengths:
             cu_seqlens_kv = None if shape.page_size else problem.cu_seqlens
             options |= {"cu_seqlens_q": problem.cu_seqlens, "cu_seqlens_kv": cu_seqlens_kv}
@@ -81,10 +81,15 @@ class Regard(Contender):
         if pass_ != "fwd":
             options["deterministic"] = pass_ == "bwd-det"
             sinks = [] if problem.sinks is None else [problem.sinks]
-            names = ["bias"] * len(problem.learned) + ["sinks"] * len(sinks)
+            count = len(problem.learned)
 
             def attend(q: Tensor, k: Tensor, v: Tensor, *learned: Tensor) -> Any:
-                return regard.attention(q, k, v, **options | dict(zip(names, learned, strict=True)))
+                given: dict[str, Any] = {"sinks": learned[count]} if sinks else {}
+                if problem.score:
+                    given["score"] = problem.score(*learned[:count])
+                elif count:
+                    given["bias"] = learned[0]
+                return regard.attention(q, k, v, **options | given)
 
             return by_autograd(problem, pass_, attend, *sinks)
         inputs = problem.q, problem.k, problem.v

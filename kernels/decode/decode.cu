@@ -80,6 +80,7 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
         int index = (int)(thread_index() / 32 % WORKER_WARPS) * 16 + lane / 4 + 8 * r;
         ScoreHead head = {split->sequence.index, row_of(p, split, index).head, band.rows, band.keys, notes[r],
                           queries->scale[r]};
+        if (SCORES & SCORE_FUNCTION) head.head = min_int(head.head, call->heads_q - 1); /* of a row that is not real */
         float row[KEYS / 4], scale = MAKES_LOGITS ? logit_scale(call) : queries->scale[r];
         UNROLL for (int j = 0; j < KEYS / 4; j++) row[j] = s[score_index(r, j)];
         make_logits(row, row, call, &head, place_of(QUAD_ROW, (int)bits_of_float(notes[2 + r]), key, KEYS, lane));

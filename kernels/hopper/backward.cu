@@ -86,6 +86,7 @@ INLINE void run_step(Consumer *c, const BackwardParams *p) {
     load_columns(lse, stats, 0, 64);
     start_product(c, s, 1, q);
     if (KV_IN_REGISTERS) start_product(c, dp, 0, d_o);
+    prepare_function(&c->scores);
     WGMMA_WAIT(KV_IN_REGISTERS);
     pin_floats(s, 32);
     weigh(probabilities, s, lse, &c->scores, c->unmasked, stats, (int)large);
@@ -102,16 +103,18 @@ INLINE void run_step(Consumer *c, const BackwardParams *p) {
     UNROLL for (int i = 0; i < 4; i++) {
         if (LOADS_DELTAS_LATE) load_columns(&deltas[4 * i], stats + STATS_DELTA_AT(64), 16 * i, 16);
         if (!KV_IN_REGISTERS) unpack_slice(s, &weights[4 * i], i);
-        differentiate_slice(ds, s, dp, deltas, &p->call, i);
+        differentiate_slice(ds, s, dp, deltas, &c->scores, i);
     }
 
     /* dK += dS Q, and dS goes to the third warpgroup */
+    (void)p;
     WITH_MASK(Step next = look_ahead(c);)
     start_key_gradient(c->gradients, 1, ds, q);
     await(empty_of(slot), c->sent / DS_STAGES - 1);
     u32 matrix = shared_address(shared->ds[c->half][c->sent++ % DS_STAGES]);
     UNROLL for (int i = 0; i < 4; i++) store_matrices(fragment_address(matrix, c->warp, i), &ds[4 * i]);
     hand_over(full_of(slot));
+    send_key_sums(&c->scores);
     WITH_MASK(go_to_step(&c->scores, p, next);)
     WGMMA_WAIT(0);
     pin_words(probabilities, 16);

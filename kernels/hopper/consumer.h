@@ -34,6 +34,10 @@ typedef struct {
     int group, warp, lane;
     Shared *shared;
 
+#if SCORES & SCORE_FUNCTION
+    ScoreHead head; /* these two are read from the tile before the wait for S */
+    int row;
+#endif
 #if IN_IS_FP8
     float scale; /* the tile's */
     float least; /* what the thread's sums should be by now */
@@ -132,13 +136,36 @@ INLINE void release_qk(Consumer *c, int is_first) {
 /* Of `columns` keys from `key` on. */
 INLINE ScorePlace own_place(const Consumer *c, const Params *p, int key, int columns) {
     int shift = SCORES & SCORE_NEEDS_ONE_HEAD ? 0 : p->work.gqa_shift;
-    ScorePlace at = {QUAD_ROWS, warp_row(c, p, tile_back(c, 0)), key, columns, c->lane, shift};
+#if SCORES & SCORE_FUNCTION
+    int row = c->row;
+#else
+    int row = warp_row(c, p, tile_back(c, 0));
+#endif
+    ScorePlace at = {QUAD_ROWS, row, key, columns, c->lane, shift, 0};
     return at;
+}
+
+/* Comes just before the wait for S, which hides its loads. */
+INLINE void prepare_function(Consumer *c, const Params *p) {
+    (void)c, (void)p;
+#if SCORES & SCORE_FUNCTION
+    c->head = head_of_tile(tile_back(c, 0), c->lane);
+    c->row = warp_row(c, p, tile_back(c, 0));
+#if MASKED
+    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->keys[0], CELL), 16);
+#else
+    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N), 32);
+#endif
+#endif
 }
 
 /* Turns the scores at `s` into logits, and returns which of them dropout keeps. */
 INLINE u64 apply_features(const Consumer *c, const Params *p, float *s, ScorePlace at) {
+#if SCORES & SCORE_FUNCTION
+    ScoreHead head = c->head;
+#else
     ScoreHead head = head_of_tile(tile_back(c, 0), c->lane);
+#endif
     u64 kept = kept_scores(&p->work.call, c->dropout, &head, at);
 
     /* The addresses of a whole block's loads would not fit in the registers. */

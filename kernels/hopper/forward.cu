@@ -144,6 +144,7 @@ INLINE void opening_block(Consumer *c, const Params *p) {
     sign_queries(c, p);
     start_qk(c);
     pass_turn(c);
+    prepare_function(c, p);
     WGMMA_WAIT(0);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -163,6 +164,7 @@ INLINE void joining_block(Consumer *c, const Params *p) {
     release_tile(c, 1);
 
     /* Take this tile's reference from S. */
+    prepare_function(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -202,6 +204,7 @@ INLINE void next_block(Consumer *c, const Params *p) {
 
     /* Start this block's S = Q K^T and the last one's o += P V. Wait for S alone, and make its logits. */
     start_products(c, EARLY_KEYS);
+    prepare_function(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 0);
 

@@ -6,6 +6,8 @@
 
 #define KV_IN_REGISTERS (DIM_QK <= 192) /* there are registers for K and V */
 
+STATIC_ASSERT(!(SCORES & SCORE_DROPOUT) || SENDS_DROPOUT_IN_SIGN, "the second warpgroup does not draw dropout's bits");
+
 enum { WEIGHT_STAGES = 2 };
 
 typedef struct {
@@ -53,6 +55,7 @@ INLINE void value_step(Consumer *c) {
     load_columns(lse, stats_of(c), 0, 64);
     wgmma_fence();
     start_scores(s, DIM_QK, c->held_matrix, KV_IN_REGISTERS ? c->held : 0, queries_of(c));
+    prepare_function(&c->scores);
     WGMMA_WAIT(0);
     pin_floats(s, 32);
     weigh(p, s, lse, &c->scores, c->unmasked, stats_of(c), warp_any((int)large));
@@ -100,7 +103,7 @@ INLINE void key_step(Consumer *c) {
         u32 packed[4] = {bits_of_float(four[0]), bits_of_float(four[1]), bits_of_float(four[2]),
                          bits_of_float(four[3])};
         unpack_slice(weights, packed, i);
-        differentiate_slice(ds, weights, dp, deltas, c->scores.call, i);
+        differentiate_slice(ds, weights, dp, deltas, &c->scores, i);
     }
 
     /* dK += dS Q */

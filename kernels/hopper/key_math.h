@@ -6,6 +6,9 @@
 #include "hopper/items.h"
 #include "score/gradient.h"
 #include "sum/runs.h"
+#if SCORES & SCORE_FUNCTION_KEY_SUMS
+#include "score/key_sums.h"
+#endif
 
 /* Where the arithmetic takes longer than the products, a warp leaves out the slices that see none of its keys. */
 #define SKIPS_SLICES (MASKED && DIM_QK <= 64)
@@ -49,6 +52,11 @@ typedef struct {
     float exponent_scale;
     Dropout dropout;
     u32 kept; /* by dropout */
+#if SCORES & SCORE_FUNCTION
+    ScoreHead head; /* these two are read from the item before the wait for S */
+    int item_key;
+    float key_sums[2]; /* of the step's dS */
+#endif
 #if MASKED
     const MaskSide *side;
     u32 cell;        /* of this one */
@@ -95,6 +103,7 @@ INLINE void go_to_step(ScoreState *state, const BackwardParams *p, Step next) {
 INLINE Range uniform_unmasked_rows(Band band, int key) {
     Range rows = {warp_uniform(key + 64 > band.keys ? WALK_NEVER : first_unmasked_row(band, key + 64)),
                   warp_uniform(end_of_unmasked_rows(band, key, 64))};
+    if (SCORES & SCORE_NEEDS_ROW_MASK) rows.end = min_int(rows.end, warp_uniform(band.rows - 63));
     return rows;
 }
 
@@ -138,21 +147,39 @@ INLINE void draw_dropout(ScoreState *state) {
     if (SCORES & SCORE_DROPOUT) pin_words(&state->kept, 1);
 }
 
+/* Comes just before the wait for S, which hides its loads. */
+INLINE void prepare_function(ScoreState *state) {
+    (void)state;
+#if SCORES & SCORE_FUNCTION
+    state->head = step_head(state);
+    state->item_key = state->item->key;
+    ask_for_tables(state->call, &state->head, step_place(state, 0, 64), 16);
+#endif
+}
+
 /* Packs a slice of P for dV, and leaves in `s` what sent_gradient needs. `masked` may be NULL. */
 INLINE void weigh_slice(u32 *packed, float *s, float *lse, const ScoreState *state, const MaskedStep *masked,
                         int slice) {
+#if SCORES & SCORE_FUNCTION
+    ScoreHead head = state->head;
+    ScorePlace at = step_place(state, 16 * slice, 16);
+    at.key = state->item_key + state->key;
+    at.columns_before = 16 * slice;
+#else
     ScoreHead head = step_head(state);
+    ScorePlace at = step_place(state, 16 * slice, 16);
+#endif
     float p[8];
     s += 8 * slice;
     packed += 4 * slice;
-    make_logits(p, s, state->call, &head, step_place(state, 16 * slice, 16));
+    make_logits(p, s, state->call, &head, at);
     u32 kept = state->kept >> 8 * slice;
     if (MAKES_LOGITS && masked && masked->large) take_large_stats(p, lse, state, masked->stats, slice);
     UNROLL for (int i = 0; i < 8; i++) {
         /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): make_logits has set all eight. */
         p[i] = weight_of(p[i], masked ? masked->exponent_scale : state->exponent_scale, lse[column_of(i)]);
         if (masked) p[i] = masked->visible[i / 2 % 2] & (1u << (4 * slice + column_of(i))) ? p[i] : 0;
-        s[i] = kept >> i & 1 ? p[i] * logit_slope(state->call, s[i]) : -p[i] * logit_slope(state->call, s[i]);
+        s[i] = kept >> i & 1 || !SENDS_DROPOUT_IN_SIGN ? times_slope(state->call, p[i], s[i]) : times_slope(state->call, -p[i], s[i]);
     }
     UNROLL for (int i = 0; i < 4; i++) packed[i] = pack_pair(p[2 * i], p[2 * i + 1]);
     drop_pairs(packed, 0, 16, kept);
@@ -174,12 +201,26 @@ INLINE void unpack_slice(float *s, const u32 *four, int slice) {
 
 /* Packs a slice of dS, from what weigh_slice left. */
 INLINE void differentiate_slice(u32 *packed, const float *weights, const float *dp, const float *deltas,
-                                const Call *call, int slice) {
+                                ScoreState *state, int slice) {
     float ds[8];
     UNROLL for (int i = 0; i < 8; i++) {
-        ds[i] = sent_gradient(call, weights[8 * slice + i], dp[8 * slice + i], deltas[4 * slice + column_of(i)]);
+        ds[i] = sent_gradient(state->call, weights[8 * slice + i], dp[8 * slice + i], deltas[4 * slice + column_of(i)], state->kept, 8 * slice + i);
     }
     UNROLL for (int i = 0; i < 4; i++) packed[4 * slice + i] = pack_pair(ds[2 * i], ds[2 * i + 1]);
+#if SCORES & SCORE_FUNCTION_KEY_SUMS
+    UNROLL for (int i = 0; i < 8; i++) state->key_sums[i / 2 % 2] = slice || i & 5 ? state->key_sums[i / 2 % 2] + ds[i] : ds[i];
+#endif
+}
+
+/* Comes where the warp waits for a product anyway. */
+INLINE void send_key_sums(const ScoreState *state) {
+    (void)state;
+#if SCORES & SCORE_FUNCTION_KEY_SUMS
+    ScoreHead head = step_head(state);
+    ScorePlace at = step_place(state, 0, 64);
+    at.lane = (int)thread_index_anew() % 32;
+    add_key_sums(state->key_sums, state->call, &head, at);
+#endif
 }
 
 /* weigh_slice for all four slices, whose lse is loaded. */

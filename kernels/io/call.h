@@ -26,6 +26,13 @@ typedef struct {
     float keep_scale; /* 1 / (1 - p) */
 } DropoutSource;
 
+/* A number or an address that a printed score function takes from its run. */
+typedef union {
+    i64 integer;
+    float real;
+    char *address;
+} FunctionWord;
+
 typedef struct {
     int batch, heads_q, heads_kv;
     int group; /* query heads for each KV head */
@@ -42,6 +49,9 @@ typedef struct {
     View q, k, v, o, lse, bias;
     View d_o, d_lse, dq, dk, dv, d_bias;
     float *d_sinks;
+#ifdef FUNCTION_WORDS
+    FunctionWord function[FUNCTION_WORDS]; /* the launch puts these in: see src/gpu/function/words.c */
+#endif
 } Call;
 
 /* The FP8 part of a call. Any pointer may be NULL. */

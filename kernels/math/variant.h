@@ -7,6 +7,7 @@
  *     IN_DTYPE   of q; 0 in a kernel that has no such constant
  *     KV_DTYPE   of an FP8 cache under a 16-bit q; otherwise 0
  *     SCORES     the features of score/features.h that are compiled in
+ *     FUNCTION_WORDS  with a score function, how many words it takes from a run; otherwise not defined
  *     MASKED     the call has a built mask
  *     STRIDED    some tensor cannot be moved 16 bytes at a time
  *     SKEW       each consumer of a query tile starts at the first key that it sees

@@ -6,7 +6,7 @@
 #include "mma/matrix.h"
 #include "mma/spec.h"
 #include "score/gradient.h"
-#include "score/softmax.h"
+#include "score/row_stats.h"
 #if MASKED
 #include "score/cell_mask.h"
 #endif
@@ -16,12 +16,6 @@ STATIC_ASSERT((SCORES & SCORE_BIAS) != 0, "dBias needs a bias");
 enum { TILE = DBIAS_TILE, SCORES_EACH = TILE / 2, PANEL = 64, PITCH = TILE + 1 };
 
 STATIC_ASSERT(4 * TILE * PITCH <= DBIAS_SHARED, "the spec's size is too small");
-
-/* A tile of scores. */
-typedef struct {
-    int sequence, head, row, key;
-    Span q, kv;
-} Place;
 
 INLINE int warp_row(void) { return (int)(thread_index() / 32 * 16); }
 
@@ -53,22 +47,6 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
         }
         sync_cta();
     }
-}
-
-/* Also sets the row's delta. */
-INLINE RowWeight row_stats(float *delta, const OgradParams *p, const Place *at, int row) {
-    RowWeight found = {-MINUS_INFINITY, 0};
-    if (row >= at->q.length) return found;
-    int rows = p->list.tile_size, slot = stats_slot(row % rows);
-    u32 first = p->first_query_tiles ? p->first_query_tiles[at->sequence] : (u32)at->sequence * p->list.tiles;
-    u64 tile = (u64)(first + (u32)(row / rows)) * (u32)p->call.heads_q + (u32)at->head;
-    const float *stats = (const float *)(p->stats + tile * STATS_BYTES((u32)rows));
-    float lse = *(const float *)view_row(&p->call.lse, at->sequence, at->q.start + row, at->head);
-    const LargeRows *large = large_rows_of((const char *)stats, rows);
-    if (lse != MINUS_INFINITY) found.reference = large->count ? stats[slot] : lse;
-    if (large->count) found.excess = excess_of(large, row % rows);
-    *delta = stats[rows + slot];
-    return found;
 }
 
 INLINE void add_tile(float *sums, const OgradParams *p, const Place *at, Band band, Dropout dropout) {

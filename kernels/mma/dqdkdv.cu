@@ -273,9 +273,9 @@ INLINE void exponentiate(float *s, float scale, u32 stats, int slice, int large)
 INLINE void send_weights(u32 address, const float *weights, const float *s, const Call *call, u64 kept) {
     u32 four[4];
     UNROLL for (int i = 0; i < 4; i++) {
-        four[i] = pack_pair(weights[2 * i] * logit_slope(call, s[2 * i]),
-                            weights[2 * i + 1] * logit_slope(call, s[2 * i + 1]));
-        if (SCORES & SCORE_DROPOUT)
+        four[i] = pack_pair(times_slope(call, weights[2 * i], s[2 * i]),
+                            times_slope(call, weights[2 * i + 1], s[2 * i + 1]));
+        if (SENDS_DROPOUT_IN_SIGN)
             four[i] |= (kept >> 2 * i & 1 ? 0 : 0x8000u) | (kept >> 2 * i & 2 ? 0 : 0x80000000u);
     }
     weights_store(address, four);
@@ -295,7 +295,8 @@ INLINE void add_to_dv(Warp *w, const Call *call, u32 n, int slice, int steady) {
         make_logits(&p[t * SLICE / 2], &s[t * SLICE / 2], call, &head, place);
     }
     exponentiate(p, logit_scale(call), stats_of(n), slice, !steady && w->large);
-    if (!steady && !band_covers(w->band, row, SLICE, key, PAIR_KEYS)) {
+    int passes_end = SCORES & SCORE_NEEDS_ROW_MASK && row + SLICE > w->band.rows;
+    if (!steady && (passes_end || !band_covers(w->band, row, SLICE, key, PAIR_KEYS))) {
         UNROLL for (int t = 0; t < STRIPS; t++) {
             mask_scores(&p[t * SLICE / 2], w->band, place_of(QUAD_COLUMNS, row, key + 16 * t, SLICE, lane), 0);
         }
@@ -324,6 +325,14 @@ INLINE void add_to_dv(Warp *w, const Call *call, u32 n, int slice, int steady) {
     add_gradient(w, packed, ograds(n), slice);
 }
 
+/* What dropout keeps of 16 keys by 16 queries, where the weights that are sent do not tell. */
+INLINE u64 kept_again(const Warp *w, const Call *call, int strip, int first) {
+    if (!(SCORES & SCORE_DROPOUT) || SENDS_DROPOUT_IN_SIGN) return 0;
+    ScoreHead head = score_head(call, w->work.sequence, w->head + w->step.head, w->band.rows, w->band.keys);
+    int key = w->key + w->pair * PAIR_KEYS + 16 * strip;
+    return kept_scores(call, w->dropout, &head, place_of(QUAD_COLUMNS, w->step.row + first, key, 16, (int)own_lane()));
+}
+
 INLINE void add_to_dk(Warp *w, const Call *call, u32 n, int slice) {
     float dp[STRIPS * SLICE / 2], delta[SLICE / 4];
     u32 ds[SLICE / 16][4 * STRIPS];
@@ -341,10 +350,11 @@ INLINE void add_to_dk(Warp *w, const Call *call, u32 n, int slice) {
     UNROLL for (int f = 0; f < STRIPS * SLICE / 16; f++) {
         int t = f % STRIPS, k = f / STRIPS;
         u32 *four = &ds[k][4 * t];
+        u64 kept = kept_again(w, call, t, slice * SLICE + 16 * k);
         UNROLL for (int i = 0; i < 4; i++) {
             const float *own = &dp[t * SLICE / 2 + 8 * k + 2 * i], *deltas = &delta[column_of(8 * k + 2 * i)];
-            four[i] = pack_pair(sent_gradient(call, pair_low(four[i]), own[0], deltas[0]),
-                                sent_gradient(call, pair_high(four[i]), own[1], deltas[1]));
+            four[i] = pack_pair(sent_gradient(call, pair_low(four[i]), own[0], deltas[0], kept, 2 * i),
+                                sent_gradient(call, pair_high(four[i]), own[1], deltas[1], kept, 2 * i + 1));
         }
     }
 

@@ -110,6 +110,19 @@ INLINE void global_load_words(u32 *four, const void *from) {
                  : "l"(from));
 }
 
+/* Of memory that is complete before the kernel starts. The compiler may move these, and merge equal ones. */
+INLINE u32 global_load_constant(const void *from) {
+    u32 word;
+    asm("ld.global.nc.u32 %0, [%1];" : "=r"(word) : "l"(from));
+    return word;
+}
+
+INLINE u64 global_load_constant_pair(const void *from) {
+    u32 low, high;
+    asm("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(low), "=r"(high) : "l"(from));
+    return (u64)high << 32 | low;
+}
+
 INLINE void global_store_words(void *to, const u32 *four) {
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(four[0]), "r"(four[1]), "r"(four[2]),
                  "r"(four[3])
@@ -131,6 +144,7 @@ INLINE void global_store_pair_if(int wanted, void *to, u32 low, u32 high) {
 
 /* Relaxed, in global or shared memory. The first returns the old value. */
 INLINE u32 atomic_add(u32 *counter, u32 amount) { return atomicAdd(counter, amount); }
+INLINE void atomic_add_wide(u64 *sum, u64 amount) { atomicAdd(sum, amount); }
 INLINE void atomic_add_float(float *sum, float amount) { atomicAdd(sum, amount); }
 
 #if TARGET >= 90
@@ -156,6 +170,9 @@ INLINE void fence_gpu(void) { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 /* Starts to bring the 32 bytes around an address into L2. */
 INLINE void prefetch_sector(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/* The same, into L1. */
+INLINE void prefetch_near(const void *address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 /* Drops a 128-byte line from L2 without writing it back. Its contents become undefined. */
 INLINE void discard_line(void *line) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory"); }

@@ -6,7 +6,7 @@
 #include "score/head.h"
 
 /* A ScorePlace must begin at a query and a key that are multiples of this. */
-#define SCORE_ALIGNMENT (SCORES & SCORE_DROPOUT ? 16 : 1)
+#define SCORE_ALIGNMENT (SCORES & SCORE_NEEDS_ONE_HEAD ? 16 : 1)
 
 /* Reads device memory that an earlier kernel may have written. All lanes must call it. */
 INLINE Dropout call_dropout(const Call *call) {

@@ -45,12 +45,12 @@ INLINE float score_gradient(const Call *call, float p, float dp, float delta, u6
  * if dropout drops it. Unless this is set, that is P itself. */
 #define SENDS_MORE_THAN_P ((SCORES & (SCORE_HAS_SLOPE | SCORE_DROPOUT)) != 0)
 
-STATIC_ASSERT(!(SCORES & SCORE_DROPOUT) || !(SCORES & SCORE_SLOPE_IS_SIGNED),
-              "a signed slope leaves no room in the weight that is sent for dropout's bit");
+/* A signed slope leaves no room for that. The number is then never negated, and its receiver must know what is kept. */
+#define SENDS_DROPOUT_IN_SIGN (SCORES & SCORE_DROPOUT && !(SCORES & SCORE_SLOPE_IS_SIGNED))
 
-/* dS from that number. */
-INLINE float sent_gradient(const Call *call, float sent, float dp, float delta) {
-    if (!(SCORES & SCORE_DROPOUT)) return score_gradient(call, sent, dp, delta, 1, 0);
+/* dS from that number, for score i. */
+INLINE float sent_gradient(const Call *call, float sent, float dp, float delta, u64 kept, int i) {
+    if (!SENDS_DROPOUT_IN_SIGN) return score_gradient(call, sent, dp, delta, kept, i);
     return score_gradient(call, abs_float(sent), dp, delta, ~bits_of_float(sent) >> 31, 0);
 }
 

@@ -3,7 +3,7 @@
  *     forward:   make_logits(s, s, ...); mask_scores; softmax with logit_scale; drop_pairs on the packed P;
  *                o is multiplied by keep_scale at the end
  *     backward:  make_logits(p, s, ...); P from p with logit_scale; mask_scores; drop_pairs on the packed P, for dV;
- *                dS = score_gradient(...) * logit_slope(s); dV is multiplied by keep_scale at the end
+ *                dS = times_slope(score_gradient(...), s); dV is multiplied by keep_scale at the end
  *
  * Both passes round a logit in the same steps, so they agree on it to the bit. */
 #ifndef SCORE_HOOK_H
@@ -12,6 +12,9 @@
 #include "score/bias.h"
 #include "score/dropout.h"
 #include "score/mask.h"
+#if SCORES & SCORE_FUNCTION
+#include "score/function.h"
+#endif
 
 /* Otherwise make_logits only copies. */
 #define MAKES_LOGITS ((SCORES & SCORE_MAKES_LOGITS) != 0)
@@ -38,21 +41,39 @@ INLINE float precise_tanh(float x) {
     return abs_float(x) < 0.3f ? multiply_add(x * square, series, x) : far;
 }
 
+/* Before the cap's own factor. */
+INLINE float capped_score(const Call *call, const ScoreHead *head, float s) {
+    return fast_tanh(s * (call->cap_scale * head->descale));
+}
+
 /* `logits` may be `s`. If it is not, `s` is left as logit_slope needs it. */
 INLINE void make_logits(float *logits, float *s, const Call *call, const ScoreHead *head, ScorePlace at) {
-    int capped = uses(call, SCORE_SOFTCAP), scaled = MAKES_LOGITS && SCORES != SCORE_SOFTCAP;
+    int capped = uses(call, SCORE_SOFTCAP);
     if (IN_IS_FP8 && capped && call->lse.data) {
         UNROLL for (int i = 0; i < score_count(at); i++) s[i] = precise_tanh(s[i] * (call->cap_scale * head->descale));
     } else if (capped) {
-        UNROLL for (int i = 0; i < score_count(at); i++) s[i] = fast_tanh(s[i] * (call->cap_scale * head->descale));
+        UNROLL for (int i = 0; i < score_count(at); i++) s[i] = capped_score(call, head, s[i]);
     }
+#if SCORES & SCORE_FUNCTION
+    UNROLL for (int i = 0; KV_DTYPE && !capped && i < score_count(at); i++) s[i] = multiply_rounded(s[i], head->descale);
+    apply_function(logits, s, call, head, at);
+#else
+    int scaled = MAKES_LOGITS && SCORES != SCORE_SOFTCAP;
     float factor = capped ? call->softcap : call->scale * head->descale;
     UNROLL for (int i = 0; i < score_count(at); i++) logits[i] = scaled ? multiply_rounded(s[i], factor) : s[i];
+#endif
     if (uses(call, SCORE_BIAS)) add_bias(logits, call, head, at);
     if (uses(call, SCORE_ALIBI)) add_alibi(logits, call, head, at);
 }
 
 /* The derivative of a logit by score * scale, from what make_logits left of that score. */
-INLINE float logit_slope(const Call *call, float s) { return uses(call, SCORE_SOFTCAP) ? multiply_add(-s, s, 1) : 1; }
+INLINE float logit_slope(const Call *call, float s) {
+    if (SCORES & SCORE_FUNCTION) return SCORES & SCORE_HAS_SLOPE ? s : 1;
+    return uses(call, SCORE_SOFTCAP) ? multiply_add(-s, s, 1) : 1;
+}
+
+INLINE float times_slope(const Call *call, float x, float s) {
+    return SCORES & SCORE_SLOPE_IS_WILD && x == 0 ? x : x * logit_slope(call, s);
+}
 
 #endif

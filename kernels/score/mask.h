@@ -3,6 +3,7 @@
 #define SCORE_MASK_H
 
 #include "math/band.h"
+#include "score/features.h"
 #include "score/layout.h"
 
 /* Bit j is set if this thread's j-th score of a row lies before `column`. */
@@ -27,6 +28,7 @@ INLINE u32 visible_keys(Band band, int query, int key, int lane) {
 /* In QUAD_COLUMNS, whose first row is key `key` and first column query `row`. Bit j is for the j-th score of row r. */
 INLINE u32 visible_queries(Band band, int key, int row, int r, int lane) {
     int own = key + lane / 4 + 8 * r, end = own < band.keys ? own - band.first + 1 - row : 0;
+    if (SCORES & SCORE_NEEDS_ROW_MASK) end = min_int(end, band.rows - row);
     return scores_before(end, lane) & ~scores_before(own - band.end + 1 - row, lane);
 }
 

@@ -11,7 +11,7 @@
 #include "score/cell_mask.h"
 #endif
 
-STATIC_ASSERT(SCORES == SCORE_ANY, "one kernel serves every call, so it asks the call for its features");
+STATIC_ASSERT(SCORES == SCORE_ANY || SCORES & SCORE_FUNCTION, "one kernel serves every call with no function, so it asks the call for its features");
 
 enum { REWEIGH_KEYS = 32 };
 
@@ -47,7 +47,7 @@ INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *wo
         tops[r] = max_float(sink, LOWEST_FLOAT);
         sums[r] = sink != MINUS_INFINITY && lane % 4 == 0;
     }
-    WITH_MASK(keys.begin &= -REWEIGH_KEYS;) /* so that a step lies in one cell */
+    if (MASKED || SCORES & SCORE_FUNCTION) keys.begin &= -REWEIGH_KEYS; /* a step lies in one cell, and on even keys */
     NO_UNROLL for (int key = keys.begin; key < keys.end; key += REWEIGH_KEYS) {
 #if MASKED
         u32 cell = cell_at(mask, &mask->by_query, plane_of(&mask->shape, work->sequence, work->head), row, key);

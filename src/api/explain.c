@@ -1,5 +1,3 @@
-#include <stdlib.h>
-
 #include "api/route.h"
 #include "cuda/cuda.h"
 #include "problem/error.h"
@@ -15,7 +13,7 @@ static regard_status name_choice(rg_destination to, const rg_request *request, r
     rg_append_format(route->engine, sizeof route->engine, "%s", to.engine->name);
     if (status == REGARD_OK && to.engine->name_variants)
         to.engine->name_variants(state, route->variants, sizeof route->variants);
-    free(state);
+    rg_free_state(to.engine, state);
     return status;
 }
 

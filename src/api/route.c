@@ -74,7 +74,13 @@ regard_status rg_choose(rg_destination to, const rg_request *request, void **sta
     if (!to.path->choose) return REGARD_OK;
     *state = calloc(1, to.engine->state_bytes);
     if (!*state) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
+    if (to.engine->prepare) RG_TRY(to.engine->prepare(&request->call, &request->facts, *state));
     return to.path->choose(&request->facts, &request->device, *state);
+}
+
+void rg_free_state(const rg_engine *engine, void *state) {
+    if (state && engine->release) engine->release(state);
+    free(state);
 }
 
 regard_status rg_fail_to_route(const rg_request *request, const char *text) {

@@ -25,6 +25,7 @@ rg_destination rg_route(const rg_engine *const *engines, const rg_request *reque
 
 /* Lets the path choose its kernels. Free `state` even after a failure. */
 regard_status rg_choose(rg_destination to, const rg_request *request, void **state);
+void rg_free_state(const rg_engine *engine, void *state);
 
 /* Fails with REGARD_UNSUPPORTED and the text of rg_route. */
 regard_status rg_fail_to_route(const rg_request *request, const char *text);

@@ -58,6 +58,7 @@ typedef struct {
     const rg_constant *constants;
     int constant_count;
     int shared_bytes; /* dynamic */
+    rg_source printed; /* optional: text that takes the place of an embedded file, and includes what that does */
 } rg_program;
 
 /* Puts the program into the disk cache, unless it is there. `result` may be NULL. */

@@ -65,6 +65,9 @@ static void add_settings(rg_sha256 *hash, const rg_program *program, int target)
         add_text(hash, program->constants[i].macro);
         add_number(hash, program->constants[i].value);
     }
+    if (!program->printed.text) return;
+    add_text(hash, program->printed.path);
+    add_text(hash, program->printed.text);
 }
 
 rg_digest rg_program_identity(const rg_program *program, int target) {

@@ -104,7 +104,8 @@ static regard_status create_program(const rg_program *program, const char *sourc
     if (!texts) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory to compile %s", program->name);
     const char **paths = texts + count;
     for (int i = 0; i < count; i++) {
-        texts[i] = rg_sources[i].text;
+        bool is_printed = program->printed.text && strcmp(rg_sources[i].path, program->printed.path) == 0;
+        texts[i] = is_printed ? program->printed.text : rg_sources[i].text;
         paths[i] = rg_sources[i].path;
     }
     int error = nvrtc.nvrtcCreateProgram(handle, source, program->path, count, texts, paths);

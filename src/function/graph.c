@@ -6,6 +6,7 @@
 #include "function/append.h"
 #include "function/check.h"
 #include "function/derive.h"
+#include "function/form.h"
 
 /* An integer node may need both its operands widened. */
 enum { NODES_FOR_A_VALUE = 3 };
@@ -25,14 +26,15 @@ int64_t rg_gradient_elements(const rg_call *call, int array) {
 
 /* ---- Narrowing ---- */
 
-static double reach_of(const regard_problem *p, const rg_graph *graph, const rg_node *node) {
+/* `least` is the least reach of an index or a scalar. */
+static double reach_of(const regard_problem *p, double least, const rg_graph *graph, const rg_node *node) {
     const int64_t sizes[INDICES] = {p->batch, p->heads_q, p->seq_q, p->seq_kv};
     const rg_node *first = &graph->nodes[node->args[0]];
     double a = first->reach, b = graph->nodes[node->args[1]].reach;
     if (node->type == TYPE_BOOL) return 1;
-    if (node->op < INDICES) return (double)sizes[node->op];
+    if (node->op < INDICES) return fmax((double)sizes[node->op], least);
     switch (node->op) {
-    case OP_SCALAR: return fabs((double)node->constant.integer);
+    case OP_SCALAR: return fmax(fabs((double)node->constant.integer), least);
     case OP_CONVERT: return rg_is_real(first->type) ? INFINITY : a;
     case OP_SELECT: return fmax(b, graph->nodes[node->args[2]].reach);
     case OP_ADD:
@@ -52,9 +54,9 @@ static double reach_of(const regard_problem *p, const rg_graph *graph, const rg_
 }
 
 /* An operation on I64 either becomes one on I32, or gets back the width of any operand that has lost it. */
-static void narrow(const regard_problem *p, rg_graph *graph, rg_node *node) {
+static void narrow(const regard_problem *p, double least, rg_graph *graph, rg_node *node) {
     if (rg_is_real(node->type)) return;
-    node->reach = fmin(reach_of(p, graph, node), node->type == TYPE_I32 ? 0x1p31 : 0x1p63);
+    node->reach = fmin(reach_of(p, least, graph, node), node->type == TYPE_I32 ? 0x1p31 : 0x1p63);
     if (node->op == OP_LOAD) return;
     bool has_wide_operand = false;
     for (int i = 0; i < node->arguments; i++) has_wide_operand |= graph->nodes[node->args[i]].type == TYPE_I64;
@@ -78,7 +80,10 @@ static rg_node read_node(const rg_call *call, const regard_node *given, const in
                     .reads = (u8)(given->op < INDICES ? 1 << given->op : 0),
                     .arguments = rg_argument_count(score, given)};
     for (int i = 0; i < node.arguments; i++) node.args[i] = places[given->args[i]];
-    if (node.op == OP_SCALAR) memcpy(&node.constant, &score->scalars[given->index], sizeof node.constant);
+    if (node.op == OP_SCALAR) {
+        memcpy(&node.constant, &score->scalars[given->index], sizeof node.constant);
+        node.scalar = given->index + 1;
+    }
     if (node.op == OP_LOAD) {
         node.array = given->index;
         node.is_active = call->wanted_arrays >> given->index & 1;
@@ -115,7 +120,7 @@ void rg_make_graph(const rg_call *call, rg_integers integers, rg_graph *graph) {
     int places[REGARD_MAX_SCORE_NODES] = {0};
     for (int i = 0; i < score->node_count; i++) {
         rg_node node = read_node(call, &score->nodes[i], places);
-        if (integers == RG_NARROW_INTEGERS) narrow(&call->problem, graph, &node);
+        if (integers != RG_GIVEN_INTEGERS) narrow(&call->problem, integers == RG_MODEST_INTEGERS ? RG_MODEST_INTEGER : 0, graph, &node);
         graph->value = places[i] = node.op == OP_SCORE ? RG_SCORE_NODE : rg_append_node(graph, node);
     }
     if (call->pass == RG_BACKWARD) rg_derive(graph);

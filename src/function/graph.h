@@ -36,6 +36,7 @@ typedef struct {
     int arguments, args[ARRAY_RANK]; /* those that it lacks are RG_SCORE_NODE */
     int array;                       /* of a load */
     int derivative;                  /* the node of the result's derivative by this one, or RG_ZERO_NODE */
+    int scalar; /* of a scalar that the function gives: 1 + its place in the list */
     rg_number constant;              /* of a scalar */
     double reach;                    /* of an integer: no value of it is larger in size */
 } rg_node;
@@ -48,8 +49,9 @@ typedef struct {
     Array gradients[MOST_ARRAYS]; /* with a count of 0 unless it is wanted */
 } rg_graph;
 
-/* Narrowing makes I32 of each I64 node that fits, by the call's sizes and scalars. It changes no value. */
-typedef enum { RG_GIVEN_INTEGERS, RG_NARROW_INTEGERS } rg_integers;
+/* Narrowing makes I32 of each I64 node that fits, by the call's sizes and scalars. It changes no value. The last
+ * choice narrows only what fits in every modest call: see form.h. */
+typedef enum { RG_GIVEN_INTEGERS, RG_NARROW_INTEGERS, RG_MODEST_INTEGERS } rg_integers;
 
 /* These two read only what is set for a workspace's size. Both give 0 where there is nothing. */
 int rg_most_nodes(const rg_call *call);

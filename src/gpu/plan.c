@@ -1,6 +1,9 @@
 #include "gpu/plan.h"
 
+#include <string.h>
+
 #include "gpu/faults.h"
+#include "gpu/function/words.h"
 #include "gpu/scores.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
@@ -28,6 +31,7 @@ bool rg_has_variant(const rg_family *family, const rg_facts *facts) {
 regard_status rg_add_stages(rg_gpu_plan *plan, const rg_family *family, const rg_facts *facts) {
     rg_variant wanted = wanted_by(family, facts), chosen;
     wanted.query_rows = plan->tiling.query_rows;
+    if (family->call_end && plan->function.text) wanted.function = &plan->function;
     if (!rg_choose_variant(wanted, &chosen))
         return rg_fail(REGARD_UNSUPPORTED, "%s.%s has no variant for this call", family->engine, family->name);
     wanted.second = true;
@@ -48,6 +52,13 @@ const rg_stage *rg_find_stage(const rg_gpu_plan *plan, const rg_family *family, 
 const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family) {
     return rg_find_stage(plan, family, false);
 }
+
+regard_status rg_gpu_prepare(const rg_call *call, const rg_facts *facts, void *state) {
+    rg_gpu_plan *plan = state;
+    return facts->features & RG_SCORE_FUNCTION ? rg_print_function(call, facts, &plan->function) : REGARD_OK;
+}
+
+void rg_gpu_release(void *state) { rg_free_printed(&((rg_gpu_plan *)state)->function); }
 
 void rg_gpu_name_variants(const void *state, char *names, size_t capacity) {
     const rg_gpu_plan *plan = state;
@@ -92,4 +103,19 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
                         .cluster = stage->variant.family->cluster,
                         .pdl = pdl && plan->device.target >= 90};
     return rg_cuda_launch(&launch, parameters);
+}
+
+/* A kernel with a function has that function's words at the end of its Call, and the rest of its parameters after them. */
+regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas, bool pdl,
+                                 const void *parameters) {
+    if (ctas == 0) return REGARD_OK;
+    const rg_printed *function = stage->variant.function;
+    if (!function) return rg_launch_stage(plan, stage, ctas, pdl, call->run.stream, parameters);
+    const rg_family *family = stage->variant.family;
+    _Alignas(64) FunctionWord longer[RG_PARAMETER_BYTES / sizeof(FunctionWord)];
+    FunctionWord *words = longer + family->call_end / sizeof *longer;
+    memcpy(longer, parameters, family->call_end);
+    rg_fill_words(function, call, words);
+    memcpy(words + rg_padded_words(function), (const char *)parameters + family->call_end, family->parameter_bytes - family->call_end);
+    return rg_launch_stage(plan, stage, ctas, pdl, call->run.stream, longer);
 }

@@ -22,6 +22,8 @@ typedef struct {
 typedef struct {
     rg_device device;
     rg_tiling tiling;
+    rg_printed function; /* all zeros if the call has no score function */
+    bool sums_slopes;    /* it makes the gradient of ALiBi's slopes */
     int stage_count;
     rg_stage stages[RG_MOST_STAGES];
 } rg_gpu_plan;
@@ -41,14 +43,20 @@ const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family);
 regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,
                               const void *parameters);
 
+/* The same on the call's stream, for a stage that may have been compiled with its score function. */
+regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas, bool pdl,
+                                 const void *parameters);
+
 /* The fields of rg_capabilities that the paths for a 16-bit q have in common. */
 #define RG_HALF_Q .q_dtypes = RG_HALF_DTYPES, .dim_qk = {8, 256}, .dim_v = {8, 256}
 
 /* The fields of rg_engine that every GPU engine has. */
 #define RG_GPU_ENGINE                                                                                                  \
     .device_type = REGARD_CUDA, .state_bytes = sizeof(rg_gpu_plan), .name_variants = rg_gpu_name_variants,             \
-    .load = rg_gpu_load
+    .prepare = rg_gpu_prepare, .release = rg_gpu_release, .load = rg_gpu_load
 
+regard_status rg_gpu_prepare(const rg_call *call, const rg_facts *facts, void *state);
+void rg_gpu_release(void *state);
 void rg_gpu_name_variants(const void *state, char *names, size_t capacity);
 regard_status rg_gpu_load(const rg_facts *facts, const rg_device *device, void *state);
 

@@ -1,19 +1,21 @@
 #include "gpu/prologue.h"
 
+#include "gpu/function/tabulate.h"
 #include "gpu/mask/guard.h"
 #include "gpu/schedule.h"
+#include "gpu/score_passes.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
 
 static const rg_axis tile_rows_axis = RG_NUMBER_AXIS(TILE_ROWS, query_rows, "m", 1);
-static const rg_axis any_scores_axis = RG_NAMED_AXIS(SCORES, scores, {SCORE_ANY, ""});
 static const rg_variant ograd_shapes[] = {{.query_rows = 32}, {.query_rows = 64}, {.query_rows = 128}};
 
 static rg_cta ograd_cta(const rg_variant *v) { return (rg_cta){.threads = OGRAD_THREADS(v->query_rows)}; }
 
 const rg_family rg_ograd_family = {
     RG_GPU_KERNEL("score", ograd_dot_o),
-    .axes = {&rg_half_axis, &tile_rows_axis, &rg_mask_axis, &rg_strided_axis, &any_scores_axis},
+    .axes = {&rg_half_axis, &tile_rows_axis, &rg_mask_axis, &rg_strided_axis, &rg_any_scores_axis},
+    RG_TAKES_FUNCTION(OgradParams, call),
     RG_SHAPES(ograd_shapes),
     .cta_of = ograd_cta,
 };
@@ -26,22 +28,13 @@ regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tilin
         RG_TRY(rg_add_stages(plan, &rg_schedule_family, facts));
     if (facts->pass == RG_BACKWARD) RG_TRY(rg_add_stages(plan, &rg_ograd_family, facts));
     if (facts->features & RG_D_SINKS) RG_TRY(rg_add_stages(plan, &rg_sum_sinks_family, facts));
+    RG_TRY(rg_add_tabulate(plan, facts));
+    RG_TRY(rg_add_score_passes(plan, facts));
     return rg_add_mask_guard(plan, facts);
 }
 
 regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl) {
-    OgradParams params = {.call = *c,
-                          .list = run->query_list,
-                          .stats = run->stats,
-                          .excess = run->excess,
-                          .turns = run->turns,
-                          .ticket = run->ticket,
-                          .sink_terms = run->sink_terms,
-                          .first_query_tiles = run->first_query_tiles,
-                          .zeroed = run->zeroed,
-                          .zeroed_bytes = run->zeroed_bytes,
-                          .mask = run->mask,
-                          .claims = run->claims};
+    OgradParams params = rg_stats_params(run, c);
     params.list.section_heads = (u32)c->heads_q; /* the heads of a token are usually adjacent in memory */
     return rg_run_stage(run, rg_stage_of(run->plan, family), ctas, pdl, &params);
 }
@@ -50,6 +43,8 @@ regard_status rg_run_prologue(const rg_run *run, const Call *c) {
     const rg_call *call = run->call;
     RG_TRY(rg_check_tile_count(rg_count_items(&run->query_list), c));
     RG_TRY(rg_check_tile_count(rg_count_items(&run->key_list), c));
+    RG_TRY(rg_clear_gradients(run));
+    RG_TRY(rg_run_tabulate(run->plan, call, c));
     bool schedules = rg_has_lengths(&call->problem) || call->out_amax;
     if (schedules) RG_TRY(rg_run_schedule(run, c));
     if (call->pass == RG_FORWARD) return REGARD_OK;

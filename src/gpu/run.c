@@ -1,5 +1,6 @@
 #include "gpu/run.h"
 
+#include "gpu/function/words.h"
 #include "problem/built_mask.h"
 #include "problem/integers.h"
 
@@ -21,6 +22,20 @@ static WorkList lay_out_list(const regard_problem *p, bool on_keys, int tile_siz
     return list;
 }
 
+/* A deterministic call adds up its terms exactly, so that their order does not matter. */
+static void lay_out_gradients(rg_run *run) {
+    const rg_call *call = run->call;
+    for (int i = 0; i < SUMMED_GRADIENTS; i++) {
+        Gradient *gradient = &run->gradients[i];
+        if (i == SLOPES_GRADIENT)
+            *gradient = (Gradient){call->d_alibi_slopes, NULL, run->plan->sums_slopes * call->problem.batch * call->problem.heads_q};
+        else if (call->wanted_arrays >> i & 1)
+            *gradient = (Gradient){call->d_arrays ? call->d_arrays[i] : NULL, NULL, rg_gradient_elements(call, i)};
+        if (gradient->count && call->problem.flags & REGARD_DETERMINISTIC)
+            gradient->exact = rg_arena_take(&run->arena, (uint64_t)gradient->count, EXACT_WORDS * sizeof(u64));
+    }
+}
+
 rg_run rg_start_run(const rg_gpu_plan *plan, const rg_call *call) {
     const regard_problem *p = &call->problem;
     rg_run run = {.plan = plan, .call = call, .tiling = plan->tiling, .arena = rg_arena_over(call->run.workspace)};
@@ -31,6 +46,7 @@ rg_run rg_start_run(const rg_gpu_plan *plan, const rg_call *call) {
     }
     int rows = run.tiling.query_rows;
     rg_arena *arena = &run.arena;
+    rg_take_function_memory(&plan->function, p, arena);
     run.query_list = lay_out_list(p, false, rows, arena);
     run.query_list.heads >>= run.tiling.gqa_shift;
     if (rg_has_lengths(p) || call->pass == RG_BACKWARD) run.ticket = rg_arena_take(arena, 1, sizeof(u32));
@@ -45,7 +61,23 @@ rg_run rg_start_run(const rg_gpu_plan *plan, const rg_call *call) {
     run.excess = rg_arena_take(arena, run.entries, sizeof(float));
     run.turns = rg_arena_take(arena, run.stats_tiles, sizeof(u32));
     if (p->sinks) run.sink_terms = rg_arena_take(arena, run.stats_tiles, (size_t)rows / 16 * sizeof(float));
+    lay_out_gradients(&run);
     return run;
+}
+
+OgradParams rg_stats_params(const rg_run *run, const Call *c) {
+    return (OgradParams){.call = *c,
+                          .list = run->query_list,
+                          .stats = run->stats,
+                          .excess = run->excess,
+                          .turns = run->turns,
+                          .ticket = run->ticket,
+                          .sink_terms = run->sink_terms,
+                          .first_query_tiles = run->first_query_tiles,
+                          .zeroed = run->zeroed,
+                          .zeroed_bytes = run->zeroed_bytes,
+                          .mask = run->mask,
+                          .claims = run->claims};
 }
 
 uint32_t rg_ctas_for(const WorkList *list, const Lengths *lengths) {

@@ -4,7 +4,7 @@
 
 #include "gpu/gpu_call.h"
 #include "gpu/plan.h"
-#include "score/spec.h"
+#include "score/pass_spec.h"
 
 typedef struct {
     const rg_gpu_plan *plan;
@@ -22,18 +22,22 @@ typedef struct {
     float *excess;
     u32 *turns;
     float *sink_terms;
+    Gradient gradients[SUMMED_GRADIENTS];
     char *zeroed; /* the path sets these three, if it wants them */
     u32 zeroed_bytes;
     Claims *claims;
 } rg_run;
 
-/* Lays out the workspace that all paths have. Needs only call->pass and call->problem. */
+/* Lays out the workspace that all paths have. Needs only what rg_path.workspace_size is given. */
 rg_run rg_start_run(const rg_gpu_plan *plan, const rg_call *call);
 
 static inline regard_status rg_run_stage(const rg_run *run, const rg_stage *stage, uint32_t ctas, bool pdl,
                                          const void *parameters) {
-    return rg_launch_stage(run->plan, stage, ctas, pdl, run->call->run.stream, parameters);
+    return rg_launch_for_call(run->plan, run->call, stage, ctas, pdl, parameters);
 }
+
+/* For the kernels that write or read the stats. */
+OgradParams rg_stats_params(const rg_run *run, const Call *c);
 
 /* The most that the list may have. */
 static inline uint64_t rg_count_items(const WorkList *list) { return (uint64_t)list->capacity * list->heads; }

@@ -5,9 +5,9 @@
 #include "io/call.h"
 #include "problem/facts.h"
 
-enum { RG_SCORE_FEATURES = RG_SOFTCAP | RG_BIAS | RG_ALIBI | RG_DROPOUT };
+enum { RG_SCORE_FEATURES = RG_SOFTCAP | RG_BIAS | RG_ALIBI | RG_DROPOUT | RG_SCORE_FUNCTION };
 
-/* As SCORE_ bits. */
+/* As SCORE_ bits, but for a function's, which come with its text. */
 int rg_scores_of(const rg_facts *facts);
 
 /* Fills the fields of a Call that score/hook.h reads, except for the views. */

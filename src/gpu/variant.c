@@ -19,6 +19,11 @@ const rg_axis rg_scores_axis = RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOF
 const rg_axis rg_logit_scores_axis =
     RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_ALIBI, "alibi"},
                   {SCORE_SOFTCAP | SCORE_ALIBI, "softcap.alibi"});
+const rg_axis rg_any_scores_axis = RG_NAMED_AXIS(SCORES, scores, {SCORE_ANY, ""});
+
+static bool is_scores_axis(const rg_axis *axis) { return axis->field == offsetof(rg_variant, scores); }
+
+int rg_all_scores(const rg_variant *variant) { return variant->scores | (variant->function ? variant->function->scores : 0); }
 
 static int value_of(const rg_variant *variant, const rg_axis *axis) {
     return *(const int *)((const char *)variant + axis->field);
@@ -31,6 +36,12 @@ static const char *token_of(const rg_variant *variant, const rg_axis *axis) {
     return choice->token;
 }
 
+/* With a function, any set of features has a variant, whose name lists them. */
+static void name_features(int scores, rg_description *d) {
+    for (const rg_choice *choice = rg_scores_axis.choices; choice->token; choice++)
+        if (choice->value != SCORE_ANY && choice->value & scores) rg_append_format(d->name, sizeof d->name, ".%s", choice->token);
+}
+
 void rg_describe_variant(const rg_variant *variant, rg_description *d) {
     const rg_family *family = variant->family;
     int count = 0;
@@ -38,11 +49,17 @@ void rg_describe_variant(const rg_variant *variant, rg_description *d) {
     rg_append_format(d->name, sizeof d->name, "%s.%s", family->engine, family->name);
     for (const rg_axis *const *each = family->axes; *each; each++) {
         const rg_axis *axis = *each;
-        int value = value_of(variant, axis);
-        const char *token = axis->choices ? token_of(variant, axis) : "";
+        bool is_free = variant->function && is_scores_axis(axis);
+        int value = is_free ? rg_all_scores(variant) : value_of(variant, axis);
+        if (is_free) name_features(value, d);
+        const char *token = axis->choices && !is_free ? token_of(variant, axis) : "";
         if (*token) rg_append_format(d->name, sizeof d->name, ".%s", token);
         if (axis->prefix) rg_append_format(d->name, sizeof d->name, ".%s%d", axis->prefix, value * axis->unit);
         d->constants[count++] = (rg_constant){axis->macro, value};
+    }
+    if (variant->function) {
+        rg_append_format(d->name, sizeof d->name, ".function%08x", variant->function->mark);
+        d->constants[count++] = (rg_constant){"FUNCTION_WORDS", rg_padded_words(variant->function)};
     }
     d->cta = family->cta_of ? family->cta_of(variant) : family->cta;
     d->program = (rg_program){.name = d->name,
@@ -50,7 +67,8 @@ void rg_describe_variant(const rg_variant *variant, rg_description *d) {
                               .entry = family->entry,
                               .constants = d->constants,
                               .constant_count = count,
-                              .shared_bytes = d->cta.shared_bytes};
+                              .shared_bytes = d->cta.shared_bytes,
+.printed = {"function/printed.h", variant->function ? variant->function->text : NULL}};
 }
 
 /* ---- Choosing ---- */
@@ -58,8 +76,9 @@ void rg_describe_variant(const rg_variant *variant, rg_description *d) {
 static bool is_enough(int size, int needed) { return size == 0 || size >= needed; }
 
 static bool serves(const rg_variant *shape, const rg_variant *wanted) {
+    int unwanted = shape->without == SCORE_ANY ? ~0 : shape->without;
     return is_enough(shape->dim_qk, wanted->dim_qk) && is_enough(shape->dim_v, wanted->dim_v) &&
-           is_enough(shape->query_rows, wanted->query_rows) && !(shape->without & wanted->scores) &&
+           is_enough(shape->query_rows, wanted->query_rows) && !(unwanted & rg_all_scores(wanted)) &&
            !(shape->only_for & ~wanted->only_for) && shape->masked <= wanted->masked &&
            (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
@@ -78,7 +97,7 @@ bool rg_choose_variant(rg_variant wanted, rg_variant *chosen) {
     /* A set of features that is not among the choices takes SCORE_ANY. So do strided tensors, which are slow anyway. */
     const rg_axis *const *axes = wanted.family->axes;
     for (const rg_axis *const *axis = axes; *axis; axis++)
-        if ((*axis)->field == offsetof(rg_variant, scores) && (wanted.strided || !token_of(&wanted, *axis)))
+        if (is_scores_axis(*axis) && !wanted.function && (wanted.strided || !token_of(&wanted, *axis)))
             wanted.scores = SCORE_ANY;
 
     const rg_variant *shape = find_shape(&wanted);
@@ -89,10 +108,11 @@ bool rg_choose_variant(rg_variant wanted, rg_variant *chosen) {
     chosen->kv_dtype = wanted.kv_dtype;
     chosen->out_dtype = wanted.out_dtype;
     chosen->scores = wanted.scores;
+    chosen->function = wanted.function;
     chosen->strided = wanted.strided;
     chosen->masked = wanted.masked;
     for (const rg_axis *const *axis = axes; *axis; axis++)
-        if ((*axis)->choices && !token_of(chosen, *axis)) return false;
+        if ((*axis)->choices && !(chosen->function && is_scores_axis(*axis)) && !token_of(chosen, *axis)) return false;
     return true;
 }
 

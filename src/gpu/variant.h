@@ -6,8 +6,9 @@
 #define RG_GPU_VARIANT_H
 
 #include "cuda/cuda.h"
+#include "gpu/function/printed.h"
 
-enum { RG_MOST_AXES = 12, RG_NAME_BYTES = 160 };
+enum { RG_MOST_AXES = 12, RG_NAME_BYTES = 160, RG_PARAMETER_BYTES = 4096 };
 
 #define RG_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
@@ -21,6 +22,7 @@ typedef struct {
     /* From the call. kv_dtype is that of an FP8 cache, or 0. */
     const rg_family *family;
     int in_dtype, kv_dtype, out_dtype, scores, strided;
+    const rg_printed *function; /* the plan's, if it has one and the family takes one; `scores` lacks its bits */
     int masked; /* in a table, a shape that only a call with a mask gets */
 
     /* The shape. It serves calls that need no more than its first three, where it has them. */
@@ -28,7 +30,7 @@ typedef struct {
     int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim;
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */
-    int without;         /* it has none of these score features */
+    int without;         /* it has none of these score features; SCORE_ANY stands for a function too */
     int only_for;        /* it is in these classes */
     uint32_t out_dtypes; /* if there are any, the RG_DTYPE_BIT of its o is among them */
     bool second;         /* it got the shape above, and gets this one as well; each run launches what it needs */
@@ -58,9 +60,10 @@ typedef struct {
     { .macro = #name, .field = offsetof(rg_variant, member), .prefix = (letters), .unit = (times) }
 
 /* Those that several families have. With rg_scores_axis one feature has a variant of its own, and several share the one
- * that asks the call. rg_logit_scores_axis is for kernels that take no bias or dropout. */
+ * that asks the call. rg_logit_scores_axis is for kernels that take no bias or dropout, and rg_any_scores_axis for
+ * those that always ask the call. With a score function, a variant has exactly the call's features on any of them. */
 extern const rg_axis rg_half_axis, rg_fp8_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis, rg_scores_axis,
-    rg_logit_scores_axis, rg_strided_axis, rg_mask_axis;
+    rg_logit_scores_axis, rg_any_scores_axis, rg_strided_axis, rg_mask_axis;
 
 typedef struct {
     int threads, shared_bytes;
@@ -75,6 +78,7 @@ struct rg_family {
     int shape_count;
     rg_cta cta, (*cta_of)(const rg_variant *variant); /* the one or the other */
     unsigned cluster;                                 /* as in rg_launch */
+    size_t call_end, parameter_bytes; /* from RG_TAKES_FUNCTION, or 0 */
 };
 
 /* The names of any kernel, of one in an engine's own folder of kernels/, and of one that engines share. */
@@ -82,6 +86,8 @@ struct rg_family {
     .engine = #owner, .name = #kernel, .source = (file), .entry = (function)
 #define RG_ENGINE_KERNEL(owner, kernel) RG_KERNEL(owner, kernel, #owner "/" #kernel ".cu", "regard_" #owner "_" #kernel)
 #define RG_GPU_KERNEL(folder, kernel) RG_KERNEL(gpu, kernel, folder "/" #kernel ".cu", "regard_" #kernel)
+/* For a kernel that can be compiled with a score function: its parameters, and their Call. */
+#define RG_TAKES_FUNCTION(Params, call) .call_end = offsetof(Params, call) + sizeof(Call), .parameter_bytes = sizeof(struct { Params all; _Static_assert(sizeof(Params) + RG_MOST_WORDS * sizeof(FunctionWord) <= RG_PARAMETER_BYTES, "no room for the words"); })
 #define RG_DIMS(qk, v) .dim_qk = (qk), .dim_v = (v)
 #define RG_SHAPES(table) .shapes = (table), .shape_count = RG_COUNT(table)
 
@@ -89,12 +95,15 @@ struct rg_family {
  * the family has a variant for that, or with wanted.second, a second one. */
 bool rg_choose_variant(rg_variant wanted, rg_variant *chosen);
 
+/* Its constant SCORES. */
+int rg_all_scores(const rg_variant *variant);
+
 /* Visits all that some call would get. */
 void rg_each_variant(const rg_family *family, void (*visit)(void *context, const rg_variant *), void *context);
 
 typedef struct {
     char name[RG_NAME_BYTES];
-    rg_constant constants[RG_MOST_AXES];
+    rg_constant constants[RG_MOST_AXES + 1];
     rg_cta cta;
     rg_program program; /* points into the fields above */
 } rg_description;

@@ -73,6 +73,8 @@ typedef struct {
 
     /* What its paths' plans have in common; each is optional. `state` is what a path's `choose` has filled. */
     size_t state_bytes;
+    regard_status (*prepare)(const rg_call *call, const rg_facts *facts, void *state); /* before `choose` */
+    void (*release)(void *state); /* frees what that has allocated, even if it failed */
     void (*name_variants)(const void *state, char *names, size_t capacity);             /* with spaces between them */
     regard_status (*load)(const rg_facts *facts, const rg_device *device, void *state); /* compiles, if it must */
 } rg_engine;

@@ -1,5 +1,6 @@
 #include "problem/facts.h"
 
+#include "function/form.h"
 #include "math/band.h"
 #include "problem/dtype.h"
 
@@ -65,6 +66,7 @@ static rg_band_class band_class_of(const regard_problem *p) {
 
 rg_facts rg_call_facts(const rg_call *call) {
     const regard_problem *p = &call->problem;
+    bool compiles = p->score.node_count && p->device_type == REGARD_CUDA;
     return (rg_facts){.pass = (int32_t)call->pass,
                       .device_type = p->device_type,
                       .device_index = p->device_index,
@@ -80,5 +82,7 @@ rg_facts rg_call_facts(const rg_call *call) {
                       .wanted_arrays = call->wanted_arrays,
                       .layout_class = rg_strided_tensor(call) ? RG_STRIDED : RG_ALIGNED,
                       .size_class = (int32_t)size_class_of(p),
-                      .band_class = (int32_t)band_class_of(p)};
+                      .band_class = (int32_t)band_class_of(p),
+.function = compiles ? rg_digest_function(&p->score) : (rg_digest){{0}},
+.is_extreme = compiles && !rg_is_modest(p)};
 }

@@ -2,6 +2,7 @@
 #ifndef RG_FACTS_H
 #define RG_FACTS_H
 
+#include "cuda/sha256.h"
 #include "problem/call.h"
 
 typedef enum {
@@ -52,6 +53,10 @@ typedef struct {
     uint32_t wanted_arrays; /* as in rg_call */
     int32_t layout_class;
     int32_t size_class, band_class; /* these two guide tuning alone: a plan must be right for every value */
+
+    /* Of a score function on a GPU, where it is compiled; see function/form.h. Otherwise zeros. */
+    rg_digest function;
+    int32_t is_extreme; /* the call is not modest; a plan for such calls serves the others too */
 } rg_facts;
 
 rg_facts rg_call_facts(const rg_call *call);

@@ -84,7 +84,7 @@ static regard_status launch_between_resets(const rg_program *program) {
 }
 
 static rg_program program_with(const rg_constant *constant) {
-    return (rg_program){"probe.0", "family/main.cu", "kernel", constant, 1, 65536};
+    return (rg_program){"probe.0", "family/main.cu", "kernel", constant, 1, 65536, {NULL, NULL}};
 }
 
 static void prefetch(void) {

@@ -1,5 +1,7 @@
 """Plain attention with a score function, and the accuracy rule against it."""
 
+from unittest import mock
+
 import torch
 
 import regard
@@ -75,20 +77,33 @@ def assert_meets_rule(got, exact, unfused, dtype, term_sizes):
         assert (error <= allowed).all(), f"{name} is off by {error.max():.3g}, and may be by {allowed:.3g}"
 
 
-def check(q, k, v, fn, learned=(), engines=ENGINES, attention=regard.attention, oracle=None, terms=dict, **options):
+def attention_on(device, attention=regard.attention):
+    """For tensors and functions of the CPU, whose results and gradients come back there."""
+
+    def attend(*tensors, **options):
+        moved = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in options.items()}
+        with mock.patch("regard._function.score.on_device", lambda _, array, *names: array.to(device)):
+            results = attention(*(x.to(device) for x in tensors), **moved)
+        return tuple(x.cpu() for x in results) if isinstance(results, tuple) else results.cpu()
+
+    return attention if device == "cpu" else attend
+
+
+def check(q, k, v, fn, learned=(), engines=ENGINES, attention=regard.attention, oracle=None, terms=dict, device="cpu", **options):
     """`oracle` stands for `fn` on vectors of pairs. `seen` is a bool tensor, and becomes the mask."""
     leaves = {"dq": q, "dk": k, "dv": v} | {f"d{i}": x for i, x in enumerate(learned)}
     leaves |= {f"d_{name}": x for name, x in options.items() if isinstance(x, torch.Tensor) and x.requires_grad}
     expected = {name: x for name, x in options.items() if name != "dropout_p"}
     if p := options.get("dropout_p"):
         torch.manual_seed(1)
-        state, tokens = draw_dropout_state(q.device).tolist(), (range(q.shape[1]), range(k.shape[1]))
+        state, tokens = draw_dropout_state(torch.device(device)).tolist(), (range(q.shape[1]), range(k.shape[1]))
         expected["kept"] = philox.kept(p, *state, torch.arange(len(q)), q.shape[2], *tokens).double() / (1 - p)
     exact = with_gradients(*plain(q, k, v, oracle or fn, **expected), leaves)
     term_sizes = terms()
     unfused = with_gradients(*plain(q, k, v, oracle or fn, False, **expected), leaves)
     if "seen" in options:
-        options["mask"] = regard.Mask.from_dense(options.pop("seen"))
+        options["mask"] = regard.Mask.from_dense(options.pop("seen").to(device))
+    attention = attention_on(device, attention)
     for engine in engines:
         torch.manual_seed(1)
         outputs = attention(q, k, v, score=fn, return_lse=True, return_max_logit=True, engine=engine, **options)

@@ -18,11 +18,11 @@ from tests.scores.support import check, inputs, normal
 COUNT = int(60 * SCALE)
 
 
-def check_seed(seed, **more):
+def check_seed(seed, dtypes=(torch.float32,) * 3 + (torch.bfloat16,), **more):
     rng = random.Random(seed)
     batch, (heads, heads_kv) = rng.choice((1, 2)), rng.choice(((1, 1), (2, 2), (3, 1), (4, 2)))
     rows, keys = rng.choice((1, 3, 17, 40, 70, 135)), rng.choice((2, 33, 64, 100, 140))
-    q, k, v = inputs(batch, rows, keys, heads, heads_kv, dtype=rng.choice((torch.float32,) * 3 + (torch.bfloat16,)))
+    q, k, v = inputs(batch, rows, keys, heads, heads_kv, dtype=rng.choice(dtypes))
     drawn = {
         "causal": True,
         "window": (rng.randint(3, 70), None),

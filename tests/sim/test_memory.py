@@ -52,6 +52,13 @@ def test_atomics(device):
     assert sums.download()[1:].view(np.float32).tolist() == [320, 0]
 
 
+def test_wide_atomics_carry(device):
+    words, sums = noise(5, 128), device.upload(np.zeros(4, np.uint32))
+    device.launch("memory.wide_atomics", device.blank(1), sums, device.upload(words), blocks=5, threads=64)
+    expected = [words.view(np.uint64).sum(), words[:, 1::2].astype(np.uint64).sum()]
+    assert sums.download().view(np.uint64).tolist() == expected
+
+
 def test_only_wanted_stores_happen(device):
     choices, words = np.arange(32, dtype=np.uint32), device.upload(np.zeros((32, 4), np.uint32))
     device.launch("memory.store_if", device.blank(1), words, device.upload(choices))

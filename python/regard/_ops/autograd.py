@@ -128,8 +128,6 @@ def _is_tracked(call: Call, score: Program | None) -> bool:
         raise ValueError(f"{tracked[0]} requires grad, but a call with out or out_amax has no backward: {advice}")
     if tracked[-1] not in (_CAPTURED, *TENSOR_NAMES[:DIFFERENTIABLE], "alibi_slopes"):
         raise NotImplementedError(f"{tracked[-1]} requires grad, but it gets no gradient: {advice}")
-    if tracked[-1] == "alibi_slopes" and call.q.is_cuda:  # routing would say so only in the backward
-        raise NotImplementedError(f"alibi_slopes requires grad, but no GPU engine computes d_alibi_slopes: {advice}")
     if call.page_table is not None:
         raise NotImplementedError(f"{tracked[0]} requires grad, but paged k and v have no backward: {advice}")
     if any(x.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) for x in (call.q, call.k, call.v)):

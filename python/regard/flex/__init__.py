@@ -81,8 +81,7 @@ def flex_attention(
     `block_mask` may also be a `regard.Mask`. `kernel_options` tune torch's kernels, so they have no effect.
 
     Raises:
-        NotImplementedError: A function cannot be traced, or no engine takes the call. On a GPU, none takes `score_mod`
-            or `max_scores`.
+        NotImplementedError: A function cannot be traced, or no engine takes the call.
     """
     if return_lse and return_aux is not None:
         raise ValueError("return_lse is given with return_aux, but only one may be: use AuxRequest(lse=True)")

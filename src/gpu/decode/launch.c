@@ -3,6 +3,8 @@
 
 #include "gpu/decode/decode.h"
 #include "gpu/faults.h"
+#include "gpu/function/tabulate.h"
+#include "gpu/function/words.h"
 #include "gpu/mask/guard.h"
 #include "problem/built_mask.h"
 #include "problem/error.h"
@@ -20,6 +22,7 @@ static size_t lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
     const regard_problem *p = &call->problem;
     rg_arena arena = rg_arena_over(call->run.workspace);
     *l = (layout){0};
+    rg_take_function_memory(&plan->function, p, &arena);
     rg_decode_divide(plan, p, l->launches);
     for (int i = 0; i < RG_COUNT(l->launches); i++) {
         l->launches[i].division.first_partial = (u32)l->partial_count;
@@ -69,11 +72,12 @@ static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const 
     if (p->batch) count_sectors(&decode, p);
     decode.answers_for_lengths = rg_has_lengths(p);
     if (decode.answers_for_lengths) RG_TRY(rg_gpu_mailbox(p->device_index, &decode.mailbox));
+    RG_TRY(rg_run_tabulate(plan, call, &decode.call));
     bool pdl = false;
     for (int i = 0; i < RG_COUNT(l->launches); i++) {
         if (!l->launches[i].ctas) continue;
         decode.division = l->launches[i].division;
-        RG_TRY(rg_launch_stage(plan, l->launches[i].stage, l->launches[i].ctas, pdl, call->run.stream, &decode));
+        RG_TRY(rg_launch_for_call(plan, call, l->launches[i].stage, l->launches[i].ctas, pdl, &decode));
         pdl = true;
         decode.answers_for_lengths = false;
     }

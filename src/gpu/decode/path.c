@@ -1,5 +1,6 @@
 /* The decode path's kernels, and the calls that it takes. */
 #include "gpu/decode/decode.h"
+#include "gpu/function/tabulate.h"
 #include "gpu/mask/guard.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
@@ -31,6 +32,7 @@ static rg_cta cta_of(const rg_variant *v) {
 const rg_family rg_decode_family = {
     RG_GPU_KERNEL("decode", decode),
     .axes = {&rg_half_axis, &dim_axis, &kv_dtype_axis, &worker_warps_axis, &rg_logit_scores_axis, &rg_mask_axis},
+    RG_TAKES_FUNCTION(DecodeParams, call),
     RG_SHAPES(shapes),
     .cta_of = cta_of,
 };
@@ -38,7 +40,7 @@ const rg_family rg_decode_family = {
 const rg_family rg_combine_family = {RG_GPU_KERNEL("decode", combine), .axes = {&rg_half_axis},
                                      .cta.threads = COMBINE_THREADS};
 
-enum { FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_BATCH_INVARIANT };
+enum { FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_SCORE_FUNCTION | RG_BATCH_INVARIANT };
 
 /* A paged or FP8 cache has no later path to go to, so it comes here even to be declined. */
 static bool is_for(const rg_facts *facts) {
@@ -59,6 +61,7 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
     (void)device;
     RG_TRY(rg_add_stages(plan, &rg_decode_family, facts));
     RG_TRY(rg_add_stages(plan, &rg_combine_family, facts));
+    RG_TRY(rg_add_tabulate(plan, facts));
     return rg_add_mask_guard(plan, facts);
 }
 

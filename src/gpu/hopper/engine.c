@@ -5,6 +5,9 @@
 
 static const char *declines(const rg_facts *facts, const rg_device *device) {
     (void)device;
+    uint32_t both = RG_SCORE_FUNCTION | RG_DROPOUT;
+    if (facts->pass == RG_BACKWARD && (facts->features & both) == both && !rg_has_variant(&rg_hopper_backward_family, facts))
+        return "above head dim 128, its backward takes only one of them";
     if (rg_has_variant(&rg_hopper_forward_family, facts)) return NULL;
     return "it takes only one of softcap, bias and ALiBi at a time, and no dropout with softcap";
 }
@@ -15,6 +18,9 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
     if (facts->pass == RG_FORWARD) {
         RG_TRY(rg_add_stages(plan, &rg_hopper_forward_family, facts));
     } else if (rg_has_variant(&rg_hopper_backward_family, facts)) {
+        /* It adds by plain atomics, and its dS is the gradient by the score, so it has a softcap's slope in it. */
+        if (plan->function.adds_for_keys && !(facts->features & (RG_DETERMINISTIC | RG_SOFTCAP | RG_D_ALIBI_SLOPES)))
+            plan->function.scores |= SCORE_FUNCTION_KEY_SUMS;
         RG_TRY(rg_add_stages(plan, &rg_hopper_backward_family, facts));
     } else {
         RG_TRY(rg_add_stages(plan, &rg_hopper_key_gradients_family, facts));
@@ -32,10 +38,10 @@ enum { FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK
 
 static const rg_path general = {
     .name = "general",
-    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = FEATURES,
+    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = FEATURES | RG_MAX_LOGIT,
                                  .layout_class = RG_ALIGNED},
     .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES,
-                                  .features = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_SINKS,
+                                  .features = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_SINKS | RG_D_ALIBI_SLOPES,
                                   .layout_class = RG_ALIGNED},
     .declines = declines,
     .choose = choose,

@@ -63,6 +63,7 @@ static rg_cta forward_cta(const rg_variant *v) {
 const rg_family rg_hopper_forward_family = {
     RG_HOPPER_KERNEL(forward),
     .axes = {COMMON_AXES, &rg_block_n_axis, &rg_hopper_consumers_axis, &skew_axis},
+    RG_TAKES_FUNCTION(ForwardParams, work.call),
     RG_SHAPES(forward_shapes),
     .cta_of = forward_cta,
 };
@@ -88,12 +89,12 @@ static rg_cta query_gradients_cta(const rg_variant *v) {
 }
 
 const rg_family rg_hopper_backward_family = {RG_HOPPER_KERNEL(backward), .axes = {COMMON_AXES},
-                                             RG_SHAPES(backward_shapes), .cta_of = key_blocks_cta};
+                                             RG_TAKES_FUNCTION(BackwardParams, call), RG_SHAPES(backward_shapes), .cta_of = key_blocks_cta};
 const rg_family rg_hopper_key_gradients_family = {RG_HOPPER_KERNEL(key_gradients), .axes = {COMMON_AXES},
-                                                  RG_SHAPES(two_pass_shapes), .cta_of = key_blocks_cta};
+                                                  RG_TAKES_FUNCTION(BackwardParams, call), RG_SHAPES(two_pass_shapes), .cta_of = key_blocks_cta};
 const rg_family rg_hopper_query_gradients_family = {
     RG_HOPPER_KERNEL(query_gradients), .axes = {COMMON_AXES, &rg_block_n_axis, &dq_consumers_axis, &makes_dq_axis},
-    RG_SHAPES(two_pass_shapes), .cta_of = query_gradients_cta};
+    RG_TAKES_FUNCTION(QueryGradientsParams, work.call), RG_SHAPES(two_pass_shapes), .cta_of = query_gradients_cta};
 const rg_family rg_hopper_sum_parts_family = {RG_HOPPER_KERNEL(sum_parts), .axes = {&rg_half_axis},
                                               .cta.threads = SUM_PARTS_THREADS};
 

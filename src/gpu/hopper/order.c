@@ -8,7 +8,7 @@
  */
 rg_tiling rg_hopper_forward_tiling(const rg_variant *forward, const rg_facts *facts) {
     unsigned group = (unsigned)(facts->heads_q / facts->heads_kv);
-    int shift = forward->scores & SCORE_NEEDS_ONE_HEAD ? 0 : __builtin_ctz(group | 1U << MOST_GQA_SHIFT);
+    int shift = rg_all_scores(forward) & SCORE_NEEDS_ONE_HEAD ? 0 : __builtin_ctz(group | 1U << MOST_GQA_SHIFT);
     return (rg_tiling){.query_rows = 64 * forward->consumers >> shift, .gqa_shift = shift};
 }
 

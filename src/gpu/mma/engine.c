@@ -23,12 +23,12 @@ static const rg_path fp8 = {RG_FP8_PATH, .choose = choose, .workspace_size = rg_
 
 enum {
     FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK,
-    BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS
+    BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS | RG_D_ALIBI_SLOPES
 };
 
 static const rg_path general = {
     .name = "general",
-    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = FEATURES | RG_BATCH_INVARIANT,
+    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = FEATURES | RG_BATCH_INVARIANT | RG_MAX_LOGIT,
                                  .layout_class = RG_STRIDED},
     .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = BACKWARD_FEATURES,
                                   .layout_class = RG_STRIDED},

@@ -36,6 +36,7 @@ const rg_family rg_mma_forward_family = {
     RG_ENGINE_KERNEL(mma, forward),
     .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &warp_rows_axis, &rg_block_n_axis, &stages_axis,
              &rg_scores_axis, &rg_mask_axis, &rg_strided_axis},
+    RG_TAKES_FUNCTION(MmaForwardParams, call),
     RG_SHAPES(forward_shapes),
     .cta_of = forward_cta,
 };
@@ -79,6 +80,7 @@ const rg_family rg_mma_dqdkdv_family = {
     RG_ENGINE_KERNEL(mma, dqdkdv),
     .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &pair_keys_axis, &queries_axis, &stages_axis,
              &rg_scores_axis, &rg_mask_axis, &rg_strided_axis},
+    RG_TAKES_FUNCTION(DqdkdvParams, call),
     RG_SHAPES(backward_shapes),
     .cta_of = dqdkdv_cta,
 };
@@ -93,5 +95,6 @@ const rg_family rg_mma_convert_family = {
 const rg_family rg_mma_dbias_family = {
     RG_ENGINE_KERNEL(mma, dbias),
     .axes = {&rg_half_axis, &dbias_scores_axis, &rg_mask_axis, &rg_strided_axis},
+    RG_TAKES_FUNCTION(OgradParams, call),
     .cta = {DBIAS_THREADS, DBIAS_SHARED},
 };

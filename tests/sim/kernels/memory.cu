@@ -70,6 +70,14 @@ TEST(atomics, 64) {
     out[2] = shared_words()[1];
 }
 
+/* Each thread adds a pair of b's words to a's first pair, and one word to its second. */
+TEST(wide_atomics, 64) {
+    const u32 *own = params.b + 2 * (64 * cta_index() + thread_index());
+    prefetch_near(own);
+    atomic_add_wide((u64 *)params.a, global_load_constant_pair(own));
+    atomic_add_wide((u64 *)params.a + 1, global_load_constant(own + 1));
+}
+
 /* Each thread has four words, and b's two lowest bits say whether to store the first and the last two. */
 TEST(store_if, 32) {
     u32 *own = params.a + 4 * thread_index(), choice = params.b[thread_index()];

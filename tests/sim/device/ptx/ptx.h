@@ -79,7 +79,11 @@ INLINE void unpack_fp8(u32 *pairs, u32 four) {
 INLINE void mma_fp8(float *d, const u32 *a, const u32 *b) { mma_of_dtype(FP8_DTYPE, d, a, b); }
 #endif
 
-/* ---- Stores ---- */
+/* ---- Loads and stores. A thread runs until it waits, so a plain addition is atomic. ---- */
+
+INLINE u32 global_load_constant(const void *from) { return *(const u32 *)from; }
+INLINE u64 global_load_constant_pair(const void *from) { return *(const u64 *)from; }
+INLINE void atomic_add_wide(u64 *sum, u64 amount) { *sum += amount; }
 
 INLINE void global_store_word_if(int wanted, void *to, u32 word) {
     if (wanted) *(u32 *)to = word;
@@ -96,6 +100,7 @@ INLINE void host_store_release(u64 *word, u64 value) { *word = value; }
 
 INLINE void fence_gpu(void) {}
 INLINE void prefetch_sector(const void *address) { (void)address; }
+INLINE void prefetch_near(const void *address) { (void)address; }
 INLINE u64 copy_policy(int streams) { return (u64)streams; }
 
 INLINE void copy_async_with_policy(u32 to, const void *from, int valid, u64 policy) {

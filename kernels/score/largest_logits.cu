@@ -1,0 +1,63 @@
+/* Each row's largest logit. The forwards take no true maximum, so this makes the scores again. */
+#include "math/fault.h"
+#include "score/pass.h"
+
+INLINE void find_largest(const LargestLogitsParams *p, PassWalk walk) {
+    const Call *call = &p->rows.call;
+    ScoreHead head = score_head(call, walk.at.sequence, walk.at.head, walk.band.rows, walk.band.keys);
+    float s[OWN_SCORES], largest[2] = {MINUS_INFINITY, MINUS_INFINITY};
+    u32 q[FRAGMENT_WORDS];
+    hold_rows(q, 0, &call->q, &walk.at, call->dim_qk);
+    ask_for_keys(0, call, &call->k, &walk, call->dim_qk);
+    NO_UNROLL while (has_tile(&walk)) {
+        /* S = Q K^T. The next keys then come during the arithmetic. */
+        PassWalk tile = walk;
+        walk_to(&walk, &p->rows, walk.at.key + PASS_TILE);
+        finish_loads(PASS_THREADS);
+        multiply_by_tile(s, q, 0);
+        sync_cta();
+        ask_for_keys(0, call, &call->k, &walk, call->dim_qk);
+
+        make_logits(s, s, call, &head, warp_place(&tile));
+        hide_scores(s, &p->rows, &tile, MINUS_INFINITY);
+        UNROLL for (int r = 0; r < 2; r++) largest[r] = max_float(largest[r], largest_own_score(s, PASS_TILE, r));
+    }
+    UNROLL for (int r = 0; r < 2; r++) {
+        int row = query_of_score(warp_place(&walk), 2 * r);
+        float found = quad_max(largest[r]);
+        if (row < walk.band.rows && own_lane() % 4 == 0)
+            *(float *)view_row(&p->max_logit, walk.at.sequence, walk.at.q.start + row, walk.at.head) = found;
+    }
+}
+
+/* The rows that no item has. */
+INLINE void fill_other_rows(const LargestLogitsParams *p) {
+    const Call *call = &p->rows.call;
+    i64 tokens = (i64)(call->queries.offsets ? 1 : call->batch) * call->queries.tokens;
+    if ((i64)cta_index() * PASS_THREADS >= tokens) return;
+    u32 spoils = 0;
+    for (int b = (int)own_lane(); b < call->batch; b += 32)
+        spoils |= (u32)(sequence_extent(&call->queries, b).spoils | sequence_extent(&call->keys, b).spoils);
+    spoils = warp_or(spoils);
+    for (i64 at = cta_index() * PASS_THREADS + thread_index(); at < tokens; at += (i64)cta_count() * PASS_THREADS) {
+        int sequence = (int)floor_divide(at, call->queries.tokens), token = (int)(at - (i64)sequence * call->queries.tokens);
+        int kind = token_kind(&call->queries, &call->keys, call->batch, (int)spoils, sequence, token);
+        for (int head = 0; kind != TOKEN_IN_USE && head < call->heads_q; head++)
+            *(float *)view_row(&p->max_logit, sequence, token, head) =
+                kind == TOKEN_SPOILT ? float_of_bits(SPOILT_BITS) : MINUS_INFINITY;
+    }
+}
+
+KERNEL(regard_largest_logits, PASS_THREADS, DIM > 128 ? 2 : 3, LargestLogitsParams) {
+    const OgradParams *p = &params.rows;
+    if (p->list.entries) fill_other_rows(&params);
+    NO_UNROLL for (u32 ticket = cta_index(); ticket < work_tickets(&p->list); ticket += cta_count()) {
+        Work work = work_of_ticket(&p->call, &p->list, ticket);
+        Range rows = rows_of_item(&p->list, &work);
+        NO_UNROLL for (int head = work.head << params.gqa_shift; head < (work.head + 1) << params.gqa_shift; head++) {
+            NO_UNROLL for (int row = rows.begin; row < rows.end; row += PASS_TILE) {
+                find_largest(&params, begin_pass_walk(p, &work, head, row));
+            }
+        }
+    }
+}

@@ -1,0 +1,196 @@
+"""What a GPU engine must do with score functions. A scene takes the engine's name and the device of its tensors.
+
+As a program it takes an engine, a target and scenes, and runs them on the simulator with CPU tensors posing as a GPU's.
+A number stands for the random function of that seed.
+"""
+
+import math
+import sys
+from functools import partial
+
+import torch
+
+import regard
+from tests.python.posed_gpu_job import pose_as_gpu
+from tests.scores.support import attention_on, check, inputs, normal, plain
+from tests.scores.test_random import check_seed
+from tests.scores.test_scores import GAIN, TABLE, bucket, gated, lengths
+from tests.sim import simulator
+
+SCENES = {}
+halves = partial(inputs, dtype=torch.bfloat16)
+
+
+def scene(function):
+    SCENES[function.__name__] = function
+    return function
+
+
+def leaf(x):
+    return x.detach().requires_grad_()
+
+
+def wide(batch, rows, keys, heads, heads_kv, dim, dtype=torch.bfloat16):
+    return inputs(batch, rows, keys, heads, heads_kv, dim, dtype)
+
+
+@scene
+def sums_by_row_column_diagonal_and_pair(engine, device):
+    """With a slope of both signs under dropout, and NaN wherever a pair is hidden or past the end."""
+    rows, columns, pairs, gains = normal(2, 70), normal(4, 133), normal(70, 133), normal(4)
+
+    def fn(s, b, h, q, k):
+        hides = ((q + 64 - k).clamp(max=1) * (70 - q).clamp(max=1)).float()
+        return (s * rows[b, q] + columns[h, k] + TABLE[h, bucket(q, k)] + pairs[q, k] * gains[h]) * hides.sqrt() / hides
+
+    learned = [rows, columns, TABLE, pairs, gains]
+    check(*halves(2, 70, 133, 4, 2), fn, learned, [engine], device=device, causal=True, dropout_p=0.3, sinks=normal(4))
+
+
+@scene
+def mask_and_lengths(engine, device):
+    options = {"seen": normal(2, 1, 70, 200, grad=False) > 0, "seqlens_q": lengths(70, 9), "seqlens_kv": lengths(0, 171)}
+    options["seen"][..., 64:128] = False
+    slopes = torch.tensor([0.5, 0.1], dtype=torch.float32)
+
+    def fn(s, b, h, q, k):
+        return 3 * torch.tanh(s / 3) + slopes[h] * (k - q) / 16 + TABLE[h, k]
+
+    check(*wide(2, 70, 200, 2, 1, 128, torch.float16), fn, [TABLE], [engine], device=device, **options)
+
+
+@scene
+def key_terms(engine, device):
+    """The function only adds, and what it adds belongs to a key or a head."""
+    gates = normal(2, 4, 150)
+    q, k, v = wide(2, 200, 150, 4, 2, 128)
+    check(q, k, v, lambda s, b, h, q, k: s + gates[b, h, k], [gates], [engine], device=device, window=(90, 20))
+    check(q, k, v, lambda s, b, h, q, k: s + TABLE[h, k] + TABLE[0, k], [TABLE], [engine], device=device, dropout_p=0.2)
+
+
+@scene
+def wide_heads(engine, device):
+    check(*wide(1, 150, 140, 2, 1, 256), gated, [TABLE], [engine], device=device, window=(90, 20))
+
+
+@scene
+def other_features(engine, device):
+    """Only mma takes all at once."""
+    options = {"softcap": 3.0, "bias": normal(4, 70, 133), "alibi_slopes": leaf(normal(4) / 30)}
+    for given in [options] if engine == "mma" else [{"softcap": 3.0}, {"bias": options["bias"].detach()}]:
+        check(*halves(1, 70, 133, 4, 2), lambda s, b, h, q, k: TABLE[h, q] * s, [TABLE], [engine], device=device, **given)
+
+
+@scene
+def slopes_and_largest_logit_alone(engine, device):
+    slopes = leaf(normal(2, 4).abs() / 8)
+    check(*halves(2, 150, 90, 4, 1), None, (), [engine], device=device, alibi_slopes=slopes, causal=True)
+
+
+@scene
+def minus_infinity_and_large_logits(engine, device):
+    def fn(s, b, h, q, k):
+        return torch.where((k <= q) & (q != 5), 8192 - s, -math.inf)
+
+    check(*halves(1, 70, 70), fn, (), [engine], device=device)
+
+
+@scene
+def packed(engine, device):
+    q, k, v = (x[0] for x in halves(1, 220, 220, 4, 2))
+    offsets, gates = lengths(2, 150, 150, 153, 217), normal(4, 220)
+
+    def fn(s, b, h, q, k):
+        return s * GAIN + gates[b, k] + TABLE[h, (q - k).clamp(max=9)]
+
+    options = {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets, "causal": True, "engine": engine}
+    o, top = attention_on(device)(q, k, v, score=fn, return_max_logit=True, **options)
+    expected, tops = torch.zeros_like(o, dtype=torch.float64), torch.full_like(top, -math.inf)
+    for b, part in ((0, slice(2, 150)), (2, slice(150, 153)), (3, slice(153, 217))):
+        own = plain(q[None, part], k[None, part], v[None, part], lambda s, _, *at, b=b: fn(s, b, *at), causal=True)
+        expected[part], tops[:, part] = own[0][0], own[2][0]
+    torch.testing.assert_close(top, tops)
+    found = [(x, *torch.autograd.grad(x.double().square().sum(), (q, k, v, gates, TABLE, GAIN))) for x in (o, expected)]
+    for got, exact in zip(*found, strict=True):
+        assert (got - exact).abs().max() <= 2**-6 * exact.abs().max()
+
+
+@scene
+@torch.no_grad()
+def paged(engine, device):
+    q, k, v = halves(2, 3, 96, 6, 2)
+    used, order = lengths(96, 41), torch.randperm(12, generator=torch.Generator().manual_seed(0))
+    table, gates = normal(6, 300), normal(6, 96)
+
+    def fn(s, b, h, q, k):
+        return -s + table[h, q + used[b] - 3 - k] + gates[h, k]
+
+    pages = [x.view(12, 16, 2, 16)[order] for x in (k, v)]
+    options = {"score": fn, "page_table": order.argsort().view(2, 6).int(), "seqlens_kv": used, "causal": True}
+    o, lse = attention_on(device)(q, *pages, return_lse=True, engine=engine, **options)
+    exact = plain(q, k, v, fn, seqlens_kv=used, causal=True)
+    torch.testing.assert_close(o.double(), exact[0], rtol=0, atol=2**-6)
+    torch.testing.assert_close(lse.double(), exact[1], rtol=1e-5, atol=1e-5)
+
+
+@scene
+def deterministic(engine, device):
+    """The simulator runs each seed's threads in another order."""
+    q, k, v = halves(2, 140, 140)
+    slopes, found = leaf(torch.full((2,), 0.01)), []
+
+    def fn(s, b, h, q, k):
+        return s * GAIN + TABLE[h, (q - k).clamp(-5, 5)]
+
+    options = {"alibi_slopes": slopes, "engine": engine, "deterministic": True}
+    check(q, k, v, fn, [TABLE], [engine], partial(regard.attention, deterministic=True), device=device, alibi_slopes=slopes)
+    for seed in range(2):
+        if device == "cpu":
+            simulator.seed(seed)
+        o = attention_on(device)(q, k, v, score=fn, **options)
+        found.append(torch.autograd.grad(o.float().square().sum(), (q, k, TABLE, GAIN, slopes)))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@scene
+def empty(engine, device):
+    for shape in (0, 5, 5), (1, 0, 5), (1, 5, 0):
+        q, k, v = halves(*shape)
+        gates = normal(shape[2])
+        options = {"score": lambda s, b, h, q, k, gates=gates: s * GAIN + gates[k], "engine": engine}
+        o, top = attention_on(device)(q, k, v, return_max_logit=True, **options)
+        assert (top == -math.inf).all() and not o.any()
+        assert not any(x.any() for x in torch.autograd.grad(o.sum(), (q, k, gates, GAIN)))
+
+
+@scene
+@torch.no_grad()
+def new_values_compile_nothing(engine, device):
+    def run(length, gain, shift, operation):
+        table, (q, k, v) = normal(2, length + 9), halves(1, length, length)
+
+        def fn(s, b, h, q, k):
+            return operation(s * gain, table[h, k + shift])
+
+        o = attention_on(device)(q, k, v, score=fn, engine=engine)
+        torch.testing.assert_close(o.double(), plain(q, k, v, fn)[0], rtol=0, atol=2**-5)
+        return regard.explain(q, k, v, score=fn, engine=engine, target=90).variants
+
+    first = run(40, 0.5, 1, torch.add)
+    assert run(150, -1.25, 7, torch.add) == first
+    assert run(40, 0.5, 1, torch.sub) != first
+
+
+def run_scene(name, engine, device):
+    if name.isdigit():
+        check_seed(int(name), (torch.bfloat16, torch.float16), engines=[engine], device=device)
+    else:
+        SCENES[name](engine, device)
+
+
+if __name__ == "__main__":
+    posed = pose_as_gpu()
+    simulator.pose(int(sys.argv[2]))
+    for name in sys.argv[3:]:
+        print(name, flush=True)
+        run_scene(name, sys.argv[1], "cpu")
