@@ -8,7 +8,7 @@
 /* The value and the slope read only the first VALUE_TABLES. What is long is evaluated in a loop that stays rolled. */
 enum { TABLES = 0, VALUE_TABLES = 0, TERMS = 0, VALUE_IS_LONG = 0, TERMS_ARE_LONG = 0 };
 
-INLINE Table function_table(int table) { return table_of(ALONG_NOTHING, 0, 4, table); }
+INLINE Table function_table(int table) { return table_of(table, ALONG_NOTHING, 0, 4, 0); }
 INLINE Term function_term(int term) { return term_of(term, ALONG_PAIRS, 0); }
 
 /* Stores the table's entry for this pair. */

@@ -12,7 +12,7 @@
 enum { ALONG_NOTHING, ALONG_QUERIES, ALONG_KEYS, ALONG_DIAGONALS, ALONG_PAIRS };
 
 typedef struct {
-    int along;
+    int number, along;
     int reads; /* READS_BATCH and READS_HEAD */
     int bytes; /* of an entry */
     int word;  /* that has its address */
@@ -24,6 +24,8 @@ typedef struct {
     int query, key; /* of the thread's first score */
     int down, across;
     int has_key_pairs; /* a constant: `key` is even, and the thread has both keys of each pair */
+    u32 known;         /* a constant: a bit for each of the first tables whose entry is loaded already */
+    u32 entries[ASKED_TABLES];
 } Pair;
 
 /* More than any `down` or `across`. Kernels evaluate pairs beyond the ends too, and then need no test for each. */
@@ -65,7 +67,7 @@ INLINE int entries_after_first(Table table, Pair at) {
 INLINE Pair pair_of_entry(const Call *call, Table table, i64 entry) {
     i64 row = floor_divide(entry, table_length(call, table)), sequence = floor_divide(row, table_heads(call, table));
     int position = (int)(entry - row * table_length(call, table));
-    Pair at = {(int)sequence, (int)(row - sequence * table_heads(call, table)), position, position, 0, 0, 0};
+    Pair at = {(int)sequence, (int)(row - sequence * table_heads(call, table)), position, position, 0, 0, 0, 0, {0}};
     if (table.along != ALONG_DIAGONALS) return at;
     int diagonal = position - call->queries.tokens - 2 * TABLE_MARGIN;
     at.query = max_int(-diagonal, 0);

@@ -22,8 +22,8 @@ INLINE Term term_of(int array, int along, int word) {
     return term;
 }
 
-INLINE Table table_of(int along, int reads, int bytes, int word) {
-    Table table = {along, reads, bytes, word};
+INLINE Table table_of(int number, int along, int reads, int bytes, int word) {
+    Table table = {number, along, reads, bytes, word};
     return table;
 }
 
@@ -76,6 +76,7 @@ INLINE const char *own_entry(const Call *call, Table table, Pair at) {
 }
 
 INLINE u32 word_in_table(const Call *call, Table table, Pair at) {
+    if (table.number < ASKED_TABLES && at.known >> table.number & 1) return at.entries[table.number];
     if (table.along != ALONG_KEYS || !at.has_key_pairs) return global_load_constant(own_entry(call, table, at));
     int is_odd = at.across & 1;
     at.across -= is_odd;

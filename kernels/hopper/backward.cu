@@ -86,7 +86,7 @@ INLINE void run_step(Consumer *c, const BackwardParams *p) {
     load_columns(lse, stats, 0, 64);
     start_product(c, s, 1, q);
     if (KV_IN_REGISTERS) start_product(c, dp, 0, d_o);
-    prepare_function(&c->scores);
+    prepare_features(&c->scores);
     WGMMA_WAIT(KV_IN_REGISTERS);
     pin_floats(s, 32);
     weigh(probabilities, s, lse, &c->scores, c->unmasked, stats, (int)large);

@@ -4,6 +4,7 @@
 #define HOPPER_CONSUMER_H
 
 #include "math/variant.h"
+#include "score/ramp.h"
 #include "score/softmax.h"
 #if IN_IS_FP8
 #include "hopper/operands_fp8.h"
@@ -13,6 +14,9 @@
 
 /* Where the exponentials take longer than the products, a warp leaves out each 16 keys that none of its rows sees. */
 #define SKIPS_SLICES (MASKED && DIM_V <= 64)
+
+#define TAKES_RAMP (HAS_RAMP && !MASKED)
+#define READS_TILE_EARLY (SCORES & SCORE_FUNCTION || TAKES_RAMP)
 
 enum { Q_WORDS = 4 * DIM_QK / PRODUCT_K, P_WORDS = 4 * BLOCK_N / PRODUCT_K };
 
@@ -34,7 +38,7 @@ typedef struct {
     int group, warp, lane;
     Shared *shared;
 
-#if SCORES & SCORE_FUNCTION
+#if READS_TILE_EARLY
     ScoreHead head; /* these two are read from the tile before the wait for S */
     int row;
 #endif
@@ -136,7 +140,7 @@ INLINE void release_qk(Consumer *c, int is_first) {
 /* Of `columns` keys from `key` on. */
 INLINE ScorePlace own_place(const Consumer *c, const Params *p, int key, int columns) {
     int shift = SCORES & SCORE_NEEDS_ONE_HEAD ? 0 : p->work.gqa_shift;
-#if SCORES & SCORE_FUNCTION
+#if READS_TILE_EARLY
     int row = c->row;
 #else
     int row = warp_row(c, p, tile_back(c, 0));
@@ -146,22 +150,22 @@ INLINE ScorePlace own_place(const Consumer *c, const Params *p, int key, int col
 }
 
 /* Comes just before the wait for S, which hides its loads. */
-INLINE void prepare_function(Consumer *c, const Params *p) {
+INLINE void prepare_features(Consumer *c, const Params *p) {
     (void)c, (void)p;
-#if SCORES & SCORE_FUNCTION
+#if READS_TILE_EARLY
     c->head = head_of_tile(tile_back(c, 0), c->lane);
     c->row = warp_row(c, p, tile_back(c, 0));
-#if MASKED
-    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->keys[0], CELL), 16);
-#else
-    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N), 32);
 #endif
+#if SCORES & SCORE_FUNCTION && MASKED
+    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->keys[0], CELL), 16);
+#elif SCORES & SCORE_FUNCTION
+    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N), 32);
 #endif
 }
 
 /* Turns the scores at `s` into logits, and returns which of them dropout keeps. */
 INLINE u64 apply_features(const Consumer *c, const Params *p, float *s, ScorePlace at) {
-#if SCORES & SCORE_FUNCTION
+#if READS_TILE_EARLY
     ScoreHead head = c->head;
 #else
     ScoreHead head = head_of_tile(tile_back(c, 0), c->lane);
@@ -170,7 +174,9 @@ INLINE u64 apply_features(const Consumer *c, const Params *p, float *s, ScorePla
 
     /* The addresses of a whole block's loads would not fit in the registers. */
     int first = SCORES & SCORE_READS_MEMORY && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
+    if (s != c->s) forget_columns(&head);
     make_logits(s, s, &p->work.call, &head, own_place(c, p, at.key, first));
+    forget_columns(&head);
     if (first < at.columns)
         make_logits(s + first / 2, s + first / 2, &p->work.call, &head,
                     own_place(c, p, at.key + first, at.columns - first));
@@ -207,9 +213,8 @@ INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
     if (is_first || !SKIPS_SLICES) mask_block(c, p);
 }
 #else
-/* Follows the wait for S. With an FP8 q and no feature, the sign of the scale comes with the mask. */
-INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
-    release_qk(c, is_first);
+/* With an FP8 q and no feature, the sign of the scale comes with the mask. */
+INLINE void make_masked_logits(Consumer *c, const Params *p) {
     c->kept = apply_features(c, p, c->s, own_place(c, p, c->key, BLOCK_N));
     if (in_range(c->unmasked, c->key)) return;
     const Tile *tile = tile_back(c, 0);
@@ -218,6 +223,12 @@ INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
         UNROLL for (int i = 0; i < BLOCK_N / 2; i++) c->s[i] *= sign;
     }
     mask_scores(c->s, tile->band, own_place(c, p, c->key, BLOCK_N), MINUS_INFINITY);
+}
+
+/* Follows the wait for S. */
+INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
+    release_qk(c, is_first);
+    make_masked_logits(c, p);
 }
 #endif
 

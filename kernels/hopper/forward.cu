@@ -144,7 +144,7 @@ INLINE void opening_block(Consumer *c, const Params *p) {
     sign_queries(c, p);
     start_qk(c);
     pass_turn(c);
-    prepare_function(c, p);
+    prepare_features(c, p);
     WGMMA_WAIT(0);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -164,7 +164,7 @@ INLINE void joining_block(Consumer *c, const Params *p) {
     release_tile(c, 1);
 
     /* Take this tile's reference from S. */
-    prepare_function(c, p);
+    prepare_features(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -193,18 +193,47 @@ INLINE void exponentiate_rest(Consumer *c, const Params *p, float *sums) {
     exponentiate(c->p, sums, &c->rows, c->s, EARLY_KEYS, BLOCK_N, p->scale, 1);
 }
 
-/* Any other block: the hot loop. */
-INLINE void next_block(Consumer *c, const Params *p) {
-    float sums[2] = {0, 0};
-#if !MASKED
-    c->key = next_key(tile_back(c, 0), c->key);
-#endif
-    float limit = rows_are_large(&c->rows) ? -1 : P_LIMIT;
-    pin_floats(&limit, 1); /* made here, where the warp has time */
+/* Rarely, the reference was too low: raise it, rescale o, and make P again. */
+INLINE void exponentiate_again(Consumer *c, const Params *p, float *sums) {
+    sums[0] = sums[1] = 0;
+    WITH_MASK(if (SKIPS_SLICES) mask_block(c, p);)
+    rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, p->scale);
+    exponentiate(c->p, sums, &c->rows, c->s, 0, BLOCK_N, p->scale, 0);
+}
 
-    /* Start this block's S = Q K^T and the last one's o += P V. Wait for S alone, and make its logits. */
-    start_products(c, EARLY_KEYS);
-    prepare_function(c, p);
+#if TAKES_RAMP
+INLINE void exponentiate_ramp(Consumer *c, float *sums, const Ramp *ramp, int begin, int end) {
+    UNROLL for (int i = begin / 4; i < end / 4; i++) {
+        float offset = multiply_add(c->rows.top[i % 2], -LOG2_E, -P_SHIFT);
+        float x = weight_by_row(ramp, 2 * i, c->s[2 * i], offset), y = weight_by_row(ramp, 2 * i + 1, c->s[2 * i + 1], offset);
+        sums[i % 2] = sums[i % 2] + x + y;
+        c->p[i] = pack_pair(x, y);
+    }
+}
+
+/* As make_weights below. A block on one side of the diagonal skips the hook, unless it must be done again. */
+INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
+    Ramp ramp;
+    int is_raw = find_ramp(&ramp, &p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N)) & in_range(c->unmasked, c->key);
+    is_raw = warp_any(is_raw);
+    WGMMA_WAIT(1);
+    release_qk(c, 0);
+    if (!USUALLY(is_raw)) {
+        make_masked_logits(c, p);
+        ramp = flat_ramp();
+    }
+    exponentiate_ramp(c, sums, &ramp, 0, EARLY_KEYS);
+    if (EARLY_KEYS > 0) keep_ahead_of_wait(c, sums);
+    finish_pv(c);
+    exponentiate_ramp(c, sums, &ramp, EARLY_KEYS, BLOCK_N);
+    if (!warp_any(!(sums[0] + sums[1] <= limit))) return;
+    if (is_raw) apply_features(c, p, c->s, own_place(c, p, c->key, BLOCK_N));
+    exponentiate_again(c, p, sums);
+}
+#else
+/* Makes P while the products run. A thread's sums may reach the limit. */
+INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
+    /* Wait for S alone, and make its logits. */
     WGMMA_WAIT(1);
     finish_qk(c, p, 0);
 
@@ -215,14 +244,23 @@ INLINE void next_block(Consumer *c, const Params *p) {
     /* Wait for P V, and make the rest of P. */
     finish_pv(c);
     exponentiate_rest(c, p, sums);
+    if (warp_any(!(sums[0] + sums[1] <= limit))) exponentiate_again(c, p, sums);
+}
+#endif
 
-    /* Rarely, the reference was too low: raise it, rescale o, and make P again. */
-    if (warp_any(!(sums[0] + sums[1] <= limit))) {
-        sums[0] = sums[1] = 0;
-        WITH_MASK(if (SKIPS_SLICES) mask_block(c, p);)
-        rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, p->scale);
-        exponentiate(c->p, sums, &c->rows, c->s, 0, BLOCK_N, p->scale, 0);
-    }
+/* Any other block: the hot loop. */
+INLINE void next_block(Consumer *c, const Params *p) {
+    float sums[2] = {0, 0};
+#if !MASKED
+    c->key = next_key(tile_back(c, 0), c->key);
+#endif
+    float limit = rows_are_large(&c->rows) ? -1 : P_LIMIT;
+    pin_floats(&limit, 1); /* made here, where the warp has time */
+
+    /* Start this block's S = Q K^T and the last one's o += P V, and turn S into P. */
+    start_products(c, EARLY_KEYS);
+    prepare_features(c, p);
+    make_weights(c, p, sums, limit);
 
     /* The row sums count what dropout drops. */
     drop_pairs(c->p, 0, BLOCK_N, c->kept);

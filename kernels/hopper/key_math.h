@@ -5,6 +5,7 @@
 
 #include "hopper/items.h"
 #include "score/gradient.h"
+#include "score/ramp.h"
 #include "sum/runs.h"
 #if SCORES & SCORE_FUNCTION_KEY_SUMS
 #include "score/key_sums.h"
@@ -56,6 +57,10 @@ typedef struct {
     ScoreHead head; /* these two are read from the item before the wait for S */
     int item_key;
     float key_sums[2]; /* of the step's dS */
+#endif
+#if HAS_RAMP
+    Ramp ramp;
+    int is_on_one_side;
 #endif
 #if MASKED
     const MaskSide *side;
@@ -148,12 +153,16 @@ INLINE void draw_dropout(ScoreState *state) {
 }
 
 /* Comes just before the wait for S, which hides its loads. */
-INLINE void prepare_function(ScoreState *state) {
+INLINE void prepare_features(ScoreState *state) {
     (void)state;
 #if SCORES & SCORE_FUNCTION
     state->head = step_head(state);
     state->item_key = state->item->key;
-    ask_for_tables(state->call, &state->head, step_place(state, 0, 64), 16);
+    ask_for_tables(state->call, &state->head, step_place(state, 0, 64), VALUE_TABLES > 1 ? 16 : 64);
+#endif
+#if HAS_RAMP
+    ScoreHead head = step_head(state);
+    state->is_on_one_side = warp_any(find_ramp(&state->ramp, state->call, &head, step_place(state, 0, 64)));
 #endif
 }
 
@@ -225,6 +234,9 @@ INLINE void send_key_sums(const ScoreState *state) {
 
 /* weigh_slice for all four slices, whose lse is loaded. */
 INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Range unmasked, u32 stats, int large) {
+#if HAS_RAMP
+    unmasked.end = state->is_on_one_side ? unmasked.end : 0;
+#endif
     if (large || state->step.row < unmasked.begin ||
         state->step.row >= unmasked.end WITH_MASK(|| state->cell != CELL_FULL)) {
         MaskedStep masked = {{0, 0}, stats, large, large ? LOG2_E : state->exponent_scale};
@@ -246,7 +258,12 @@ INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Ra
             UNROLL for (int j = 0; j < 4; j++) packed[4 * i + j] = 0;
         }
     } else {
+#if HAS_RAMP
+        UNROLL for (int i = 0; i < 32; i++) s[i] = weight_by_column(&state->ramp, i, s[i], -lse[column_of(i)]);
+        UNROLL for (int i = 0; i < 16; i++) packed[i] = pack_pair(s[2 * i], s[2 * i + 1]);
+#else
         UNROLL for (int i = 0; i < 4; i++) weigh_slice(packed, s, &lse[4 * i], state, 0, i);
+#endif
     }
 }
 

@@ -33,6 +33,9 @@ typedef union {
     char *address;
 } FunctionWord;
 
+/* So many of its tables may have their entries loaded ahead of the scores. */
+#define ASKED_TABLES 2
+
 typedef struct {
     int batch, heads_q, heads_kv;
     int group; /* query heads for each KV head */

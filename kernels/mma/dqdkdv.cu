@@ -646,6 +646,7 @@ KERNEL(regard_mma_dqdkdv, THREADS, 1, DqdkdvParams) {
         run_role(w, &params, carry, MAKES_DV, ticket);
     } else {
         w->pair = (w->warp + PAIRS / 2) % PAIRS;
+        if (SCORES & SCORE_SLOPE_IS_SIGNED) w->dropout = call_dropout(&params.call);
         run_role(w, &params, carry, MAKES_DK, ticket);
     }
 }

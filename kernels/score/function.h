@@ -7,12 +7,26 @@
 
 enum { MOST_OWN_SCORES = 64 };
 
+/* Whether a thread has one entry for each row of its scores. */
+INLINE int is_by_row(Table table, ScorePlace at) {
+    return table.along == ALONG_NOTHING || table.along == (at.layout == QUAD_COLUMNS ? ALONG_KEYS : ALONG_QUERIES);
+}
+
 INLINE Pair pair_of_score(const ScoreHead *head, ScorePlace at, int i) {
     ScorePlace corner = place_of(at.layout, 0, 0, at.columns, 0);
     Pair pair = {head->sequence, head->head, query_of_score(at, 0), key_of_score(at, 0),
                  query_of_score(corner, i), key_of_score(corner, i), at.layout == QUAD_ROWS};
     *(at.layout == QUAD_COLUMNS ? &pair.query : &pair.key) -= at.columns_before;
     *(at.layout == QUAD_COLUMNS ? &pair.down : &pair.across) += at.columns_before;
+#if SCORES & SCORE_FUNCTION
+    UNROLL for (int number = 0; number < ASKED_TABLES; number++) {
+        Table table = function_table(number);
+        int score = is_by_row(table, at) ? i & 2 : at.columns_before / 2 + i;
+        if (number >= head->asked_tables || table.bytes != 4 || !(is_by_row(table, at) || score < head->asked_columns / 2)) continue;
+        pair.known |= 1u << number;
+        pair.entries[number] = head->entries[number][score];
+    }
+#endif
     return pair;
 }
 
@@ -33,22 +47,22 @@ INLINE void apply_function(float *logits, float *s, const Call *call, const Scor
     }
 }
 
-#if TARGET == 90
-/* For a warp that is about to wait for these scores: starts the loads of the first `columns` columns' entries, which
- * apply_function then finds in registers, and brings those of the rest into L1. */
-INLINE void ask_for_tables(const Call *call, const ScoreHead *head, ScorePlace at, int columns) {
-    UNROLL for (int number = 0; number < min_int(VALUE_TABLES, 2) && !VALUE_IS_LONG; number++) {
+#if TARGET == 90 && SCORES & SCORE_FUNCTION
+/* For a warp that is about to wait for these scores: loads the entries of the first `columns` columns, 64 at most, and
+ * brings those of the rest into L1. */
+INLINE void ask_for_tables(const Call *call, ScoreHead *head, ScorePlace at, int columns) {
+    int tables = VALUE_IS_LONG ? 0 : min_int(VALUE_TABLES, ASKED_TABLES);
+    UNROLL for (int number = 0; number < tables; number++) {
         Table table = function_table(number);
+        UNROLL for (int i = 0; i < columns / 2 && table.bytes == 4; i++) {
+            head->entries[number][i] = word_in_table(call, table, pair_of_score(head, at, i));
+        }
         Pair spread = pair_of_score(head, at, 0);
         *(at.layout == QUAD_ROWS ? &spread.across : &spread.down) = at.lane * at.columns / 32;
-        int is_along_rows = table.along == (at.layout == QUAD_ROWS ? ALONG_QUERIES : ALONG_KEYS);
-        if (table.along != ALONG_NOTHING && !is_along_rows && columns < at.columns)
-            prefetch_near(own_entry(call, table, spread));
-        UNROLL for (int i = 0; i < columns / 2 && table.bytes == 4; i++) {
-            u32 entry = word_in_table(call, table, pair_of_score(head, at, i));
-            pin_words(&entry, 1);
-        }
+        if (!is_by_row(table, at) && columns < at.columns) prefetch_near(own_entry(call, table, spread));
     }
+    head->asked_tables = tables;
+    head->asked_columns = columns;
 }
 #endif
 

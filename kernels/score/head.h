@@ -14,7 +14,19 @@ typedef struct {
     int rows, keys;
     float value;   /* head_feature_value */
     float descale; /* of FP8 scores */
+#if SCORES & SCORE_FUNCTION
+    int asked_tables, asked_columns; /* constants: what ask_for_tables has loaded */
+    u32 entries[ASKED_TABLES][32];   /* by score */
+#endif
 } ScoreHead;
+
+/* For scores other than those whose entries were asked for. */
+INLINE void forget_columns(ScoreHead *head) {
+    (void)head;
+#if SCORES & SCORE_FUNCTION
+    head->asked_columns = 0;
+#endif
+}
 
 /* The one number that the features load for a head: ALiBi's slope. A producer may load it ahead. */
 INLINE float head_feature_value(const Call *call, int sequence, int head) {

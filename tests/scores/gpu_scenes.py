@@ -69,6 +69,15 @@ def key_terms(engine, device):
 
 
 @scene
+def ramps(engine, device):
+    """Some blocks lie wholly on either side of the diagonal. Where the term rises away from it, they are done again."""
+    slopes = torch.tensor([0.03, -0.25])
+    q, k, v = halves(1, 330, 400)
+    check(q, k, v, lambda s, b, h, q, k: s - slopes[h] * (q - k).abs(), (), [engine], device=device)
+    check(*wide(1, 300, 300, 2, 1, 128), lambda s, b, h, q, k: (k - q) * slopes[h] + s, (), [engine], device=device, window=(280, 200))
+
+
+@scene
 def wide_heads(engine, device):
     check(*wide(1, 150, 140, 2, 1, 256), gated, [TABLE], [engine], device=device, window=(90, 20))
 

@@ -14,7 +14,7 @@ from tests.sim import simulator
 
 # Every function has kernels of its own, so the simulator takes all scenes only from a scale of 2 on.
 SAMPLES = {
-    "sim-hopper": ["sums_by_row_column_diagonal_and_pair", "key_terms", "packed", "paged", "deterministic"],
+    "sim-hopper": ["sums_by_row_column_diagonal_and_pair", "key_terms", "ramps", "packed", "paged", "deterministic"],
     "sim-mma-80": ["sums_by_row_column_diagonal_and_pair", "slopes_and_largest_logit_alone"],
     "sim-mma-120": ["mask_and_lengths"],
 }

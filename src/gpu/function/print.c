@@ -79,7 +79,7 @@ static bool takes_table(printer *p, int number) {
     if (step->along == ALONG_PAIRS || step->cost <= MOST_INLINE_COST || printed->table_count == RG_MOST_TABLES) return false;
     if (step->along && step->node.reads & READS_BATCH && !p->tabulates_sequences) return false;
     int table = printed->table_count++;
-    printed->tables[table] = (Table){step->along, step->node.reads & (READS_BATCH | READS_HEAD),
+    printed->tables[table] = (Table){table, step->along, step->node.reads & (READS_BATCH | READS_HEAD),
                                      step->node.type == TYPE_I64 ? 8 : 4, add_word(p, RG_WORD_TABLE, table, 0)};
     p->table_steps[table] = number;
     p->homes[number].table = table + 1;
@@ -233,9 +233,9 @@ static void print_tables(printer *p) {
     }
     put(p, "}\n\nINLINE Table function_table(int table) {\n");
     for (const Table *t = p->printed->tables; t < p->printed->tables + p->printed->table_count; t++)
-        put(p, "    if (table == %d) return table_of(%d, %d, %d, %d);\n", (int)(t - p->printed->tables), t->along, t->reads,
+        put(p, "    if (table == %d) return table_of(table, %d, %d, %d, %d);\n", t->number, t->along, t->reads,
             t->bytes, t->word);
-    put(p, "    return table_of(0, 0, 4, 0);\n}\n");
+    put(p, "    return table_of(table, 0, 0, 4, 0);\n}\n");
 }
 
 static void print_file(printer *p) {
@@ -253,7 +253,7 @@ static void print_file(printer *p) {
 
     p->printed->term_count = steps->term_count;
     p->printed->scores = SCORE_FUNCTION | (value.loads || value.cost > HEAVY_COST ? SCORE_FUNCTION_IS_HEAVY : 0) |
-                         (steps->slope != RG_ONE_NODE ? SCORE_FUNCTION_SLOPE : 0) |
+                         (steps->is_ramp ? SCORE_FUNCTION_RAMP : 0) | (steps->slope != RG_ONE_NODE ? SCORE_FUNCTION_SLOPE : 0) |
                          (steps->list[steps->slope].is_tame ? 0 : SCORE_FUNCTION_WILD);
 }
 

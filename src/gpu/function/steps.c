@@ -215,6 +215,20 @@ static void note_factors(rg_steps *steps, const rg_node *node) {
     }
 }
 
+/* Whether the step is the diagonal or its size, times what depends on no position. */
+static bool is_proportional(const rg_steps *steps, int number) {
+    for (;;) {
+        const rg_node *node = &steps->list[number].node;
+        if (node->type != TYPE_F32) return false;
+        if (node->op == OP_NEGATE || node->op == OP_ABS || (node->op == OP_MULTIPLY && !steps->list[node->args[1]].along))
+            number = node->args[0];
+        else if (node->op == OP_MULTIPLY && !steps->list[node->args[0]].along)
+            number = node->args[1];
+        else
+            return node->op == OP_DIAGONAL;
+    }
+}
+
 static void rewrite_graph(const rg_graph *graph, place *places, rg_steps *steps) {
     mark_exact(graph, places);
     for (int at = 0; at < RG_FIRST_NODES; at++) places[at].step = add_step(steps, graph->nodes[at], false);
@@ -229,6 +243,8 @@ static void rewrite_graph(const rg_graph *graph, place *places, rg_steps *steps)
     }
     steps->value = places[graph->value].step;
     steps->slope = places[graph->slope].step;
+    const rg_node *value = &steps->list[steps->value].node;
+    steps->is_ramp = value->op == OP_FUSED && value->args[0] == RG_SCORE_NODE && value->args[1] == factor && is_proportional(steps, value->args[2]);
     for (int at = 0; at < graph->count; at++) {
         const rg_node *node = &graph->nodes[at];
         if (rg_has_terms(node)) steps->terms[steps->term_count++] = (rg_term){places[at].step, places[node->derivative].step};

@@ -34,6 +34,7 @@ typedef struct {
     rg_term *terms;
     int count, term_count;
     int value, slope; /* the slope may be RG_ONE_NODE */
+    bool is_ramp;     /* as in SCORE_FUNCTION_RAMP */
     bool is_modest;   /* they serve only calls that are */
 } rg_steps;
 
