@@ -62,7 +62,9 @@ class Regard(Contender):
         shape, regard = problem.shape, self._regard
         features = {"softcap": problem.softcap, "alibi_slopes": problem.alibi_slopes, "sinks": problem.sinks}
         # Only regard.attention has a place for an engine, a feature or determinism.
-        extras = self._engine or problem.score or pass_ == "bwd-det" or any(value is not None for value in features.values())
+        extras = (
+            self._engine or problem.score or pass_ == "bwd-det" or any(value is not None for value in features.values())
+        )
         if shape.interface == "sdpa" and shape.fits_sdpa and not extras:
             sdpa, flags = regard.scaled_dot_product_attention, {"is_causal": shape.causal, "enable_gqa": True}
             return heads_first(problem, pass_, lambda q, k, v, bias=problem.bias: sdpa(q, k, v, bias, **flags))

@@ -276,7 +276,8 @@ typedef struct regard_problem {
     regard_mask mask; /* optional; a key must pass both it and the window */
 
     /* Optional: replaces each score, after the scale and the softcap and before the bias and ALiBi. Its result has the
-     * score's dtype. Queries and keys count from their sequence's start. What it gives at a hidden pair is ignored. */
+     * score's dtype. Queries and keys count from their sequence's start. What it gives at a hidden pair is ignored.
+     * On a GPU a plan serves one list of nodes, with any scalars and arrays. */
     regard_function score;
 } regard_problem;
 

@@ -12,7 +12,9 @@ INLINE Table function_table(int table) { return table_of(table, ALONG_NOTHING, 0
 INLINE Term function_term(int term) { return term_of(term, ALONG_PAIRS, 0); }
 
 /* Stores the table's entry for this pair. */
-INLINE void tabulate(const Call *call, Pair at, int table, char *entry) { (void)call, (void)at, (void)table, (void)entry; }
+INLINE void tabulate(const Call *call, Pair at, int table, char *entry) {
+    (void)call, (void)at, (void)table, (void)entry;
+}
 
 /* `s` is the score before its scale or, with a softcap, before the cap's. The slope is the derivative by the score. */
 INLINE float function_value(const Call *call, Pair at, float s, float *slope) {
@@ -22,7 +24,11 @@ INLINE float function_value(const Call *call, Pair at, float s, float *slope) {
 }
 
 /* The derivative by a term's load, and the element of the gradient that it belongs to. */
-INLINE float term_derivative(const Call *call, Pair at, float s, int term) { return (void)call, (void)at, (void)s, (void)term, 0; }
-INLINE i64 term_element(const Call *call, Pair at, float s, int term) { return (void)call, (void)at, (void)s, (void)term, 0; }
+INLINE float term_derivative(const Call *call, Pair at, float s, int term) {
+    return (void)call, (void)at, (void)s, (void)term, 0;
+}
+INLINE i64 term_element(const Call *call, Pair at, float s, int term) {
+    return (void)call, (void)at, (void)s, (void)term, 0;
+}
 
 #endif

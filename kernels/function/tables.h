@@ -52,7 +52,9 @@ INLINE i64 first_entry(const Call *call, Table table, Pair at) {
     if (table.along == ALONG_QUERIES) position = clamp_int(at.query, 0, queries);
     if (table.along == ALONG_KEYS) position = min_int(at.key, even_keys(call));
     if (table.along == ALONG_DIAGONALS)
-        position = clamp_int(at.key - at.query + queries + TABLE_MARGIN, 0, queries + call->keys.tokens + 2 * TABLE_MARGIN) + TABLE_MARGIN;
+        position =
+            clamp_int(at.key - at.query + queries + TABLE_MARGIN, 0, queries + call->keys.tokens + 2 * TABLE_MARGIN) +
+            TABLE_MARGIN;
     i64 row = (table.reads & READS_BATCH ? (i64)at.sequence * table_heads(call, table) : 0) +
               (table.reads & READS_HEAD ? at.head : 0);
     return row * table_length(call, table) + position;

@@ -45,7 +45,8 @@ INLINE float power(float base, float exponent) {
     float rough = PRECISE(pow)(base, exponent);
     if (exponent != real_floor(exponent) || !(abs_float(exponent) < 256)) return rough;
     double result = 1, square = base;
-    NO_UNROLL for (int bits = (int)abs_float(exponent); bits; bits >>= 1, square *= square) result *= bits & 1 ? square : 1;
+    NO_UNROLL for (int bits = (int)abs_float(exponent); bits; bits >>= 1, square *= square) result *=
+        bits & 1 ? square : 1;
     return (float)(exponent < 0 ? 1 / result : result);
 }
 

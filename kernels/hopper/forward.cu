@@ -205,7 +205,8 @@ INLINE void exponentiate_again(Consumer *c, const Params *p, float *sums) {
 INLINE void exponentiate_ramp(Consumer *c, float *sums, const Ramp *ramp, int begin, int end) {
     UNROLL for (int i = begin / 4; i < end / 4; i++) {
         float offset = multiply_add(c->rows.top[i % 2], -LOG2_E, -P_SHIFT);
-        float x = weight_by_row(ramp, 2 * i, c->s[2 * i], offset), y = weight_by_row(ramp, 2 * i + 1, c->s[2 * i + 1], offset);
+        float x = weight_by_row(ramp, 2 * i, c->s[2 * i], offset),
+              y = weight_by_row(ramp, 2 * i + 1, c->s[2 * i + 1], offset);
         sums[i % 2] = sums[i % 2] + x + y;
         c->p[i] = pack_pair(x, y);
     }
@@ -214,7 +215,8 @@ INLINE void exponentiate_ramp(Consumer *c, float *sums, const Ramp *ramp, int be
 /* As make_weights below. A block on one side of the diagonal skips the hook, unless it must be done again. */
 INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
     Ramp ramp;
-    int is_raw = find_ramp(&ramp, &p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N)) & in_range(c->unmasked, c->key);
+    int is_raw =
+        find_ramp(&ramp, &p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N)) & in_range(c->unmasked, c->key);
     is_raw = warp_any(is_raw);
     WGMMA_WAIT(1);
     release_qk(c, 0);

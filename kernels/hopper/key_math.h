@@ -188,7 +188,8 @@ INLINE void weigh_slice(u32 *packed, float *s, float *lse, const ScoreState *sta
         /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): make_logits has set all eight. */
         p[i] = weight_of(p[i], masked ? masked->exponent_scale : state->exponent_scale, lse[column_of(i)]);
         if (masked) p[i] = masked->visible[i / 2 % 2] & (1u << (4 * slice + column_of(i))) ? p[i] : 0;
-        s[i] = kept >> i & 1 || !SENDS_DROPOUT_IN_SIGN ? times_slope(state->call, p[i], s[i]) : times_slope(state->call, -p[i], s[i]);
+        s[i] = kept >> i & 1 || !SENDS_DROPOUT_IN_SIGN ? times_slope(state->call, p[i], s[i])
+                                                       : times_slope(state->call, -p[i], s[i]);
     }
     UNROLL for (int i = 0; i < 4; i++) packed[i] = pack_pair(p[2 * i], p[2 * i + 1]);
     drop_pairs(packed, 0, 16, kept);
@@ -213,11 +214,13 @@ INLINE void differentiate_slice(u32 *packed, const float *weights, const float *
                                 ScoreState *state, int slice) {
     float ds[8];
     UNROLL for (int i = 0; i < 8; i++) {
-        ds[i] = sent_gradient(state->call, weights[8 * slice + i], dp[8 * slice + i], deltas[4 * slice + column_of(i)], state->kept, 8 * slice + i);
+        ds[i] = sent_gradient(state->call, weights[8 * slice + i], dp[8 * slice + i], deltas[4 * slice + column_of(i)],
+                              state->kept, 8 * slice + i);
     }
     UNROLL for (int i = 0; i < 4; i++) packed[4 * slice + i] = pack_pair(ds[2 * i], ds[2 * i + 1]);
 #if SCORES & SCORE_FUNCTION_KEY_SUMS
-    UNROLL for (int i = 0; i < 8; i++) state->key_sums[i / 2 % 2] = slice || i & 5 ? state->key_sums[i / 2 % 2] + ds[i] : ds[i];
+    UNROLL for (int i = 0; i < 8; i++) state->key_sums[i / 2 % 2] =
+        slice || i & 5 ? state->key_sums[i / 2 % 2] + ds[i] : ds[i];
 #endif
 }
 

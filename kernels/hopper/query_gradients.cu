@@ -139,7 +139,8 @@ INLINE void differentiate(const Consumer *c, const Call *call, float *s, float *
         u64 kept = kept_scores(call, c->dropout, &head, at);
         UNROLL for (int i = 0; i < 8; i++) {
             float weight = fast_exp2((multiply_rounded(logits[i], c->inner) - c->lse[i / 2 % 2]) * c->outer);
-            dp[first + i] = times_slope(call, score_gradient(call, weight, dp[first + i], c->delta[i / 2 % 2], kept, i), s[first + i]);
+            dp[first + i] = times_slope(call, score_gradient(call, weight, dp[first + i], c->delta[i / 2 % 2], kept, i),
+                                        s[first + i]);
         }
     }
     if (c->key < c->unmasked.begin || c->key >= c->unmasked.end)

@@ -273,10 +273,9 @@ INLINE void exponentiate(float *s, float scale, u32 stats, int slice, int large)
 INLINE void send_weights(u32 address, const float *weights, const float *s, const Call *call, u64 kept) {
     u32 four[4];
     UNROLL for (int i = 0; i < 4; i++) {
-        four[i] = pack_pair(times_slope(call, weights[2 * i], s[2 * i]),
-                            times_slope(call, weights[2 * i + 1], s[2 * i + 1]));
-        if (SENDS_DROPOUT_IN_SIGN)
-            four[i] |= (kept >> 2 * i & 1 ? 0 : 0x8000u) | (kept >> 2 * i & 2 ? 0 : 0x80000000u);
+        four[i] =
+            pack_pair(times_slope(call, weights[2 * i], s[2 * i]), times_slope(call, weights[2 * i + 1], s[2 * i + 1]));
+        if (SENDS_DROPOUT_IN_SIGN) four[i] |= (kept >> 2 * i & 1 ? 0 : 0x8000u) | (kept >> 2 * i & 2 ? 0 : 0x80000000u);
     }
     weights_store(address, four);
 }

@@ -12,9 +12,9 @@
 
 /* A printed score function. It is compiled with exactly the call's features, and the other bits describe it. */
 #define SCORE_FUNCTION 16
-#define SCORE_FUNCTION_IS_HEAVY 32 /* it loads for each score, or is long */
-#define SCORE_FUNCTION_SLOPE 64    /* in a backward, its slope is not 1 */
-#define SCORE_FUNCTION_WILD 128    /* and may not be finite */
+#define SCORE_FUNCTION_IS_HEAVY 32  /* it loads for each score, or is long */
+#define SCORE_FUNCTION_SLOPE 64     /* in a backward, its slope is not 1 */
+#define SCORE_FUNCTION_WILD 128     /* and may not be finite */
 #define SCORE_FUNCTION_KEY_SUMS 256 /* the main backward makes its arrays' gradients: see key_sums.h */
 #define SCORE_FUNCTION_RAMP 512 /* it adds a head's multiple of the key less the query, or of its size: see ramp.h */
 

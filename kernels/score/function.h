@@ -14,15 +14,22 @@ INLINE int is_by_row(Table table, ScorePlace at) {
 
 INLINE Pair pair_of_score(const ScoreHead *head, ScorePlace at, int i) {
     ScorePlace corner = place_of(at.layout, 0, 0, at.columns, 0);
-    Pair pair = {head->sequence, head->head, query_of_score(at, 0), key_of_score(at, 0),
-                 query_of_score(corner, i), key_of_score(corner, i), at.layout == QUAD_ROWS};
+    Pair pair = {head->sequence,
+                 head->head,
+                 query_of_score(at, 0),
+                 key_of_score(at, 0),
+                 query_of_score(corner, i),
+                 key_of_score(corner, i),
+                 at.layout == QUAD_ROWS};
     *(at.layout == QUAD_COLUMNS ? &pair.query : &pair.key) -= at.columns_before;
     *(at.layout == QUAD_COLUMNS ? &pair.down : &pair.across) += at.columns_before;
 #if SCORES & SCORE_FUNCTION
     UNROLL for (int number = 0; number < ASKED_TABLES; number++) {
         Table table = function_table(number);
         int score = is_by_row(table, at) ? i & 2 : at.columns_before / 2 + i;
-        if (number >= head->asked_tables || table.bytes != 4 || !(is_by_row(table, at) || score < head->asked_columns / 2)) continue;
+        if (number >= head->asked_tables || table.bytes != 4 ||
+            !(is_by_row(table, at) || score < head->asked_columns / 2))
+            continue;
         pair.known |= 1u << number;
         pair.entries[number] = head->entries[number][score];
     }

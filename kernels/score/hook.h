@@ -55,7 +55,8 @@ INLINE void make_logits(float *logits, float *s, const Call *call, const ScoreHe
         UNROLL for (int i = 0; i < score_count(at); i++) s[i] = capped_score(call, head, s[i]);
     }
 #if SCORES & SCORE_FUNCTION
-    UNROLL for (int i = 0; KV_DTYPE && !capped && i < score_count(at); i++) s[i] = multiply_rounded(s[i], head->descale);
+    UNROLL for (int i = 0; KV_DTYPE && !capped && i < score_count(at); i++) s[i] =
+        multiply_rounded(s[i], head->descale);
     apply_function(logits, s, call, head, at);
 #else
     int scaled = MAKES_LOGITS && SCORES != SCORE_SOFTCAP;

@@ -40,7 +40,8 @@ INLINE void fill_other_rows(const LargestLogitsParams *p) {
         spoils |= (u32)(sequence_extent(&call->queries, b).spoils | sequence_extent(&call->keys, b).spoils);
     spoils = warp_or(spoils);
     for (i64 at = cta_index() * PASS_THREADS + thread_index(); at < tokens; at += (i64)cta_count() * PASS_THREADS) {
-        int sequence = (int)floor_divide(at, call->queries.tokens), token = (int)(at - (i64)sequence * call->queries.tokens);
+        int sequence = (int)floor_divide(at, call->queries.tokens),
+            token = (int)(at - (i64)sequence * call->queries.tokens);
         int kind = token_kind(&call->queries, &call->keys, call->batch, (int)spoils, sequence, token);
         for (int head = 0; kind != TOKEN_IN_USE && head < call->heads_q; head++)
             *(float *)view_row(&p->max_logit, sequence, token, head) =

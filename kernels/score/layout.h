@@ -20,8 +20,9 @@ typedef struct {
     int query, key; /* the first of each */
     int columns;    /* a constant: a multiple of 16, up to 128 */
     int lane;
-    int gqa_shift; /* pack GQA, in QUAD_ROWS: each query fills 2^gqa_shift rows, one for each of as many heads */
-    int columns_before; /* a constant: it is the later part of a place of up to 128 columns, whose addresses it shares */
+    int gqa_shift;      /* pack GQA, in QUAD_ROWS: each query fills 2^gqa_shift rows, one for each of as many heads */
+    int columns_before; /* a constant: it is the later part of a place of up to 128 columns, whose addresses it shares
+                         */
 } ScorePlace;
 
 INLINE ScorePlace place_of(int layout, int query, int key, int columns, int lane) {

@@ -1,5 +1,5 @@
-/* A further pass over a call's scores, on mma.sync, for every engine. A CTA takes 64 queries of one head and walks their
- * keys. Each warp holds 16 of the queries in registers. */
+/* A further pass over a call's scores, on mma.sync, for every engine. A CTA takes 64 queries of one head and walks
+ * their keys. Each warp holds 16 of the queries in registers. */
 #ifndef SCORE_PASS_H
 #define SCORE_PASS_H
 
@@ -10,7 +10,7 @@
 #include "score/cell_mask.h"
 #endif
 
-STATIC_ASSERT(MAKES_LOGITS && SCORES != SCORE_SOFTCAP, "the hook must leave whole logits");
+STATIC_ASSERT(MAKES_LOGITS &&SCORES != SCORE_SOFTCAP, "the hook must leave whole logits");
 
 enum { OWN_SCORES = PASS_TILE / 2, FRAGMENT_WORDS = DIM / 4 };
 
@@ -75,7 +75,8 @@ INLINE void ask_for_keys(u32 index, const Call *call, const View *view, const Pa
 
 INLINE void multiply_by_tile(float *out, u32 *fragments, u32 index) {
     floats_clear(out, OWN_SCORES);
-    UNROLL for (int k = 0; k < DIM / 16; k++) multiply_across(out, PASS_TILE, &fragments[4 * k], 1, pass_matrix(index), 0, k, 0);
+    UNROLL for (int k = 0; k < DIM / 16; k++)
+        multiply_across(out, PASS_TILE, &fragments[4 * k], 1, pass_matrix(index), 0, k, 0);
 }
 
 INLINE ScorePlace warp_place(const PassWalk *walk) {
@@ -90,7 +91,8 @@ INLINE void hide_scores(float *s, const OgradParams *p, const PassWalk *walk, fl
     if (band_covers(walk->band, at.query, 16, at.key, PASS_TILE) && at.query + 16 <= walk->band.rows) return;
     UNROLL for (int r = 0; r < 2; r++) {
         int query = query_of_score(at, 2 * r);
-        keep_scores(s, PASS_TILE, r, query < walk->band.rows ? visible_keys(walk->band, query, at.key, at.lane) : 0, hidden);
+        keep_scores(s, PASS_TILE, r, query < walk->band.rows ? visible_keys(walk->band, query, at.key, at.lane) : 0,
+                    hidden);
     }
 }
 

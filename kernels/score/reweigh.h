@@ -11,7 +11,8 @@
 #include "score/cell_mask.h"
 #endif
 
-STATIC_ASSERT(SCORES == SCORE_ANY || SCORES & SCORE_FUNCTION, "one kernel serves every call with no function, so it asks the call for its features");
+STATIC_ASSERT(SCORES == SCORE_ANY || SCORES & SCORE_FUNCTION,
+              "one kernel serves every call with no function, so it asks the call for its features");
 
 enum { REWEIGH_KEYS = 32 };
 

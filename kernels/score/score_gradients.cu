@@ -24,7 +24,8 @@ INLINE float warp_sum(float x) {
     return x;
 }
 
-/* All lanes must call it. Where those that have something to add agree on the element, as beyond a clamp, one adds all. */
+/* All lanes must call it. Where those that have something to add agree on the element, as beyond a clamp, one adds all.
+ */
 INLINE void add_to_element(const Gradient *gradient, i64 element, float sum) {
     u32 adders = warp_ballot(sum != 0);
     if (!adders || !gradient->count) return;
@@ -42,7 +43,8 @@ INLINE void add_to_element(const Gradient *gradient, i64 element, float sum) {
 /* `sum` is of terms that share their element with this pair. `s` matters only to a term along pairs. */
 INLINE void add_at_pair(const Sums *sums, int term, int query, int key, float s, float sum) {
     Pair at = {sums->head.sequence, sums->head.head, query, key, 0, 0, 0};
-    add_to_element(&sums->params->gradients[function_term(term).array], term_element(&sums->params->rows.call, at, s, term), sum);
+    add_to_element(&sums->params->gradients[function_term(term).array],
+                   term_element(&sums->params->rows.call, at, s, term), sum);
 }
 
 /* ---- One tile's terms ---- */
@@ -156,7 +158,8 @@ INLINE void sum_terms(const ScoreGradientsParams *p, PassWalk walk, Dropout drop
     float s[OWN_SCORES], ds[OWN_SCORES], logits[OWN_SCORES], given[OWN_SCORES], deltas[2] = {0, 0};
     u32 q[FRAGMENT_WORDS], d_o[FRAGMENT_WORDS];
     RowWeight rows[2];
-    UNROLL for (int r = 0; r < 2; r++) rows[r] = row_stats(&deltas[r], &p->rows, &walk.at, query_of_score(warp_place(&walk), 2 * r));
+    UNROLL for (int r = 0; r < 2; r++) rows[r] =
+        row_stats(&deltas[r], &p->rows, &walk.at, query_of_score(warp_place(&walk), 2 * r));
     hold_rows(q, 0, &call->q, &walk.at, call->dim_qk);
     hold_rows(d_o, 1, &call->d_o, &walk.at, call->dim_v);
     ask_for_tile(call, &walk);
@@ -172,7 +175,8 @@ INLINE void sum_terms(const ScoreGradientsParams *p, PassWalk walk, Dropout drop
         ask_for_tile(call, &walk);
 
         /* dS = P (dP - delta) */
-        UNROLL for (int i = 0; i < OWN_SCORES; i++) given[i] = uses(call, SCORE_SOFTCAP) ? capped_score(call, &sums.head, s[i]) : s[i];
+        UNROLL for (int i = 0; i < OWN_SCORES; i++) given[i] =
+            uses(call, SCORE_SOFTCAP) ? capped_score(call, &sums.head, s[i]) : s[i];
         make_logits(logits, s, call, &sums.head, at);
         u64 kept = kept_scores(call, dropout, &sums.head, at);
         UNROLL for (int i = 0; i < OWN_SCORES; i++) {

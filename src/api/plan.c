@@ -127,9 +127,12 @@ static regard_status match_plan(const regard_plan *plan, const rg_call *call, co
         return rg_fail(REGARD_UNSUPPORTED, "d_arrays has the entries of the bits %#x; the plan was made for %#x",
                        given->wanted_arrays, planned->wanted_arrays);
     if (memcmp(&given->function, &planned->function, sizeof given->function) != 0)
-        return rg_fail(REGARD_UNSUPPORTED, "score has other nodes than the plan was made for; on a GPU a plan serves one function");
+        return rg_fail(REGARD_UNSUPPORTED,
+                       "score has other nodes than the plan was made for; on a GPU a plan serves one function");
     if (given->is_extreme > planned->is_extreme)
-        return rg_fail(REGARD_UNSUPPORTED, "score meets a size or an integer above 2^24, a factor beyond 2^40 or 2^-40, or an array that spans 2^31 elements; the plan was made for a call with none");
+        return rg_fail(REGARD_UNSUPPORTED,
+                       "score meets a size or an integer above 2^24, a factor beyond 2^40 or 2^-40, or an array that "
+                       "spans 2^31 elements; the plan was made for a call with none");
     if (given->layout_class > planned->layout_class)
         return rg_fail(REGARD_UNSUPPORTED, "the layout of %s is strided; the plan was made for " RG_ALIGNED_RULE,
                        rg_strided_tensor(call));

@@ -57,7 +57,7 @@ typedef struct {
     const char *entry; /* the kernel function */
     const rg_constant *constants;
     int constant_count;
-    int shared_bytes; /* dynamic */
+    int shared_bytes;  /* dynamic */
     rg_source printed; /* optional: text that takes the place of an embedded file, and includes what that does */
 } rg_program;
 

@@ -120,7 +120,8 @@ void rg_make_graph(const rg_call *call, rg_integers integers, rg_graph *graph) {
     int places[REGARD_MAX_SCORE_NODES] = {0};
     for (int i = 0; i < score->node_count; i++) {
         rg_node node = read_node(call, &score->nodes[i], places);
-        if (integers != RG_GIVEN_INTEGERS) narrow(&call->problem, integers == RG_MODEST_INTEGERS ? RG_MODEST_INTEGER : 0, graph, &node);
+        if (integers != RG_GIVEN_INTEGERS)
+            narrow(&call->problem, integers == RG_MODEST_INTEGERS ? RG_MODEST_INTEGER : 0, graph, &node);
         graph->value = places[i] = node.op == OP_SCORE ? RG_SCORE_NODE : rg_append_node(graph, node);
     }
     if (call->pass == RG_BACKWARD) rg_derive(graph);

@@ -36,7 +36,7 @@ typedef struct {
     int arguments, args[ARRAY_RANK]; /* those that it lacks are RG_SCORE_NODE */
     int array;                       /* of a load */
     int derivative;                  /* the node of the result's derivative by this one, or RG_ZERO_NODE */
-    int scalar; /* of a scalar that the function gives: 1 + its place in the list */
+    int scalar;                      /* of a scalar that the function gives: 1 + its place in the list */
     rg_number constant;              /* of a scalar */
     double reach;                    /* of an integer: no value of it is larger in size */
 } rg_node;

@@ -105,9 +105,10 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
     return rg_cuda_launch(&launch, parameters);
 }
 
-/* A kernel with a function has that function's words at the end of its Call, and the rest of its parameters after them. */
-regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas, bool pdl,
-                                 const void *parameters) {
+/* A kernel with a function has that function's words at the end of its Call, and the rest of its parameters after them.
+ */
+regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas,
+                                 bool pdl, const void *parameters) {
     if (ctas == 0) return REGARD_OK;
     const rg_printed *function = stage->variant.function;
     if (!function) return rg_launch_stage(plan, stage, ctas, pdl, call->run.stream, parameters);
@@ -116,6 +117,7 @@ regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, c
     FunctionWord *words = longer + family->call_end / sizeof *longer;
     memcpy(longer, parameters, family->call_end);
     rg_fill_words(function, call, words);
-    memcpy(words + rg_padded_words(function), (const char *)parameters + family->call_end, family->parameter_bytes - family->call_end);
+    memcpy(words + rg_padded_words(function), (const char *)parameters + family->call_end,
+           family->parameter_bytes - family->call_end);
     return rg_launch_stage(plan, stage, ctas, pdl, call->run.stream, longer);
 }

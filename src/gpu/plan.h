@@ -44,8 +44,8 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
                               const void *parameters);
 
 /* The same on the call's stream, for a stage that may have been compiled with its score function. */
-regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas, bool pdl,
-                                 const void *parameters);
+regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas,
+                                 bool pdl, const void *parameters);
 
 /* The fields of rg_capabilities that the paths for a 16-bit q have in common. */
 #define RG_HALF_Q .q_dtypes = RG_HALF_DTYPES, .dim_qk = {8, 256}, .dim_v = {8, 256}

@@ -28,7 +28,8 @@ static void lay_out_gradients(rg_run *run) {
     for (int i = 0; i < SUMMED_GRADIENTS; i++) {
         Gradient *gradient = &run->gradients[i];
         if (i == SLOPES_GRADIENT)
-            *gradient = (Gradient){call->d_alibi_slopes, NULL, run->plan->sums_slopes * call->problem.batch * call->problem.heads_q};
+            *gradient = (Gradient){call->d_alibi_slopes, NULL,
+                                   run->plan->sums_slopes * call->problem.batch * call->problem.heads_q};
         else if (call->wanted_arrays >> i & 1)
             *gradient = (Gradient){call->d_arrays ? call->d_arrays[i] : NULL, NULL, rg_gradient_elements(call, i)};
         if (gradient->count && call->problem.flags & REGARD_DETERMINISTIC)
@@ -67,17 +68,17 @@ rg_run rg_start_run(const rg_gpu_plan *plan, const rg_call *call) {
 
 OgradParams rg_stats_params(const rg_run *run, const Call *c) {
     return (OgradParams){.call = *c,
-                          .list = run->query_list,
-                          .stats = run->stats,
-                          .excess = run->excess,
-                          .turns = run->turns,
-                          .ticket = run->ticket,
-                          .sink_terms = run->sink_terms,
-                          .first_query_tiles = run->first_query_tiles,
-                          .zeroed = run->zeroed,
-                          .zeroed_bytes = run->zeroed_bytes,
-                          .mask = run->mask,
-                          .claims = run->claims};
+                         .list = run->query_list,
+                         .stats = run->stats,
+                         .excess = run->excess,
+                         .turns = run->turns,
+                         .ticket = run->ticket,
+                         .sink_terms = run->sink_terms,
+                         .first_query_tiles = run->first_query_tiles,
+                         .zeroed = run->zeroed,
+                         .zeroed_bytes = run->zeroed_bytes,
+                         .mask = run->mask,
+                         .claims = run->claims};
 }
 
 uint32_t rg_ctas_for(const WorkList *list, const Lengths *lengths) {

@@ -14,7 +14,8 @@ static rg_cta logits_cta(const rg_variant *v) { return (rg_cta){PASS_THREADS, LA
 static rg_cta gradients_cta(const rg_variant *v) { return (rg_cta){PASS_THREADS, SCORE_GRADIENTS_SHARED(v->dim_qk)}; }
 
 const rg_family rg_largest_logits_family = {PASS_FAMILY(largest_logits, LargestLogitsParams), .cta_of = logits_cta};
-const rg_family rg_score_gradients_family = {PASS_FAMILY(score_gradients, ScoreGradientsParams), .cta_of = gradients_cta};
+const rg_family rg_score_gradients_family = {PASS_FAMILY(score_gradients, ScoreGradientsParams),
+                                             .cta_of = gradients_cta};
 const rg_family rg_settle_sums_family = {RG_GPU_KERNEL("score", settle_sums), .cta.threads = SPREAD_THREADS};
 
 regard_status rg_add_score_passes(rg_gpu_plan *plan, const rg_facts *facts) {

@@ -1,5 +1,5 @@
-/* The further passes over the scores that follow any engine's main kernels: for the largest logit, and for the gradients
- * of a score function's arrays and of ALiBi's slopes. */
+/* The further passes over the scores that follow any engine's main kernels: for the largest logit, and for the
+ * gradients of a score function's arrays and of ALiBi's slopes. */
 #ifndef RG_GPU_SCORE_PASSES_H
 #define RG_GPU_SCORE_PASSES_H
 

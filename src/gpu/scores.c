@@ -19,7 +19,8 @@ int rg_scores_of(const rg_facts *facts) {
 static float clamped(double x, double low, double high) { return (float)fmin(fmax(x, low), high); }
 
 void rg_describe_scores(const regard_problem *p, Call *call) {
-    call->scores = score_bits(p->softcap != 0, p->bias.dtype, p->alibi_slopes.data, p->dropout_p > 0) | (p->score.node_count ? SCORE_FUNCTION : 0);
+    call->scores = score_bits(p->softcap != 0, p->bias.dtype, p->alibi_slopes.data, p->dropout_p > 0) |
+                   (p->score.node_count ? SCORE_FUNCTION : 0);
     call->bias_dtype = p->bias.dtype;
     if (p->softcap != 0) {
         /* Beyond these bounds a cap changes no logit that fp32 can tell apart, and its reciprocal would be lost. */

@@ -23,7 +23,9 @@ const rg_axis rg_any_scores_axis = RG_NAMED_AXIS(SCORES, scores, {SCORE_ANY, ""}
 
 static bool is_scores_axis(const rg_axis *axis) { return axis->field == offsetof(rg_variant, scores); }
 
-int rg_all_scores(const rg_variant *variant) { return variant->scores | (variant->function ? variant->function->scores : 0); }
+int rg_all_scores(const rg_variant *variant) {
+    return variant->scores | (variant->function ? variant->function->scores : 0);
+}
 
 static int value_of(const rg_variant *variant, const rg_axis *axis) {
     return *(const int *)((const char *)variant + axis->field);
@@ -39,7 +41,8 @@ static const char *token_of(const rg_variant *variant, const rg_axis *axis) {
 /* With a function, any set of features has a variant, whose name lists them. */
 static void name_features(int scores, rg_description *d) {
     for (const rg_choice *choice = rg_scores_axis.choices; choice->token; choice++)
-        if (choice->value != SCORE_ANY && choice->value & scores) rg_append_format(d->name, sizeof d->name, ".%s", choice->token);
+        if (choice->value != SCORE_ANY && choice->value & scores)
+            rg_append_format(d->name, sizeof d->name, ".%s", choice->token);
 }
 
 void rg_describe_variant(const rg_variant *variant, rg_description *d) {
@@ -68,7 +71,7 @@ void rg_describe_variant(const rg_variant *variant, rg_description *d) {
                               .constants = d->constants,
                               .constant_count = count,
                               .shared_bytes = d->cta.shared_bytes,
-.printed = {"function/printed.h", variant->function ? variant->function->text : NULL}};
+                              .printed = {"function/printed.h", variant->function ? variant->function->text : NULL}};
 }
 
 /* ---- Choosing ---- */

@@ -23,7 +23,7 @@ typedef struct {
     const rg_family *family;
     int in_dtype, kv_dtype, out_dtype, scores, strided;
     const rg_printed *function; /* the plan's, if it has one and the family takes one; `scores` lacks its bits */
-    int masked; /* in a table, a shape that only a call with a mask gets */
+    int masked;                 /* in a table, a shape that only a call with a mask gets */
 
     /* The shape. It serves calls that need no more than its first three, where it has them. */
     int dim_qk, dim_v, query_rows;
@@ -78,7 +78,7 @@ struct rg_family {
     int shape_count;
     rg_cta cta, (*cta_of)(const rg_variant *variant); /* the one or the other */
     unsigned cluster;                                 /* as in rg_launch */
-    size_t call_end, parameter_bytes; /* from RG_TAKES_FUNCTION, or 0 */
+    size_t call_end, parameter_bytes;                 /* from RG_TAKES_FUNCTION, or 0 */
 };
 
 /* The names of any kernel, of one in an engine's own folder of kernels/, and of one that engines share. */
@@ -87,7 +87,13 @@ struct rg_family {
 #define RG_ENGINE_KERNEL(owner, kernel) RG_KERNEL(owner, kernel, #owner "/" #kernel ".cu", "regard_" #owner "_" #kernel)
 #define RG_GPU_KERNEL(folder, kernel) RG_KERNEL(gpu, kernel, folder "/" #kernel ".cu", "regard_" #kernel)
 /* For a kernel that can be compiled with a score function: its parameters, and their Call. */
-#define RG_TAKES_FUNCTION(Params, call) .call_end = offsetof(Params, call) + sizeof(Call), .parameter_bytes = sizeof(struct { Params all; _Static_assert(sizeof(Params) + RG_MOST_WORDS * sizeof(FunctionWord) <= RG_PARAMETER_BYTES, "no room for the words"); })
+#define RG_TAKES_FUNCTION(Params, call)                                                                                \
+    .call_end = offsetof(Params, call) + sizeof(Call),                                                                 \
+    .parameter_bytes = sizeof(struct {                                                                                 \
+        Params all;                                                                                                    \
+        _Static_assert(sizeof(Params) + RG_MOST_WORDS * sizeof(FunctionWord) <= RG_PARAMETER_BYTES,                    \
+                       "no room for the words");                                                                       \
+    })
 #define RG_DIMS(qk, v) .dim_qk = (qk), .dim_v = (v)
 #define RG_SHAPES(table) .shapes = (table), .shape_count = RG_COUNT(table)
 

@@ -83,6 +83,6 @@ rg_facts rg_call_facts(const rg_call *call) {
                       .layout_class = rg_strided_tensor(call) ? RG_STRIDED : RG_ALIGNED,
                       .size_class = (int32_t)size_class_of(p),
                       .band_class = (int32_t)band_class_of(p),
-.function = compiles ? rg_digest_function(&p->score) : (rg_digest){{0}},
-.is_extreme = compiles && !rg_is_modest(p)};
+                      .function = compiles ? rg_digest_function(&p->score) : (rg_digest){{0}},
+                      .is_extreme = compiles && !rg_is_modest(p)};
 }

@@ -258,6 +258,6 @@ def test_the_command_from_a_shapes_file_to_its_results(fresh, tmp_path):
     assert fresh(command, shapes, "--peers", "sdpa", "--baseline", build, "--out", out, "--jobs", 2) == 0
     races = read_results(out)
     assert [race.name for race in races] == ["a", "a", "b", "=1+1", "$\\x$"]
-    assert [race.ratio("baseline") for race in races] == [1, 1, 1, 1, None]
+    assert [race.ratio("baseline") for race in races] == [1, 1, 1, 1, 1]
     assert [race.lead() for race in races] == [1, 1, 1, None, None]
     assert out.with_suffix(".png").exists()

@@ -1,17 +1,15 @@
 """What a GPU engine must do with score functions. A scene takes the engine's name and the device of its tensors.
 
-As a program it takes an engine, a target and scenes, and runs them on the simulator with CPU tensors posing as a GPU's.
 A number stands for the random function of that seed.
 """
 
 import math
-import sys
 from functools import partial
 
 import torch
 
 import regard
-from tests.python.posed_gpu_job import pose_as_gpu
+from tests.scores.posing import main
 from tests.scores.support import attention_on, check, inputs, normal, plain
 from tests.scores.test_random import check_seed
 from tests.scores.test_scores import GAIN, TABLE, bucket, gated, lengths
@@ -49,7 +47,11 @@ def sums_by_row_column_diagonal_and_pair(engine, device):
 
 @scene
 def mask_and_lengths(engine, device):
-    options = {"seen": normal(2, 1, 70, 200, grad=False) > 0, "seqlens_q": lengths(70, 9), "seqlens_kv": lengths(0, 171)}
+    options = {
+        "seen": normal(2, 1, 70, 200, grad=False) > 0,
+        "seqlens_q": lengths(70, 9),
+        "seqlens_kv": lengths(0, 171),
+    }
     options["seen"][..., 64:128] = False
     slopes = torch.tensor([0.5, 0.1], dtype=torch.float32)
 
@@ -74,7 +76,28 @@ def ramps(engine, device):
     slopes = torch.tensor([0.03, -0.25])
     q, k, v = halves(1, 330, 400)
     check(q, k, v, lambda s, b, h, q, k: s - slopes[h] * (q - k).abs(), (), [engine], device=device)
-    check(*wide(1, 300, 300, 2, 1, 128), lambda s, b, h, q, k: (k - q) * slopes[h] + s, (), [engine], device=device, window=(280, 200))
+    check(
+        *wide(1, 300, 300, 2, 1, 128),
+        lambda s, b, h, q, k: (k - q) * slopes[h] + s,
+        (),
+        [engine],
+        device=device,
+        window=(280, 200),
+    )
+
+
+@scene
+def many_terms_and_an_index_from_the_score(engine, device):
+    """q is strided, which only mma takes."""
+    left, right, bins = normal(70, 3), normal(2, 90, 3), normal(9)
+    q, k, v = halves(1, 70, 90)
+    if engine == "mma":
+        q = leaf(q.mT.contiguous().mT)
+
+    def fn(s, b, h, q, k):
+        return s + sum(left[q, i] * right[h, k, i] for i in range(3)) + bins[s.clamp(-4, 4).long()]
+
+    check(q, k, v, fn, [left, right, bins], [engine], device=device)
 
 
 @scene
@@ -87,7 +110,9 @@ def other_features(engine, device):
     """Only mma takes all at once."""
     options = {"softcap": 3.0, "bias": normal(4, 70, 133), "alibi_slopes": leaf(normal(4) / 30)}
     for given in [options] if engine == "mma" else [{"softcap": 3.0}, {"bias": options["bias"].detach()}]:
-        check(*halves(1, 70, 133, 4, 2), lambda s, b, h, q, k: TABLE[h, q] * s, [TABLE], [engine], device=device, **given)
+        check(
+            *halves(1, 70, 133, 4, 2), lambda s, b, h, q, k: TABLE[h, q] * s, [TABLE], [engine], device=device, **given
+        )
 
 
 @scene
@@ -141,6 +166,12 @@ def paged(engine, device):
     torch.testing.assert_close(o.double(), exact[0], rtol=0, atol=2**-6)
     torch.testing.assert_close(lse.double(), exact[1], rtol=1e-5, atol=1e-5)
 
+    narrow = [(x * 2).clamp(-7.5, 7.5).to(torch.float8_e4m3fn) for x in pages]
+    halved = {"k_descale": torch.tensor(0.5), "v_descale": torch.tensor(0.5)}
+    o = attention_on(device)(q, *narrow, engine=engine, **options, **halved)
+    k, v = (x.float()[order.argsort()].view(k.shape) / 2 for x in narrow)
+    torch.testing.assert_close(o.double(), plain(q, k, v, fn, seqlens_kv=used, causal=True)[0], rtol=0, atol=2**-6)
+
 
 @scene
 def deterministic(engine, device):
@@ -152,7 +183,17 @@ def deterministic(engine, device):
         return s * GAIN + TABLE[h, (q - k).clamp(-5, 5)]
 
     options = {"alibi_slopes": slopes, "engine": engine, "deterministic": True}
-    check(q, k, v, fn, [TABLE], [engine], partial(regard.attention, deterministic=True), device=device, alibi_slopes=slopes)
+    check(
+        q,
+        k,
+        v,
+        fn,
+        [TABLE],
+        [engine],
+        partial(regard.attention, deterministic=True),
+        device=device,
+        alibi_slopes=slopes,
+    )
     for seed in range(2):
         if device == "cpu":
             simulator.seed(seed)
@@ -188,6 +229,7 @@ def new_values_compile_nothing(engine, device):
     first = run(40, 0.5, 1, torch.add)
     assert run(150, -1.25, 7, torch.add) == first
     assert run(40, 0.5, 1, torch.sub) != first
+    assert run(40, 2.0**-50, 1, torch.add) != first  # it is not modest
 
 
 def run_scene(name, engine, device):
@@ -198,8 +240,4 @@ def run_scene(name, engine, device):
 
 
 if __name__ == "__main__":
-    posed = pose_as_gpu()
-    simulator.pose(int(sys.argv[2]))
-    for name in sys.argv[3:]:
-        print(name, flush=True)
-        run_scene(name, sys.argv[1], "cpu")
+    main(run_scene)

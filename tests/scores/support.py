@@ -89,7 +89,19 @@ def attention_on(device, attention=regard.attention):
     return attention if device == "cpu" else attend
 
 
-def check(q, k, v, fn, learned=(), engines=ENGINES, attention=regard.attention, oracle=None, terms=dict, device="cpu", **options):
+def check(
+    q,
+    k,
+    v,
+    fn,
+    learned=(),
+    engines=ENGINES,
+    attention=regard.attention,
+    oracle=None,
+    terms=dict,
+    device="cpu",
+    **options,
+):
     """`oracle` stands for `fn` on vectors of pairs. `seen` is a bool tensor, and becomes the mask."""
     leaves = {"dq": q, "dk": k, "dv": v} | {f"d{i}": x for i, x in enumerate(learned)}
     leaves |= {f"d_{name}": x for name, x in options.items() if isinstance(x, torch.Tensor) and x.requires_grad}

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 import regard
 from tests.scores.support import inputs, normal
@@ -89,34 +88,35 @@ def test_a_mask_that_was_updated_after_the_forward_is_refused():
         o.sum().backward()
 
 
-@pytest.mark.parametrize("target", [80, 90, 100])
+FUNCTION = {"score": lambda s, b, h, q, k: s + WIDE[q, k]}
+
+
+@pytest.mark.parametrize(("target", "engine"), [(80, "mma"), (90, "hopper"), (100, "mma")])
+@pytest.mark.parametrize("options", [FUNCTION, {"return_max_logit": True}, {"alibi_slopes": normal(2)}])
+def test_a_gpu_takes_each(options, target, engine):
+    route = regard.explain(*inputs(1, 9, 9, dim=64, dtype=torch.bfloat16), target=target, **options)
+    assert route.engine == route.backward_engine == engine
+
+
 @pytest.mark.parametrize(
-    ("words", "options"),
-    [
-        ("score (a function)", {"score": lambda s, b, h, q, k: s + WIDE[q, k]}),
-        ("max_logit", {"return_max_logit": True}),
-        ("d_alibi_slopes", {"alibi_slopes": normal(2)}),
-    ],
+    ("words", "options"), [("score (a function)", FUNCTION), ("max_logit", {"return_max_logit": True})]
 )
-def test_every_gpu_engine_declines_by_name(words, options, target):
-    q, k, v = inputs(1, 9, 9, dim=64, dtype=torch.bfloat16)
-    route = regard.explain(q, k, v, target=target, **options)
-    assert (route.backward_engine if words == "d_alibi_slopes" else route.engine) is None
-    assert f"mma: declines: it does not support {words}" in str(route)
-    on_cpu = regard.explain(q, k, v, **options)
-    assert on_cpu.engine == on_cpu.backward_engine == "cpu"
+def test_an_fp8_q_is_declined_by_name(words, options):
+    route = regard.explain(*(x.detach().to(torch.float8_e4m3fn) for x in inputs(1, 9, 9, dim=64)), target=90, **options)
+    assert route.engine is None and f"mma: declines: it does not support {words} together with an FP8 q" in str(route)
 
 
-def test_on_a_gpu_the_forward_already_refuses_slopes_that_learn():
-    with FakeTensorMode():
-        q, slopes = torch.empty(1, 9, 2, 64, device="cuda"), torch.empty(2, device="cuda", requires_grad=True)
-        with pytest.raises(NotImplementedError, match="no GPU engine computes d_alibi_slopes"):
-            regard.attention(q, q, q, alibi_slopes=slopes)
+def test_wide_heads_with_dropout_have_their_backward_on_mma():
+    route = regard.explain(*inputs(1, 9, 9, dim=256, dtype=torch.bfloat16), target=90, dropout_p=0.1, **FUNCTION)
+    assert (route.engine, route.backward_engine) == ("hopper", "mma")
+    assert "score (a function)" in next(line for line in str(route).splitlines() if "hopper: declines" in line)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("options", [{"score": lambda s, b, h, q, k: -s}, {"return_max_logit": True}])
-def test_a_real_gpu_declines(options):
-    q = torch.zeros(1, 9, 2, 60, device="cuda", dtype=torch.bfloat16)
-    with pytest.raises(NotImplementedError, match=r"does not support (score|max_logit)"):
-        regard.attention(q, q, q, **options)
+def test_too_many_numbers_for_a_gpu_are_declined():
+    def fn(score, b, h, q, k):
+        for number in range(300):
+            score = score.sin() + number / 2
+        return score
+
+    with pytest.raises(NotImplementedError, match="takes 301 numbers and addresses from a run"):
+        regard.explain(*inputs(1, 9, 9, dim=64, dtype=torch.bfloat16), score=fn, target=90)

@@ -63,7 +63,7 @@ def attention(
         scale: Multiplies the scores; by default 1 / sqrt(dim).
         softcap: Turns each score s into softcap * tanh(s / softcap).
         score: `score(s, b, h, q, k)` replaces each score, after the softcap and before the bias, as FlexAttention's
-            score function does. CPU only.
+            score function does.
         bias: Broadcasts to [batch, heads, queries, keys]. A float is added; a bool keeps the keys where it is true.
         alibi_slopes: [heads] or [batch, heads].
         sinks: [heads]: one more logit in each softmax, with no value.
@@ -78,7 +78,7 @@ def attention(
         deterministic: The same gradient bits on every run. None follows `torch.use_deterministic_algorithms`.
         batch_invariant: A sequence's o and lse have the same bits whatever else is in the batch.
         return_lse: Also return each row's log-sum-exp, [batch, heads, tokens] or [heads, tokens].
-        return_max_logit: Also return each row's largest logit, in lse's shape, with no gradient. CPU only.
+        return_max_logit: Also return each row's largest logit, in lse's shape, with no gradient.
         engine: Pins an engine by name.
 
     Returns:

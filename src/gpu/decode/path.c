@@ -40,7 +40,10 @@ const rg_family rg_decode_family = {
 const rg_family rg_combine_family = {RG_GPU_KERNEL("decode", combine), .axes = {&rg_half_axis},
                                      .cta.threads = COMBINE_THREADS};
 
-enum { FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_SCORE_FUNCTION | RG_BATCH_INVARIANT };
+enum {
+    FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_SCORE_FUNCTION |
+               RG_BATCH_INVARIANT
+};
 
 /* A paged or FP8 cache has no later path to go to, so it comes here even to be declined. */
 static bool is_for(const rg_facts *facts) {

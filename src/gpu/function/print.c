@@ -49,7 +49,8 @@ __attribute__((format(printf, 2, 3))) static void put(const printer *p, const ch
 
 /* Counts on beyond the limit, which is checked at the end. */
 static int add_word(printer *p, rg_word_kind kind, int number, int axis) {
-    if (p->printed->word_count < RG_MOST_WORDS) p->printed->words[p->printed->word_count] = (rg_word_source){kind, number, axis};
+    if (p->printed->word_count < RG_MOST_WORDS)
+        p->printed->words[p->printed->word_count] = (rg_word_source){kind, number, axis};
     return p->printed->word_count++;
 }
 
@@ -76,7 +77,8 @@ static bool takes_table(printer *p, int number) {
     const rg_step *step = &p->steps->list[number];
     rg_printed *printed = p->printed;
     if (p->homes[number].table) return true;
-    if (step->along == ALONG_PAIRS || step->cost <= MOST_INLINE_COST || printed->table_count == RG_MOST_TABLES) return false;
+    if (step->along == ALONG_PAIRS || step->cost <= MOST_INLINE_COST || printed->table_count == RG_MOST_TABLES)
+        return false;
     if (step->along && step->node.reads & READS_BATCH && !p->tabulates_sequences) return false;
     int table = printed->table_count++;
     printed->tables[table] = (Table){table, step->along, step->node.reads & (READS_BATCH | READS_HEAD),
@@ -124,7 +126,8 @@ static void print_step(printer *p, int number, bool reads_tables) {
     if (node->op == OP_SCALAR && !node->scalar) {
         put(p, "float_of_bits(%#xu)", (unsigned)real_value((float)node->constant.real).integer);
     } else if (step->on_host) {
-        put(p, "(%s)w[%d].%s", rg_c_type(node->type), word_of_step(p, number), node->type == TYPE_F32 ? "real" : "integer");
+        put(p, "(%s)w[%d].%s", rg_c_type(node->type), word_of_step(p, number),
+            node->type == TYPE_F32 ? "real" : "integer");
     } else if (reads_tables && p->homes[number].table) {
         rg_spell_read(p->out, node->type == TYPE_BOOL ? TYPE_I32 : node->type, "table");
         put(p, "call, function_table(%d), at))", p->homes[number].table - 1);
@@ -158,8 +161,10 @@ static burden print_steps(printer *p, const int *wanted, int count, bool reads_t
 /* ---- Functions ---- */
 
 static void begin_function(const printer *p, const char *start, const char *more_parameters) {
-    put(p, "\nINLINE %s(const Call *call, Pair at, %s) {\n    const FunctionWord *w = words_of_call(call);\n    (void)w;\n", start,
-        more_parameters);
+    put(p,
+        "\nINLINE %s(const Call *call, Pair at, %s) {\n    const FunctionWord *w = words_of_call(call);\n    "
+        "(void)w;\n",
+        start, more_parameters);
 }
 
 static burden print_value(printer *p) {
@@ -247,13 +252,15 @@ static void print_file(printer *p) {
     print_elements(p);
     print_terms(p);
     print_tables(p);
-    put(p, "\nenum { TABLES = %d, VALUE_TABLES = %d, TERMS = %d, VALUE_IS_LONG = %d, TERMS_ARE_LONG = %d };\n\n#endif\n",
+    put(p,
+        "\nenum { TABLES = %d, VALUE_TABLES = %d, TERMS = %d, VALUE_IS_LONG = %d, TERMS_ARE_LONG = %d };\n\n#endif\n",
         p->printed->table_count, value_tables, steps->term_count, value.cost > LONG_COST,
         terms_cost > LONG_COST || steps->term_count > MOST_UNROLLED_TERMS);
 
     p->printed->term_count = steps->term_count;
     p->printed->scores = SCORE_FUNCTION | (value.loads || value.cost > HEAVY_COST ? SCORE_FUNCTION_IS_HEAVY : 0) |
-                         (steps->is_ramp ? SCORE_FUNCTION_RAMP : 0) | (steps->slope != RG_ONE_NODE ? SCORE_FUNCTION_SLOPE : 0) |
+                         (steps->is_ramp ? SCORE_FUNCTION_RAMP : 0) |
+                         (steps->slope != RG_ONE_NODE ? SCORE_FUNCTION_SLOPE : 0) |
                          (steps->list[steps->slope].is_tame ? 0 : SCORE_FUNCTION_WILD);
 }
 
@@ -292,10 +299,11 @@ regard_status rg_print_function(const rg_call *call, const rg_facts *facts, rg_p
     rg_free_steps(&steps);
     RG_TRY(status);
     if (printed->word_count <= RG_MOST_WORDS && printed->host_count <= RG_MOST_HOST_STEPS) return REGARD_OK;
-    return rg_fail(REGARD_UNSUPPORTED,
-                   "the score function takes %d numbers and addresses from a run, made in %d steps; on a GPU it may take %d, "
-                   "made in %d: put its numbers into an array",
-                   printed->word_count, printed->host_count, RG_MOST_WORDS, RG_MOST_HOST_STEPS);
+    return rg_fail(
+        REGARD_UNSUPPORTED,
+        "the score function takes %d numbers and addresses from a run, made in %d steps; on a GPU it may take %d, "
+        "made in %d: put its numbers into an array",
+        printed->word_count, printed->host_count, RG_MOST_WORDS, RG_MOST_HOST_STEPS);
 }
 
 void rg_free_printed(rg_printed *printed) {

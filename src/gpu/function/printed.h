@@ -17,7 +17,7 @@ typedef struct {
 } rg_word_source;
 
 typedef struct {
-    char *text; /* takes the place of kernels/function/printed.h */
+    char *text;    /* takes the place of kernels/function/printed.h */
     uint32_t mark; /* of the text, for the names of variants */
     int scores;    /* SCORE_FUNCTION, and the bits that describe it */
     int term_count;

@@ -2,9 +2,15 @@
 
 /* In these, A, B and C after a $ are the arguments. */
 static const char *const of_any_type[OP_STEP_COUNT] = {
-    [OP_BATCH] = "at.sequence",      [OP_HEAD] = "at.head",        [OP_QUERY] = "at.query + at.down",
-    [OP_KEY] = "at.key + at.across", [OP_SELECT] = "$A ? $B : $C", [OP_LESS] = "$A < $B",
-    [OP_LESS_EQUAL] = "$A <= $B",    [OP_EQUAL] = "$A == $B",      [OP_SCORE] = "s",
+    [OP_BATCH] = "at.sequence",
+    [OP_HEAD] = "at.head",
+    [OP_QUERY] = "at.query + at.down",
+    [OP_KEY] = "at.key + at.across",
+    [OP_SELECT] = "$A ? $B : $C",
+    [OP_LESS] = "$A < $B",
+    [OP_LESS_EQUAL] = "$A <= $B",
+    [OP_EQUAL] = "$A == $B",
+    [OP_SCORE] = "s",
     [OP_NEGATE] = "-$A",
 };
 
@@ -67,5 +73,9 @@ void rg_spell_operation(FILE *out, const rg_step *step) {
 
 void rg_spell_read(FILE *out, int type, const char *source) {
     const char *width = type == TYPE_I64 ? "wide" : type == TYPE_BOOL ? "byte" : "word";
-    (void)fprintf(out, "%s(%s_in_%s(", type == TYPE_F32 ? "float_of_bits" : type == TYPE_I64 ? "" : "(int)", width, source);
+    (void)fprintf(out, "%s(%s_in_%s(",
+                  type == TYPE_F32   ? "float_of_bits"
+                  : type == TYPE_I64 ? ""
+                                     : "(int)",
+                  width, source);
 }

@@ -110,7 +110,9 @@ static int real_step(rg_steps *steps, int op, int arguments, int a, int b, int c
     return add_step(steps, (rg_node){.op = (u8)op, .type = TYPE_F32, .arguments = arguments, .args = {a, b, c}}, true);
 }
 
-static bool is_factor(const rg_steps *steps, int step) { return steps->list[step].on_host && steps->list[step].is_tame; }
+static bool is_factor(const rg_steps *steps, int step) {
+    return steps->list[step].on_host && steps->list[step].is_tame;
+}
 
 /* A factor comes last, and joins the one before it. */
 static int multiply(rg_steps *steps, int a, int b) {
@@ -147,8 +149,7 @@ static int fuse(rg_steps *steps, const rg_node *sum) {
 static int rewrite_quick(rg_steps *steps, rg_node node) {
     int a = node.args[0], b = node.args[1];
     if (node.op == OP_MULTIPLY) return multiply(steps, a, b);
-    if (node.op == OP_DIVIDE && steps->list[b].is_divisor)
-        return multiply(steps, a, reciprocal(steps, b));
+    if (node.op == OP_DIVIDE && steps->list[b].is_divisor) return multiply(steps, a, reciprocal(steps, b));
     if ((node.op == OP_ADD || node.op == OP_SUBTRACT) && (can_fuse(steps, a) || can_fuse(steps, b)))
         return fuse(steps, &node);
     return add_step(steps, node, true);
@@ -163,7 +164,8 @@ static int diagonal_sign(const rg_steps *steps, const rg_node *node) {
 }
 
 static int diagonal(rg_steps *steps, int sign, int type) {
-    rg_node node = {.op = OP_DIAGONAL, .type = (u8)type, .reads = READS_QUERY | READS_KEY, .reach = 2 * RG_MODEST_INTEGER};
+    rg_node node = {
+        .op = OP_DIAGONAL, .type = (u8)type, .reads = READS_QUERY | READS_KEY, .reach = 2 * RG_MODEST_INTEGER};
     int step = add_step(steps, node, false);
     node.op = OP_NEGATE;
     node.arguments = 1;
@@ -208,7 +210,8 @@ static void mark_exact(const rg_graph *graph, place *places) {
 static void note_factors(rg_steps *steps, const rg_node *node) {
     for (int i = 0; i < 2; i++) {
         rg_step *operand = &steps->list[node->args[i]];
-        const rg_node *scalar = operand->node.op == OP_CONVERT ? &steps->list[operand->node.args[0]].node : &operand->node;
+        const rg_node *scalar =
+            operand->node.op == OP_CONVERT ? &steps->list[operand->node.args[0]].node : &operand->node;
         if (!rg_has_factor_at(node->op, node->type, i) || scalar->op != OP_SCALAR) continue;
         operand->is_tame = true;
         operand->is_divisor |= node->op == OP_DIVIDE;
@@ -220,7 +223,8 @@ static bool is_proportional(const rg_steps *steps, int number) {
     for (;;) {
         const rg_node *node = &steps->list[number].node;
         if (node->type != TYPE_F32) return false;
-        if (node->op == OP_NEGATE || node->op == OP_ABS || (node->op == OP_MULTIPLY && !steps->list[node->args[1]].along))
+        if (node->op == OP_NEGATE || node->op == OP_ABS ||
+            (node->op == OP_MULTIPLY && !steps->list[node->args[1]].along))
             number = node->args[0];
         else if (node->op == OP_MULTIPLY && !steps->list[node->args[0]].along)
             number = node->args[1];
@@ -244,10 +248,12 @@ static void rewrite_graph(const rg_graph *graph, place *places, rg_steps *steps)
     steps->value = places[graph->value].step;
     steps->slope = places[graph->slope].step;
     const rg_node *value = &steps->list[steps->value].node;
-    steps->is_ramp = value->op == OP_FUSED && value->args[0] == RG_SCORE_NODE && value->args[1] == factor && is_proportional(steps, value->args[2]);
+    steps->is_ramp = value->op == OP_FUSED && value->args[0] == RG_SCORE_NODE && value->args[1] == factor &&
+                     is_proportional(steps, value->args[2]);
     for (int at = 0; at < graph->count; at++) {
         const rg_node *node = &graph->nodes[at];
-        if (rg_has_terms(node)) steps->terms[steps->term_count++] = (rg_term){places[at].step, places[node->derivative].step};
+        if (rg_has_terms(node))
+            steps->terms[steps->term_count++] = (rg_term){places[at].step, places[node->derivative].step};
     }
 }
 

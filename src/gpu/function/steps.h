@@ -12,13 +12,13 @@ enum { OP_FUSED = OP_CHAIN + 1, OP_NEGATE, OP_DIAGONAL, OP_STEP_COUNT };
 enum { RG_SCORE_FACTOR = -1 };
 
 typedef struct {
-    rg_node node;  /* OP_SCORE is the score before its factor */
-    int along;     /* of function/tables.h; what reads the score is along pairs */
-    int cost;      /* about its instructions for each position, with those of its arguments; it saturates */
-    bool on_host;  /* it depends on scalars alone, so a run computes it */
-    bool is_tame;  /* finite wherever the score is */
+    rg_node node;    /* OP_SCORE is the score before its factor */
+    int along;       /* of function/tables.h; what reads the score is along pairs */
+    int cost;        /* about its instructions for each position, with those of its arguments; it saturates */
+    bool on_host;    /* it depends on scalars alone, so a run computes it */
+    bool is_tame;    /* finite wherever the score is */
     bool is_divisor; /* a factor that is not 0 */
-    bool is_quick; /* it may use the GPU's approximations: it reads the score, and no comparison or floor reads it */
+    bool is_quick;   /* it may use the GPU's approximations: it reads the score, and no comparison or floor reads it */
 
     /* An integer that is by_query * query + by_key * key + what depends on neither. */
     bool is_linear;

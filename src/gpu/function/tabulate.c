@@ -12,7 +12,8 @@ regard_status rg_add_tabulate(rg_gpu_plan *plan, const rg_facts *facts) {
 
 uint32_t rg_spread_ctas(const rg_gpu_plan *plan, int64_t elements) {
     enum { CTAS_OF_AN_SM = 8 };
-    return (uint32_t)min_i64(elements / SPREAD_THREADS + (elements % SPREAD_THREADS != 0), (i64)CTAS_OF_AN_SM * plan->device.multiprocessors);
+    return (uint32_t)min_i64(elements / SPREAD_THREADS + (elements % SPREAD_THREADS != 0),
+                             (i64)CTAS_OF_AN_SM * plan->device.multiprocessors);
 }
 
 regard_status rg_run_tabulate(const rg_gpu_plan *plan, const rg_call *call, const Call *c) {

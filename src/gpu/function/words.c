@@ -12,16 +12,20 @@ typedef struct {
 } memory;
 
 static int64_t table_entries(Table table, const regard_problem *p) {
-    Call sizes = {
-        .batch = (int)p->batch, .heads_q = (int)p->heads_q, .queries.tokens = (int)p->seq_q, .keys.tokens = (int)p->seq_kv};
+    Call sizes = {.batch = (int)p->batch,
+                  .heads_q = (int)p->heads_q,
+                  .queries.tokens = (int)p->seq_q,
+                  .keys.tokens = (int)p->seq_kv};
     int64_t entries = 0;
-    return __builtin_mul_overflow(table_rows(&sizes, table), table_length(&sizes, table), &entries) ? INT64_MAX : entries;
+    return __builtin_mul_overflow(table_rows(&sizes, table), table_length(&sizes, table), &entries) ? INT64_MAX
+                                                                                                    : entries;
 }
 
 static memory lay_out(const rg_printed *printed, const regard_problem *p, rg_arena *arena) {
     memory taken = {.spare = rg_arena_take(arena, 1, sizeof(i64))};
     for (int i = 0; i < printed->table_count; i++)
-        taken.tables[i] = rg_arena_take(arena, (uint64_t)table_entries(printed->tables[i], p), (size_t)printed->tables[i].bytes);
+        taken.tables[i] =
+            rg_arena_take(arena, (uint64_t)table_entries(printed->tables[i], p), (size_t)printed->tables[i].bytes);
     return taken;
 }
 

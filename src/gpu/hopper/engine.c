@@ -6,7 +6,8 @@
 static const char *declines(const rg_facts *facts, const rg_device *device) {
     (void)device;
     uint32_t both = RG_SCORE_FUNCTION | RG_DROPOUT;
-    if (facts->pass == RG_BACKWARD && (facts->features & both) == both && !rg_has_variant(&rg_hopper_backward_family, facts))
+    if (facts->pass == RG_BACKWARD && (facts->features & both) == both &&
+        !rg_has_variant(&rg_hopper_backward_family, facts))
         return "above head dim 128, its backward takes only one of them";
     if (rg_has_variant(&rg_hopper_forward_family, facts)) return NULL;
     return "it takes only one of softcap, bias and ALiBi at a time, and no dropout with softcap";

@@ -89,9 +89,11 @@ static rg_cta query_gradients_cta(const rg_variant *v) {
 }
 
 const rg_family rg_hopper_backward_family = {RG_HOPPER_KERNEL(backward), .axes = {COMMON_AXES},
-                                             RG_TAKES_FUNCTION(BackwardParams, call), RG_SHAPES(backward_shapes), .cta_of = key_blocks_cta};
+                                             RG_TAKES_FUNCTION(BackwardParams, call), RG_SHAPES(backward_shapes),
+                                             .cta_of = key_blocks_cta};
 const rg_family rg_hopper_key_gradients_family = {RG_HOPPER_KERNEL(key_gradients), .axes = {COMMON_AXES},
-                                                  RG_TAKES_FUNCTION(BackwardParams, call), RG_SHAPES(two_pass_shapes), .cta_of = key_blocks_cta};
+                                                  RG_TAKES_FUNCTION(BackwardParams, call), RG_SHAPES(two_pass_shapes),
+                                                  .cta_of = key_blocks_cta};
 const rg_family rg_hopper_query_gradients_family = {
     RG_HOPPER_KERNEL(query_gradients), .axes = {COMMON_AXES, &rg_block_n_axis, &dq_consumers_axis, &makes_dq_axis},
     RG_TAKES_FUNCTION(QueryGradientsParams, work.call), RG_SHAPES(two_pass_shapes), .cta_of = query_gradients_cta};

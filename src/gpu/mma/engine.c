@@ -28,8 +28,8 @@ enum {
 
 static const rg_path general = {
     .name = "general",
-    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = FEATURES | RG_BATCH_INVARIANT | RG_MAX_LOGIT,
-                                 .layout_class = RG_STRIDED},
+    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES,
+                                 .features = FEATURES | RG_BATCH_INVARIANT | RG_MAX_LOGIT, .layout_class = RG_STRIDED},
     .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = BACKWARD_FEATURES,
                                   .layout_class = RG_STRIDED},
     .choose = choose,
