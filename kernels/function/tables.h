@@ -28,6 +28,12 @@ typedef struct {
     u32 entries[ASKED_TABLES];
 } Pair;
 
+#define TABULATE_THREADS 256
+
+typedef struct {
+    Call call;
+} TabulateParams;
+
 /* More than any `down` or `across`. Kernels evaluate pairs beyond the ends too, and then need no test for each. */
 #define TABLE_MARGIN 128
 

@@ -7,7 +7,9 @@
 
 #ifdef __CUDACC_RTC__
 #define PRECISE(name) name##f
+#define PRINTED INLINE
 #else
+#define PRINTED static __attribute__((noinline, unused)) /* copies of a long one would fill a small stack */
 #define PRECISE(name) __builtin_##name##f
 #endif
 

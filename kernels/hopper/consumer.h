@@ -173,7 +173,8 @@ INLINE u64 apply_features(const Consumer *c, const Params *p, float *s, ScorePla
     u64 kept = kept_scores(&p->work.call, c->dropout, &head, at);
 
     /* The addresses of a whole block's loads would not fit in the registers. */
-    int first = SCORES & SCORE_READS_MEMORY && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
+    int first =
+        SCORES & SCORE_READS_MEMORY && !(SCORES & SCORE_IS_LONG) && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
     if (s != c->s) forget_columns(&head);
     make_logits(s, s, &p->work.call, &head, own_place(c, p, at.key, first));
     forget_columns(&head);

@@ -240,7 +240,7 @@ INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Ra
 #if HAS_RAMP
     unmasked.end = state->is_on_one_side ? unmasked.end : 0;
 #endif
-    if (large || state->step.row < unmasked.begin ||
+    if (SCORES & SCORE_IS_LONG || large || state->step.row < unmasked.begin ||
         state->step.row >= unmasked.end WITH_MASK(|| state->cell != CELL_FULL)) {
         MaskedStep masked = {{0, 0}, stats, large, large ? LOG2_E : state->exponent_scale};
         if (!MAKES_LOGITS && !USUALLY(!large)) { /* all at once, so that no branch splits the slices */

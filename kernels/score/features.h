@@ -12,11 +12,12 @@
 
 /* A printed score function. It is compiled with exactly the call's features, and the other bits describe it. */
 #define SCORE_FUNCTION 16
-#define SCORE_FUNCTION_IS_HEAVY 32  /* it loads for each score, or is long */
-#define SCORE_FUNCTION_SLOPE 64     /* in a backward, its slope is not 1 */
-#define SCORE_FUNCTION_WILD 128     /* and may not be finite */
-#define SCORE_FUNCTION_KEY_SUMS 256 /* the main backward makes its arrays' gradients: see key_sums.h */
-#define SCORE_FUNCTION_RAMP 512 /* it adds a head's multiple of the key less the query, or of its size: see ramp.h */
+#define SCORE_FUNCTION_IS_HEAVY 32  /* it loads for each score, or takes many steps */
+#define SCORE_FUNCTION_IS_LONG 64   /* so many that it runs in a rolled loop */
+#define SCORE_FUNCTION_SLOPE 128    /* in a backward, its slope is not 1 */
+#define SCORE_FUNCTION_WILD 256     /* and may not be finite */
+#define SCORE_FUNCTION_KEY_SUMS 512 /* the main backward makes its arrays' gradients: see key_sums.h */
+#define SCORE_FUNCTION_RAMP 1024 /* it adds a head's multiple of the key less the query, or of its size: see ramp.h */
 
 /* ---- Properties. Each is the set of the features that have it. ---- */
 
@@ -38,6 +39,9 @@
 
 /* It loads a value for each score, and the addresses take many registers. */
 #define SCORE_READS_MEMORY (SCORE_BIAS | SCORE_FUNCTION_IS_HEAVY)
+
+/* Each copy of it takes long to compile. */
+#define SCORE_IS_LONG SCORE_FUNCTION_IS_LONG
 
 /* It loads one number for each head. */
 #define SCORE_HAS_HEAD_VALUE SCORE_ALIBI

@@ -40,14 +40,14 @@ INLINE Pair pair_of_score(const ScoreHead *head, ScorePlace at, int i) {
 /* Leaves each score's slope in `s`, unless that is `logits`. */
 INLINE void apply_function(float *logits, float *s, const Call *call, const ScoreHead *head, ScorePlace at) {
     float values[MOST_OWN_SCORES], slopes[MOST_OWN_SCORES];
-    if (VALUE_IS_LONG) { /* through local memory, which keeps the time to compile and the code short */
+    if (SCORES & SCORE_IS_LONG) { /* through local memory, which keeps the time to compile and the code short */
         UNROLL for (int i = 0; i < score_count(at); i++) values[i] = s[i];
         NO_UNROLL for (int i = 0; i < score_count(at); i++) {
             values[i] = function_value(call, pair_of_score(head, at, i), values[i], &slopes[i]);
         }
     }
     UNROLL for (int i = 0; i < score_count(at); i++) {
-        if (!VALUE_IS_LONG) values[i] = function_value(call, pair_of_score(head, at, i), s[i], &slopes[i]);
+        if (!(SCORES & SCORE_IS_LONG)) values[i] = function_value(call, pair_of_score(head, at, i), s[i], &slopes[i]);
         float cap_slope = uses(call, SCORE_SOFTCAP) ? multiply_add(-s[i], s[i], 1) : 1;
         s[i] = SCORES & SCORE_FUNCTION_SLOPE ? slopes[i] * cap_slope : cap_slope;
         logits[i] = values[i];
@@ -58,7 +58,7 @@ INLINE void apply_function(float *logits, float *s, const Call *call, const Scor
 /* For a warp that is about to wait for these scores: loads the entries of the first `columns` columns, 64 at most, and
  * brings those of the rest into L1. */
 INLINE void ask_for_tables(const Call *call, ScoreHead *head, ScorePlace at, int columns) {
-    int tables = VALUE_IS_LONG ? 0 : min_int(VALUE_TABLES, ASKED_TABLES);
+    int tables = SCORES & SCORE_IS_LONG ? 0 : min_int(VALUE_TABLES, ASKED_TABLES);
     UNROLL for (int number = 0; number < tables; number++) {
         Table table = function_table(number);
         UNROLL for (int i = 0; i < columns / 2 && table.bytes == 4; i++) {

@@ -83,6 +83,15 @@ INLINE ScorePlace warp_place(const PassWalk *walk) {
     return place_of(QUAD_ROWS, walk->at.row + warp_row(), walk->at.key, PASS_TILE, (int)own_lane());
 }
 
+/* A slice at a time if a feature loads for each score, since the addresses of all would not fit in the registers. */
+INLINE void make_tile_logits(float *logits, float *s, const Call *call, const ScoreHead *head, ScorePlace at) {
+    int columns = SCORES & SCORE_READS_MEMORY && !(SCORES & SCORE_IS_LONG) ? 16 : PASS_TILE;
+    UNROLL for (int first = 0; first < PASS_TILE; first += columns) {
+        ScorePlace slice = place_of(QUAD_ROWS, at.query, at.key + first, columns, (int)thread_index_anew() % 32);
+        make_logits(&logits[first / 2], &s[first / 2], call, head, slice);
+    }
+}
+
 /* By the band, the mask and the ends of both axes. */
 INLINE void hide_scores(float *s, const OgradParams *p, const PassWalk *walk, float hidden) {
     (void)p;

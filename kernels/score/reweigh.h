@@ -14,7 +14,7 @@
 STATIC_ASSERT(SCORES == SCORE_ANY || SCORES & SCORE_FUNCTION,
               "one kernel serves every call with no function, so it asks the call for its features");
 
-enum { REWEIGH_KEYS = 32 };
+enum { REWEIGH_KEYS = 32, HOOK_KEYS = SCORES & SCORE_IS_LONG ? REWEIGH_KEYS : 16 };
 
 /* Rows and keys past the sequence's end repeat the last one. */
 INLINE void multiply_from_memory(float *s, const Call *call, const Work *work, int row, int key, int lane) {
@@ -56,8 +56,8 @@ INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *wo
 #endif
         float s[REWEIGH_KEYS / 2];
         multiply_from_memory(s, call, work, row, key, lane);
-        UNROLL for (int i = 0; i < REWEIGH_KEYS; i += 16) {
-            make_logits(&s[i / 2], &s[i / 2], call, &head, place_of(QUAD_ROWS, row, key + i, 16, lane));
+        UNROLL for (int i = 0; i < REWEIGH_KEYS; i += HOOK_KEYS) {
+            make_logits(&s[i / 2], &s[i / 2], call, &head, place_of(QUAD_ROWS, row, key + i, HOOK_KEYS, lane));
         }
         mask_scores(s, band, place_of(QUAD_ROWS, row, key, REWEIGH_KEYS, lane), MINUS_INFINITY);
         WITH_MASK(mask_by_cell(s, mask, cell, place_of(QUAD_ROWS, row, key, REWEIGH_KEYS, lane), MINUS_INFINITY);)

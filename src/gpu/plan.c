@@ -20,7 +20,8 @@ static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
                         .dim_qk = facts->dim_qk,
                         .dim_v = facts->dim_v,
                         .only_for = (facts->band_class == RG_NARROW ? RG_NARROW_BAND : 0) |
-                                    (facts->size_class != RG_LONG ? RG_FEW_QUERIES : 0)};
+                                    (facts->size_class != RG_LONG ? RG_FEW_QUERIES : 0) |
+                                    (facts->pass == RG_BACKWARD ? RG_BACKWARD_CALL : 0)};
 }
 
 bool rg_has_variant(const rg_family *family, const rg_facts *facts) {
@@ -90,6 +91,12 @@ regard_status rg_gpu_load(const rg_facts *facts, const rg_device *device, void *
     Mailbox *mailbox;
     return facts->features & (RG_PADDED | RG_PACKED | RG_MASK) ? rg_gpu_mailbox(facts->device_index, &mailbox)
                                                                : REGARD_OK;
+}
+
+uint32_t rg_spread_ctas(const rg_gpu_plan *plan, int64_t elements, int threads) {
+    enum { CTAS_OF_AN_SM = 8 };
+    return (uint32_t)min_i64(elements / threads + (elements % threads != 0),
+                             (i64)CTAS_OF_AN_SM * plan->device.multiprocessors);
 }
 
 regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,

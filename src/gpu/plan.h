@@ -39,6 +39,9 @@ regard_status rg_load_stages(rg_gpu_plan *plan, int device_index);
 const rg_stage *rg_find_stage(const rg_gpu_plan *plan, const rg_family *family, bool second);
 const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family);
 
+/* For a kernel whose threads share out so many elements. */
+uint32_t rg_spread_ctas(const rg_gpu_plan *plan, int64_t elements, int threads);
+
 /* Launches nothing for no CTAs. `pdl` is as in rg_launch, on the chips that have it. */
 regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,
                               const void *parameters);

@@ -3,7 +3,7 @@
 #include "gpu/function/tabulate.h"
 #include "gpu/mask/guard.h"
 #include "gpu/schedule.h"
-#include "gpu/score_passes.h"
+#include "gpu/score_pass.h"
 #include "problem/dtype.h"
 #include "problem/error.h"
 
@@ -29,7 +29,7 @@ regard_status rg_add_prologue(rg_gpu_plan *plan, const rg_facts *facts, rg_tilin
     if (facts->pass == RG_BACKWARD) RG_TRY(rg_add_stages(plan, &rg_ograd_family, facts));
     if (facts->features & RG_D_SINKS) RG_TRY(rg_add_stages(plan, &rg_sum_sinks_family, facts));
     RG_TRY(rg_add_tabulate(plan, facts));
-    RG_TRY(rg_add_score_passes(plan, facts));
+    RG_TRY(rg_add_score_pass(plan, facts));
     return rg_add_mask_guard(plan, facts);
 }
 

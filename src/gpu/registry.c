@@ -4,14 +4,13 @@
 
 #include "gpu/blackwell/blackwell.h"
 #include "gpu/decode/decode.h"
-#include "gpu/function/tabulate.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/build.h"
 #include "gpu/mask/guard.h"
 #include "gpu/mma/mma.h"
 #include "gpu/prologue.h"
 #include "gpu/schedule.h"
-#include "gpu/score_passes.h"
+#include "gpu/score_pass.h"
 #include "problem/error.h"
 
 const rg_family *const rg_families[] = {
@@ -30,10 +29,7 @@ const rg_family *const rg_families[] = {
     &rg_schedule_family,
     &rg_ograd_family,
     &rg_sum_sinks_family,
-    &rg_tabulate_family,
-    &rg_largest_logits_family,
-    &rg_score_gradients_family,
-    &rg_settle_sums_family,
+    &rg_score_pass_family,
     &rg_decode_family,
     &rg_combine_family,
     &rg_merge_family,

@@ -12,8 +12,8 @@ enum { RG_MOST_AXES = 12, RG_NAME_BYTES = 160, RG_PARAMETER_BYTES = 4096 };
 
 #define RG_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
-/* Classes of calls that a shape may be tuned for. */
-enum { RG_NARROW_BAND = 1, RG_FEW_QUERIES = 2, RG_EVERY_TUNING = 3 };
+/* Classes of calls that a shape may be meant for. */
+enum { RG_NARROW_BAND = 1, RG_FEW_QUERIES = 2, RG_EVERY_TUNING = 3, RG_BACKWARD_CALL = 4 };
 
 typedef struct rg_family rg_family;
 
@@ -27,7 +27,7 @@ typedef struct {
 
     /* The shape. It serves calls that need no more than its first three, where it has them. */
     int dim_qk, dim_v, query_rows;
-    int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim;
+    int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim, sums_gradients;
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */
     int without;         /* it has none of these score features; SCORE_ANY stands for a function too */

@@ -1,7 +1,8 @@
-"""Compiles the kernels of bench's score patterns for an H100, into the cache, with no GPU.
+"""Compiles the kernels of bench's score patterns, and of a few more, for an H100, into the cache, with no GPU.
 
-It needs the simulator as the driver, and a real NVRTC. The simulator cannot load what that makes, so each call ends once
-it has compiled. It takes patterns with their head dims, as in forgetting:128, and prints the time of each pass.
+It needs the simulator as the driver, and a real NVRTC. The simulator cannot load what that makes, so each call ends
+once it has compiled. It takes patterns with their head dims, as in forgetting:128, and prints the processor time
+of each pass, summed over the threads that compile its kernels.
 """
 
 import sys
@@ -17,11 +18,13 @@ from regard._function.score import trace_score
 from tests.python.posed_gpu_job import pose_as_gpu
 
 TOKENS, HEADS = 1024, 2
-SLOPES = torch.ones(HEADS)
+SLOPES, LEFT, RIGHT = torch.ones(HEADS), torch.ones(TOKENS, 32), torch.ones(HEADS, TOKENS, 32)
 PATTERNS = {
     "capped_alibi": patterns.capped_alibi(TOKENS, HEADS, "cpu", 30),
     "relative_table": patterns.relative_table(TOKENS, HEADS, "cpu", 128),
     "forgetting": patterns.forgetting(TOKENS, HEADS, "cpu"),
+    "second_product": ([LEFT, RIGHT], lambda left, right: lambda s, b, h, q, k: s + torch.dot(left[q], right[h, k])),
+    "steep": ([], lambda: lambda s, b, h, q, k: (s.abs() + 1).log() * s.sin() + torch.nn.functional.gelu(s)),
     "alibi": ([], lambda: lambda s, b, h, q, k: s + SLOPES[h] * (k - q)),
 }
 
@@ -36,10 +39,10 @@ def compile_passes(learned, make, dim, **options):
         "backward": lambda: launch.backward(call, launch.BackwardArgs(False, False, q, lse, q), extras),
     }
     for name, run in passes.items():
-        start = time.monotonic()
+        start = time.process_time()
         with pytest.raises(RuntimeError, match="cannot load"):
             run()
-        print(f"{name}: {time.monotonic() - start:.1f} s", flush=True)
+        print(f"{name}: {time.process_time() - start:.1f} s", flush=True)
 
 
 if __name__ == "__main__":

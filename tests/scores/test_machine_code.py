@@ -1,4 +1,4 @@
-"""The kernels of bench's score functions, compiled for an H100, have none of the faults that the compiler passes over."""
+"""The kernels of bench's score functions, compiled for an H100, have none of the faults of machine_code.py."""
 
 import os
 import subprocess

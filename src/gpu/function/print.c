@@ -162,7 +162,7 @@ static burden print_steps(printer *p, const int *wanted, int count, bool reads_t
 
 static void begin_function(const printer *p, const char *start, const char *more_parameters) {
     put(p,
-        "\nINLINE %s(const Call *call, Pair at, %s) {\n    const FunctionWord *w = words_of_call(call);\n    "
+        "\nPRINTED %s(const Call *call, Pair at, %s) {\n    const FunctionWord *w = words_of_call(call);\n    "
         "(void)w;\n",
         start, more_parameters);
 }
@@ -252,13 +252,13 @@ static void print_file(printer *p) {
     print_elements(p);
     print_terms(p);
     print_tables(p);
-    put(p,
-        "\nenum { TABLES = %d, VALUE_TABLES = %d, TERMS = %d, VALUE_IS_LONG = %d, TERMS_ARE_LONG = %d };\n\n#endif\n",
-        p->printed->table_count, value_tables, steps->term_count, value.cost > LONG_COST,
+    put(p, "\nenum { TABLES = %d, VALUE_TABLES = %d, TERMS = %d, TERMS_ARE_LONG = %d };\n\n#endif\n",
+        p->printed->table_count, value_tables, steps->term_count,
         terms_cost > LONG_COST || steps->term_count > MOST_UNROLLED_TERMS);
 
     p->printed->term_count = steps->term_count;
     p->printed->scores = SCORE_FUNCTION | (value.loads || value.cost > HEAVY_COST ? SCORE_FUNCTION_IS_HEAVY : 0) |
+                         (value.cost > LONG_COST ? SCORE_FUNCTION_IS_LONG : 0) |
                          (steps->is_ramp ? SCORE_FUNCTION_RAMP : 0) |
                          (steps->slope != RG_ONE_NODE ? SCORE_FUNCTION_SLOPE : 0) |
                          (steps->list[steps->slope].is_tame ? 0 : SCORE_FUNCTION_WILD);

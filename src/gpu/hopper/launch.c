@@ -1,7 +1,7 @@
 /* Lays out a run's workspace, fills the kernels' parameters, and launches. */
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/guard.h"
-#include "gpu/score_passes.h"
+#include "gpu/score_pass.h"
 #include "gpu/scores.h"
 #include "problem/error.h"
 
@@ -172,6 +172,6 @@ regard_status rg_hopper_run(const void *plan, const rg_call *call) {
     layout l;
     lay_out(plan, call, &l);
     RG_TRY(call->pass == RG_FORWARD ? run_forward(&l) : run_backward(&l));
-    RG_TRY(rg_run_score_passes(&l.run));
+    RG_TRY(rg_run_score_pass(&l.run));
     return rg_guard_mask(plan, call);
 }

@@ -2,7 +2,7 @@
 #include "gpu/fp8.h"
 #include "gpu/mask/guard.h"
 #include "gpu/mma/mma.h"
-#include "gpu/score_passes.h"
+#include "gpu/score_pass.h"
 #include "gpu/scores.h"
 #include "problem/error.h"
 
@@ -103,6 +103,6 @@ static regard_status run_backward(rg_run *run) {
 regard_status rg_mma_run(const void *plan, const rg_call *call) {
     rg_run run = rg_start_run(plan, call);
     RG_TRY(call->pass == RG_FORWARD ? run_forward(&run) : run_backward(&run));
-    RG_TRY(rg_run_score_passes(&run));
+    RG_TRY(rg_run_score_pass(&run));
     return rg_guard_mask(plan, call);
 }

@@ -3,6 +3,9 @@
  * Each load that gets a gradient has a term for each score: dS times the load's derivative. The terms that its indices
  * cannot tell apart are added up first: those of a row or a head in registers, over the whole walk, and those of a
  * column or a diagonal in shared memory, for each tile. Only these sums go to the gradient, by atomics. */
+#ifndef SCORE_ARRAY_GRADIENTS_H
+#define SCORE_ARRAY_GRADIENTS_H
+
 #include "score/function.h"
 #include "score/gradient.h"
 #include "score/pass.h"
@@ -12,7 +15,7 @@
 enum { ALL_TERMS = TERMS + 1 };
 
 typedef struct {
-    const ScoreGradientsParams *params;
+    const PassParams *params;
     ScoreHead head;
     float row_sums[ALL_TERMS][2]; /* of the thread's own scores */
 } Sums;
@@ -47,6 +50,22 @@ INLINE void add_at_pair(const Sums *sums, int term, int query, int key, float s,
                    term_element(&sums->params->rows.call, at, s, term), sum);
 }
 
+/* Zeroes what the terms go to, or rounds exact sums into the gradients. */
+INLINE void settle_sums(const PassParams *p) {
+    NO_UNROLL for (int i = 0; i < SUMMED_GRADIENTS; i++) {
+        Gradient gradient = p->gradients[i];
+        i64 count = gradient.exact && p->task == CLEARS_SUMS ? gradient.count * EXACT_WORDS : gradient.count;
+        for (i64 at = cta_index() * PASS_THREADS + thread_index(); at < count; at += (i64)cta_count() * PASS_THREADS) {
+            if (p->task == ROUNDS_SUMS)
+                gradient.values[at] = exact_round(gradient.exact + at * EXACT_WORDS);
+            else if (gradient.exact)
+                gradient.exact[at] = 0;
+            else
+                gradient.values[at] = 0;
+        }
+    }
+}
+
 /* ---- One tile's terms ---- */
 
 INLINE float *warp_terms(void) {
@@ -55,7 +74,7 @@ INLINE float *warp_terms(void) {
 
 /* Each lane takes a column at a time, or with a slant of 1 a diagonal. */
 INLINE void add_lines(const Sums *sums, int term, ScorePlace at, int slant) {
-    UNROLL for (int first = -15 * slant; first < PASS_TILE; first += 32) {
+    NO_UNROLL for (int first = -15 * slant; first < PASS_TILE; first += 32) {
         int top = first + at.lane;
         float sum = 0;
         UNROLL for (int row = 0; row < 16; row++) {
@@ -108,8 +127,7 @@ INLINE void add_term(Sums *sums, int term, const float *s, const float *ds, Scor
         warp_terms()[query_of_score(corner, i) * PASS_PITCH + key_of_score(corner, i)] = terms[i];
     }
     sync_warp();
-    if (function_term(term).along == ALONG_KEYS) add_lines(sums, term, at, 0);
-    if (function_term(term).along == ALONG_DIAGONALS) add_lines(sums, term, at, 1);
+    add_lines(sums, term, at, function_term(term).along == ALONG_DIAGONALS);
     sync_warp();
 }
 
@@ -135,11 +153,17 @@ INLINE float own_row_sum(const float *two) {
     return own_lane() % 4 == 0 ? upper : own_lane() % 4 == 1 ? lower : 0;
 }
 
+INLINE void add_row_sum(const Sums *sums, int term, ScorePlace at) {
+    if (!is_summed_by_row(term)) return;
+    add_at_pair(sums, term, query_of_score(at, 2 * (at.lane % 2)), 0, 0, own_row_sum(sums->row_sums[term]));
+}
+
 INLINE void add_row_sums(const Sums *sums, ScorePlace at) {
-    const ScoreGradientsParams *p = sums->params;
-    UNROLL for (int term = 0; term < TERMS; term++) {
-        if (is_summed_by_row(term))
-            add_at_pair(sums, term, query_of_score(at, 2 * (at.lane % 2)), 0, 0, own_row_sum(sums->row_sums[term]));
+    const PassParams *p = sums->params;
+    if (TERMS_ARE_LONG) {
+        NO_UNROLL for (int term = 0; term < TERMS; term++) add_row_sum(sums, term, at);
+    } else {
+        UNROLL for (int term = 0; term < TERMS; term++) add_row_sum(sums, term, at);
     }
     add_to_element(&p->gradients[SLOPES_GRADIENT], (i64)sums->head.sequence * p->rows.call.heads_q + sums->head.head,
                    own_row_sum(sums->row_sums[TERMS]));
@@ -152,8 +176,10 @@ INLINE void ask_for_tile(const Call *call, const PassWalk *walk) {
     ask_for_keys(1, call, &call->v, walk, call->dim_v);
 }
 
-INLINE void sum_terms(const ScoreGradientsParams *p, PassWalk walk, Dropout dropout) {
+INLINE void walk_keys(const PassParams *p, PassWalk walk) {
+    if (!has_tile(&walk)) return;
     const Call *call = &p->rows.call;
+    Dropout dropout = call_dropout(call);
     Sums sums = {p, score_head(call, walk.at.sequence, walk.at.head, walk.band.rows, walk.band.keys), {{0, 0}}};
     float s[OWN_SCORES], ds[OWN_SCORES], logits[OWN_SCORES], given[OWN_SCORES], deltas[2] = {0, 0};
     u32 q[FRAGMENT_WORDS], d_o[FRAGMENT_WORDS];
@@ -177,7 +203,7 @@ INLINE void sum_terms(const ScoreGradientsParams *p, PassWalk walk, Dropout drop
         /* dS = P (dP - delta) */
         UNROLL for (int i = 0; i < OWN_SCORES; i++) given[i] =
             uses(call, SCORE_SOFTCAP) ? capped_score(call, &sums.head, s[i]) : s[i];
-        make_logits(logits, s, call, &sums.head, at);
+        make_tile_logits(logits, s, call, &sums.head, at);
         u64 kept = kept_scores(call, dropout, &sums.head, at);
         UNROLL for (int i = 0; i < OWN_SCORES; i++) {
             ds[i] = score_gradient(call, weight_in_row(rows[i / 2 % 2], logits[i]), ds[i], deltas[i / 2 % 2], kept, i);
@@ -188,15 +214,4 @@ INLINE void sum_terms(const ScoreGradientsParams *p, PassWalk walk, Dropout drop
     add_row_sums(&sums, warp_place(&walk));
 }
 
-KERNEL(regard_score_gradients, PASS_THREADS, DIM > 128 ? 1 : DIM > 64 ? 2 : 3, ScoreGradientsParams) {
-    const OgradParams *p = &params.rows;
-    Dropout dropout = call_dropout(&p->call);
-    NO_UNROLL for (u32 ticket = cta_index(); ticket < work_tickets(&p->list); ticket += cta_count()) {
-        Work work = work_of_ticket(&p->call, &p->list, ticket);
-        Range rows = rows_of_item(&p->list, &work);
-        NO_UNROLL for (int row = rows.begin; row < rows.end; row += PASS_TILE) {
-            PassWalk walk = begin_pass_walk(p, &work, work.head, row);
-            if (has_tile(&walk)) sum_terms(&params, walk, dropout);
-        }
-    }
-}
+#endif

@@ -1,8 +1,11 @@
 /* Each row's largest logit. The forwards take no true maximum, so this makes the scores again. */
+#ifndef SCORE_LARGEST_LOGITS_H
+#define SCORE_LARGEST_LOGITS_H
+
 #include "math/fault.h"
 #include "score/pass.h"
 
-INLINE void find_largest(const LargestLogitsParams *p, PassWalk walk) {
+INLINE void walk_keys(const PassParams *p, PassWalk walk) {
     const Call *call = &p->rows.call;
     ScoreHead head = score_head(call, walk.at.sequence, walk.at.head, walk.band.rows, walk.band.keys);
     float s[OWN_SCORES], largest[2] = {MINUS_INFINITY, MINUS_INFINITY};
@@ -18,7 +21,7 @@ INLINE void find_largest(const LargestLogitsParams *p, PassWalk walk) {
         sync_cta();
         ask_for_keys(0, call, &call->k, &walk, call->dim_qk);
 
-        make_logits(s, s, call, &head, warp_place(&tile));
+        make_tile_logits(s, s, call, &head, warp_place(&tile));
         hide_scores(s, &p->rows, &tile, MINUS_INFINITY);
         UNROLL for (int r = 0; r < 2; r++) largest[r] = max_float(largest[r], largest_own_score(s, PASS_TILE, r));
     }
@@ -31,7 +34,7 @@ INLINE void find_largest(const LargestLogitsParams *p, PassWalk walk) {
 }
 
 /* The rows that no item has. */
-INLINE void fill_other_rows(const LargestLogitsParams *p) {
+INLINE void fill_other_rows(const PassParams *p) {
     const Call *call = &p->rows.call;
     i64 tokens = (i64)(call->queries.offsets ? 1 : call->batch) * call->queries.tokens;
     if ((i64)cta_index() * PASS_THREADS >= tokens) return;
@@ -49,16 +52,4 @@ INLINE void fill_other_rows(const LargestLogitsParams *p) {
     }
 }
 
-KERNEL(regard_largest_logits, PASS_THREADS, DIM > 128 ? 2 : 3, LargestLogitsParams) {
-    const OgradParams *p = &params.rows;
-    if (p->list.entries) fill_other_rows(&params);
-    NO_UNROLL for (u32 ticket = cta_index(); ticket < work_tickets(&p->list); ticket += cta_count()) {
-        Work work = work_of_ticket(&p->call, &p->list, ticket);
-        Range rows = rows_of_item(&p->list, &work);
-        NO_UNROLL for (int head = work.head << params.gqa_shift; head < (work.head + 1) << params.gqa_shift; head++) {
-            NO_UNROLL for (int row = rows.begin; row < rows.end; row += PASS_TILE) {
-                find_largest(&params, begin_pass_walk(p, &work, head, row));
-            }
-        }
-    }
-}
+#endif
