@@ -15,7 +15,7 @@
 /* Where the exponentials take longer than the products, a warp leaves out each 16 keys that none of its rows sees. */
 #define SKIPS_SLICES (MASKED && DIM_V <= 64)
 
-#define TAKES_RAMP (HAS_RAMP && !MASKED)
+#define TAKES_RAMP (HAS_RAMP && !SKIPS_SLICES)
 #define READS_TILE_EARLY (SCORES & SCORE_FUNCTION || TAKES_RAMP)
 
 enum { Q_WORDS = 4 * DIM_QK / PRODUCT_K, P_WORDS = 4 * BLOCK_N / PRODUCT_K };
@@ -203,9 +203,7 @@ INLINE void mask_block(Consumer *c, const Params *p) {
     UNROLL for (int r = 0; r < 2; r++) keep_scores(c->s, BLOCK_N, r, shown_scores(c, p, r), MINUS_INFINITY);
 }
 
-/* Follows the wait for S. */
-INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
-    release_qk(c, is_first);
+INLINE void make_masked_logits(Consumer *c, const Params *p, int is_first) {
     c->kept = 0;
     UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
         u32 kept = (u32)apply_features(c, p, &c->s[i * CELL / 2], own_place(c, p, c->keys[i], CELL));
@@ -215,7 +213,8 @@ INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
 }
 #else
 /* With an FP8 q and no feature, the sign of the scale comes with the mask. */
-INLINE void make_masked_logits(Consumer *c, const Params *p) {
+INLINE void make_masked_logits(Consumer *c, const Params *p, int is_first) {
+    (void)is_first;
     c->kept = apply_features(c, p, c->s, own_place(c, p, c->key, BLOCK_N));
     if (in_range(c->unmasked, c->key)) return;
     const Tile *tile = tile_back(c, 0);
@@ -225,13 +224,13 @@ INLINE void make_masked_logits(Consumer *c, const Params *p) {
     }
     mask_scores(c->s, tile->band, own_place(c, p, c->key, BLOCK_N), MINUS_INFINITY);
 }
+#endif
 
 /* Follows the wait for S. */
 INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
     release_qk(c, is_first);
-    make_masked_logits(c, p);
+    make_masked_logits(c, p, is_first);
 }
-#endif
 
 /* ---- o += P V ---- */
 

@@ -202,11 +202,31 @@ INLINE void exponentiate_again(Consumer *c, const Params *p, float *sums) {
 }
 
 #if TAKES_RAMP
-INLINE void exponentiate_ramp(Consumer *c, float *sums, const Ramp *ramp, int begin, int end) {
+/* Under a mask each cell of a block has its own. */
+enum { RAMP_KEYS = MASKED ? 64 : BLOCK_N, RAMPS = BLOCK_N / RAMP_KEYS };
+
+/* Returns whether the ramps hold for the whole block, and it needs no mask. */
+INLINE int find_ramps(Ramp *ramps, const Consumer *c, const Params *p) {
+#if MASKED
+    const int *keys = c->keys;
+    int hold = !c->is_masked;
+#else
+    const int *keys = &c->key;
+    int hold = in_range(c->unmasked, c->key);
+#endif
+    UNROLL for (int i = 0; i < RAMPS; i++) {
+        hold &= find_ramp(&ramps[i], &p->work.call, &c->head, own_place(c, p, keys[i], RAMP_KEYS));
+    }
+    return warp_any(hold);
+}
+
+INLINE void exponentiate_ramps(Consumer *c, float *sums, const Ramp *ramps, int begin, int end) {
     UNROLL for (int i = begin / 4; i < end / 4; i++) {
+        const Ramp *ramp = &ramps[4 * i / RAMP_KEYS];
+        int score = 2 * i % (RAMP_KEYS / 2);
         float offset = multiply_add(c->rows.top[i % 2], -LOG2_E, -P_SHIFT);
-        float x = weight_by_row(ramp, 2 * i, c->s[2 * i], offset),
-              y = weight_by_row(ramp, 2 * i + 1, c->s[2 * i + 1], offset);
+        float x = weight_by_row(ramp, score, c->s[2 * i], offset);
+        float y = weight_by_row(ramp, score + 1, c->s[2 * i + 1], offset);
         sums[i % 2] = sums[i % 2] + x + y;
         c->p[i] = pack_pair(x, y);
     }
@@ -214,22 +234,20 @@ INLINE void exponentiate_ramp(Consumer *c, float *sums, const Ramp *ramp, int be
 
 /* As make_weights below. A block on one side of the diagonal skips the hook, unless it must be done again. */
 INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
-    Ramp ramp;
-    int is_raw =
-        find_ramp(&ramp, &p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N)) & in_range(c->unmasked, c->key);
-    is_raw = warp_any(is_raw);
+    Ramp ramps[RAMPS];
+    int skips_hook = find_ramps(ramps, c, p);
     WGMMA_WAIT(1);
     release_qk(c, 0);
-    if (!USUALLY(is_raw)) {
-        make_masked_logits(c, p);
-        ramp = flat_ramp();
+    if (!USUALLY(skips_hook)) {
+        make_masked_logits(c, p, 0);
+        UNROLL for (int i = 0; i < RAMPS; i++) ramps[i] = flat_ramp();
     }
-    exponentiate_ramp(c, sums, &ramp, 0, EARLY_KEYS);
+    exponentiate_ramps(c, sums, ramps, 0, EARLY_KEYS);
     if (EARLY_KEYS > 0) keep_ahead_of_wait(c, sums);
     finish_pv(c);
-    exponentiate_ramp(c, sums, &ramp, EARLY_KEYS, BLOCK_N);
+    exponentiate_ramps(c, sums, ramps, EARLY_KEYS, BLOCK_N);
     if (!warp_any(!(sums[0] + sums[1] <= limit))) return;
-    if (is_raw) apply_features(c, p, c->s, own_place(c, p, c->key, BLOCK_N));
+    if (skips_hook) make_masked_logits(c, p, 0);
     exponentiate_again(c, p, sums);
 }
 #else

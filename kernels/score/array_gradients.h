@@ -50,18 +50,26 @@ INLINE void add_at_pair(const Sums *sums, int term, int query, int key, float s,
                    term_element(&sums->params->rows.call, at, s, term), sum);
 }
 
-/* Zeroes what the terms go to, or rounds exact sums into the gradients. */
+/* A slope belongs to one sequence, but any element of an array may be a sum over a bad one. */
+INLINE int is_spoilt(const Call *call, int spoils, int gradient, i64 element) {
+    if (spoils != SPOILS_SEQUENCE || gradient != SLOPES_GRADIENT) return spoils != SPOILS_NOTHING;
+    return sequence_is_bad(&call->queries, &call->keys, (int)floor_divide(element, call->heads_q));
+}
+
+/* Starts each sum at 0, or at NaN where a fault reaches. Or rounds the exact sums into the gradients. */
 INLINE void settle_sums(const PassParams *p) {
+    int spoils = call_spoils(&p->rows);
     NO_UNROLL for (int i = 0; i < SUMMED_GRADIENTS; i++) {
         Gradient gradient = p->gradients[i];
-        i64 count = gradient.exact && p->task == CLEARS_SUMS ? gradient.count * EXACT_WORDS : gradient.count;
-        for (i64 at = cta_index() * PASS_THREADS + thread_index(); at < count; at += (i64)cta_count() * PASS_THREADS) {
-            if (p->task == ROUNDS_SUMS)
-                gradient.values[at] = exact_round(gradient.exact + at * EXACT_WORDS);
-            else if (gradient.exact)
-                gradient.exact[at] = 0;
+        for (i64 at = cta_index() * PASS_THREADS + thread_index(); at < gradient.count;
+             at += (i64)cta_count() * PASS_THREADS) {
+            float first = is_spoilt(&p->rows.call, spoils, i, at) ? float_of_bits(SPOILT_BITS) : 0;
+            if (!gradient.exact)
+                gradient.values[at] = first;
+            else if (p->task == CLEARS_SUMS)
+                exact_clear(gradient.exact + at * EXACT_WORDS);
             else
-                gradient.values[at] = 0;
+                gradient.values[at] = first + exact_round(gradient.exact + at * EXACT_WORDS);
         }
     }
 }

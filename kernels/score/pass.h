@@ -3,10 +3,12 @@
 #ifndef SCORE_PASS_H
 #define SCORE_PASS_H
 
+#include "math/fault.h"
 #include "mma/matrix.h"
 #include "score/pass_spec.h"
 #include "score/row_stats.h"
 #if MASKED
+#include "mask/fault.h"
 #include "score/cell_mask.h"
 #endif
 
@@ -25,6 +27,18 @@ INLINE int warp_row(void) { return (int)(thread_index() / 32 * 16); }
 
 INLINE Matrix pass_matrix(u32 index) {
     return matrix_at(shared_address(shared_memory()) + index * 2 * PASS_TILE * DIM, PASS_TILE, DIM);
+}
+
+/* How far the call's faults reach, as in math/sequence.h. A mask's spoil all. All lanes must call it. */
+INLINE int call_spoils(const OgradParams *p) {
+    const Call *call = &p->call;
+    int spoils = SPOILS_NOTHING;
+    WITH_MASK(if (p->mask.head->has_spilled) spoils = SPOILS_CALL;)
+    NO_UNROLL for (int b = (int)own_lane(); b < call->batch; b += 32) {
+        spoils |= sequence_extent(&call->queries, b).spoils | sequence_extent(&call->keys, b).spoils;
+        WITH_MASK(if (mask_size_fault(&p->mask.shape, &call->queries, &call->keys, b).argument) spoils = SPOILS_CALL;)
+    }
+    return (int)warp_or((u32)spoils);
 }
 
 /* The list's tiles are the main kernel's. An item takes those of this pass that start within it. */

@@ -8,6 +8,8 @@
 #include "ptx/ptx.h"
 #include "score/pass_spec.h"
 
+INLINE void exact_clear(u64 *sum) { UNROLL for (int i = 0; i < EXACT_WORDS; i++) sum[i] = 0; }
+
 INLINE void exact_add(u64 *sum, float term) {
     u32 bits = bits_of_float(term), exponent = bits >> 23 & 255, shift = exponent ? exponent - 1 : 0;
     if (exponent == 255) {

@@ -6,6 +6,7 @@ A number stands for the random function of that seed.
 import math
 from functools import partial
 
+import pytest
 import torch
 
 import regard
@@ -84,6 +85,44 @@ def ramps(engine, device):
         device=device,
         window=(280, 200),
     )
+
+
+@scene
+def ramps_under_a_mask(engine, device):
+    slopes, seen = torch.tensor([0.03, -0.25]), torch.ones(1, 1, 200, 520, dtype=torch.bool)
+    seen[..., 256:330] = False
+    q, k, v = wide(1, 200, 520, 2, 1, 128)
+    check(q, k, v, lambda s, b, h, q, k: s - slopes[h] * (q - k).abs(), (), [engine], device=device, seen=seen)
+
+
+@scene
+@torch.no_grad()
+def nan_reaches_the_largest_logit(engine, device):
+    def fn(s, b, h, q, k):
+        return torch.where((q == 3) & (k == 70), math.nan, s)
+
+    _, top = attention_on(device)(*halves(1, 20, 90), score=fn, return_max_logit=True, engine=engine)
+    assert top.isnan().nonzero()[:, 2].tolist() == [3, 3]
+
+
+@scene
+def a_bad_length_reaches_what_sums_over_it(engine, device):
+    """The next call reports it, so each bad pass is followed by one that does."""
+    (q, k, v), slopes = halves(2, 20, 20), leaf(torch.full((2, 2), 0.1))
+    options = {"score": lambda s, b, h, q, k: s + TABLE[h, k], "alibi_slopes": slopes, "engine": engine}
+    attend = partial(attention_on(device), q, k, v, return_max_logit=True, **options)
+
+    def take_report():
+        with pytest.raises(ValueError, match="in an earlier call on this GPU"):
+            attend()
+
+    o, top = attend(seqlens_kv=lengths(20, 21))
+    take_report()
+    d_table, d_slopes = torch.autograd.grad(o.sum(), (TABLE, slopes))
+    take_report()
+    assert d_table.isnan().all()
+    for x in top, d_slopes:
+        assert x[0].isfinite().all() and x[1].isnan().all()
 
 
 @scene

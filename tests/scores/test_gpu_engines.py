@@ -1,6 +1,13 @@
 """The scenes of gpu_scenes.py and random functions, on the simulator and on a real GPU."""
 
+import pytest
+
+from regard._function import graph
 from tests.engines.suites import SCALE
+from tests.harness import binding
+from tests.harness.backends import BACKENDS
+from tests.harness.case import Case
+from tests.harness.layout import describe, lay_out
 from tests.scores.gpu_scenes import SCENES, run_scene
 from tests.scores.posing import over_scenes, run_on
 
@@ -21,3 +28,21 @@ def scenes(backend):
 @over_scenes(scenes)
 def test_scene(backend, scene):
     run_on(backend, run_scene, scene)
+
+
+@pytest.mark.sim
+def test_a_plan_serves_one_function_and_modest_calls():
+    f32, case = binding.DTYPES["f32"], Case()
+    nodes = (binding.Node * 3)((graph.SCORE, f32), (graph.SCALAR, f32), (graph.MULTIPLY, f32, (0, 1)))
+    scalars = (binding.Scalar * 1)(binding.Scalar(real=2))
+    problem, args = describe(case, lay_out(case), **BACKENDS["sim-mma-80"].fields)
+    problem.score = binding.Function(nodes, scalars, None, 3, 1, 0)
+    plan = BACKENDS["sim-mma-80"].plan(problem, args["forward"])
+    scalars[0].real = -7
+    plan.workspace_size(problem)
+    scalars[0].real = 1e30
+    with pytest.raises(binding.RegardError, match="a factor beyond"):
+        plan.workspace_size(problem)
+    nodes[2].op = graph.ADD
+    with pytest.raises(binding.RegardError, match="score has other nodes"):
+        plan.workspace_size(problem)

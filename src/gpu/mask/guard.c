@@ -41,6 +41,7 @@ static void add_outputs(GuardParams *params, const rg_call *call) {
     if (call->pass == RG_FORWARD) {
         add_output(params, &call->o, p->seq_q, p->heads_q, p->dim_v);
         add_output(params, &call->lse, p->seq_q, p->heads_q, 1);
+        add_output(params, &call->max_logit, p->seq_q, p->heads_q, 1);
         return;
     }
     add_output(params, &call->dq, p->seq_q, p->heads_q, p->dim_qk);
