@@ -12,6 +12,7 @@
 #include "score/cell_mask.h"
 #endif
 
+STATIC_ASSERT(DIM % 32 == 0 && DIM <= 256, "unsupported head dim");
 STATIC_ASSERT(MAKES_LOGITS &&SCORES != SCORE_SOFTCAP, "the hook must leave whole logits");
 
 enum { OWN_SCORES = PASS_TILE / 2, FRAGMENT_WORDS = DIM / 4 };

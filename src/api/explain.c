@@ -30,9 +30,16 @@ static regard_status explain(rg_pass pass, const regard_problem *problem, const 
     RG_TRY(rg_find_device(&request));
 
     rg_destination to = rg_route(rg_engines, &request, result.text, sizeof result.text);
-    if (to.engine) RG_TRY(name_choice(to, &request, &result));
+    if (to.engine) status = name_choice(to, &request, &result);
+    if (status == REGARD_UNSUPPORTED) { /* a limit that only the choice of kernels finds */
+        rg_append_format(result.text, sizeof result.text, "but %s then declines: %s\n", result.engine,
+                         regard_last_error());
+        result.engine[0] = '\0';
+    } else {
+        RG_TRY(status);
+    }
     rg_write_sized(route, &result, sizeof result);
-    return to.engine ? REGARD_OK : rg_fail_to_route(&request, result.text);
+    return to.engine ? status : rg_fail_to_route(&request, result.text);
 }
 
 regard_status regard_forward_explain(const regard_problem *problem, const regard_forward_args *args,

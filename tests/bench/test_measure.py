@@ -177,8 +177,13 @@ def test_a_missing_device_is_one_error():
 
 
 def test_a_row_that_regard_declines_is_reported_as_declined(fresh):
-    races = fresh(run, [(SCORED, SCORED.passes)], {"regard": Regard})
+    races = fresh(run, [(SCORED, SCORED.passes)], {"regard": partial(Regard, "hopper")})  # on the CPU
     assert [(race.outcomes["regard"].status, race.lead()) for race in races] == [("declined", None)] * 2
+
+
+def test_regard_is_timed_on_a_score_function(fresh):
+    races = fresh(run, [(SCORED, SCORED.passes)], {"regard": Regard})
+    assert [race.outcomes["regard"].status for race in races] == ["measured"] * 2
 
 
 class HangsOnPacked(Contender):

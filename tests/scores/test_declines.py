@@ -118,5 +118,5 @@ def test_too_many_numbers_for_a_gpu_are_declined():
             score = score.sin() + number / 2
         return score
 
-    with pytest.raises(NotImplementedError, match="takes 301 numbers and addresses from a run"):
-        regard.explain(*inputs(1, 9, 9, dim=64, dtype=torch.bfloat16), score=fn, target=90)
+    route = regard.explain(*inputs(1, 9, 9, dim=64, dtype=torch.bfloat16), score=fn, target=90)
+    assert route.engine is None and "takes 301 numbers and addresses from a run" in str(route)

@@ -64,6 +64,7 @@ ILLEGAL = {
         ("KV_STAGES=1", "the KV ring needs two stages"),
     ],
     "decode/decode.cu": [("DIM=96", HEAD_DIM), ("DIM=256 WORKER_WARPS=128", SHARED)],
+    "score/score_pass.cu": [("DIM=80", HEAD_DIM), ("SCORES=0", "the hook must leave whole logits")],
     "score/ograd_dot_o.cu": [("TILE_ROWS=48", "unsupported height of a tile of stats")],
 }
 WITHOUT_A_SHAPE = {
