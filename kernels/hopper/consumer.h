@@ -16,6 +16,7 @@
 #define SKIPS_SLICES (MASKED && DIM_V <= 64)
 
 #define TAKES_RAMP (HAS_RAMP && !SKIPS_SLICES)
+#define ASKED_KEYS (CONSUMERS == 2 ? 32 : 16) /* of a function's tables, as the registers allow */
 #define READS_TILE_EARLY (SCORES & SCORE_FUNCTION || TAKES_RAMP)
 
 enum { Q_WORDS = 4 * DIM_QK / PRODUCT_K, P_WORDS = 4 * BLOCK_N / PRODUCT_K };
@@ -159,7 +160,7 @@ INLINE void prepare_features(Consumer *c, const Params *p) {
 #if SCORES & SCORE_FUNCTION && MASKED
     ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->keys[0], CELL), 16);
 #elif SCORES & SCORE_FUNCTION
-    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N), 32);
+    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N), ASKED_KEYS);
 #endif
 }
 
