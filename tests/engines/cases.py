@@ -72,6 +72,7 @@ def features():
     yield "softcap", SMALL.but(softcap=2.0)
     yield "alibi", SMALL.but(alibi="h")
     yield "alibi-by-sequence", SMALL.but(alibi="bh", causal=False, top_left=True)
+    yield "alibi-far-on-both-sides", Case(q=200, kv=450, heads=4, heads_kv=1, alibi="bh", top_left=True)
     yield "dropout", SMALL.but(dropout=0.3)
     yield "dropout-on-device-packed", Case(q=RAGGED, dropout=0.5, dropout_on_device=True)
     yield "dropout-one-key", Case(q=300, kv=1, dropout=0.3)
