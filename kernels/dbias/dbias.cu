@@ -18,12 +18,6 @@ enum { TILE = DBIAS_TILE, SCORES_EACH = TILE / 2, PANEL = 64 };
 
 STATIC_ASSERT(BIAS_TILE_BYTES(TILE) <= DBIAS_SHARED, "the spec's size is too small");
 
-/* A tile of scores. */
-typedef struct {
-    int sequence, head, row, key;
-    Span q, kv;
-} Place;
-
 INLINE int warp_row(void) { return (int)(thread_index() / 32 * 16); }
 
 INLINE Matrix panel(u32 index) {
@@ -56,15 +50,6 @@ INLINE void multiply(float *s, float *dp, const Call *call, const Place *at) {
         }
         sync_cta();
     }
-}
-
-/* Also sets the row's delta. */
-INLINE RowWeight row_stats(float *delta, const OgradParams *p, const Place *at, int row) {
-    RowWeight found = {-MINUS_INFINITY, 0};
-    if (row >= at->q.length) return found;
-    RowStats stats = load_row_stats(p, at->sequence, at->head, row);
-    *delta = stats.delta;
-    return weight_of_stats(stats);
 }
 
 INLINE void add_tile(float *sums, const OgradParams *p, const Place *at, Band band, Dropout dropout) {

@@ -4,6 +4,7 @@
 #define HOPPER_CONSUMER_H
 
 #include "math/variant.h"
+#include "score/ramp.h"
 #include "score/softmax.h"
 #include "score/staged_bias.h"
 #if IN_IS_FP8
@@ -14,6 +15,10 @@
 
 /* Where the exponentials take longer than the products, a warp leaves out each 16 keys that none of its rows sees. */
 #define SKIPS_SLICES (MASKED && DIM_V <= 64)
+
+#define TAKES_RAMP (HAS_RAMP && !SKIPS_SLICES)
+#define ASKED_KEYS (CONSUMERS == 2 ? 32 : 16) /* of a function's tables, as the registers allow */
+#define READS_TILE_EARLY (SCORES & SCORE_FUNCTION || TAKES_RAMP)
 
 enum { Q_WORDS = 4 * DIM_QK / PRODUCT_K, P_WORDS = 4 * BLOCK_N / PRODUCT_K };
 
@@ -36,6 +41,10 @@ typedef struct {
     int group, warp, lane;
     Shared *shared;
 
+#if READS_TILE_EARLY
+    ScoreHead head; /* these two are read from the tile before the wait for S */
+    int row;
+#endif
 #if IN_IS_FP8
     float scale; /* the tile's */
     float least; /* what the thread's sums should be by now */
@@ -134,7 +143,12 @@ INLINE void release_qk(Consumer *c, int is_first) {
 /* Of `columns` keys from `key` on. */
 INLINE ScorePlace own_place(const Consumer *c, const Params *p, int key, int columns) {
     int shift = SCORES & SCORE_NEEDS_ONE_HEAD || STAGED_BIAS ? 0 : p->work.gqa_shift;
-    ScorePlace at = {QUAD_ROWS, warp_row(c, p, tile_back(c, 0)), key, columns, c->lane, shift, c->bias};
+#if READS_TILE_EARLY
+    int row = c->row;
+#else
+    int row = warp_row(c, p, tile_back(c, 0));
+#endif
+    ScorePlace at = {QUAD_ROWS, row, key, columns, c->lane, shift, 0, c->bias};
     return at;
 }
 
@@ -143,28 +157,42 @@ INLINE u32 bias_buffer(const Consumer *c) {
            (u32)c->warp * STAGED_BIAS_BYTES(16, BLOCK_N);
 }
 
-/* These two do nothing without STAGED_BIAS. The first is for the current tile's block at `key`. */
+/* With STAGED_BIAS, for the current tile's block at `key`. */
 INLINE void request_block_bias(const Consumer *c, const Params *p, int key) {
-    if (!STAGED_BIAS) return;
     ScoreHead head = head_of_tile(tile_back(c, 0), c->lane);
     request_bias(bias_buffer(c), &p->work.call, &head, own_place(c, p, key, BLOCK_N));
 }
 
-/* It comes before the wait for S, and asks for the next block's. */
-INLINE void take_block_bias(Consumer *c, const Params *p) {
-    if (!STAGED_BIAS) return;
-    take_bias(c->bias, bias_buffer(c), own_place(c, p, c->key, BLOCK_N));
-    if (c->blocks > 1) request_block_bias(c, p, c->key + BLOCK_N);
+/* Comes just before the wait for S, which hides its loads. */
+INLINE void prepare_features(Consumer *c, const Params *p) {
+    if (STAGED_BIAS) take_bias(c->bias, bias_buffer(c), own_place(c, p, c->key, BLOCK_N));
+    if (STAGED_BIAS && c->blocks > 1) request_block_bias(c, p, c->key + BLOCK_N);
+#if READS_TILE_EARLY
+    c->head = head_of_tile(tile_back(c, 0), c->lane);
+    c->row = warp_row(c, p, tile_back(c, 0));
+#endif
+#if SCORES & SCORE_FUNCTION && MASKED
+    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->keys[0], CELL), 16);
+#elif SCORES & SCORE_FUNCTION
+    ask_for_tables(&p->work.call, &c->head, own_place(c, p, c->key, BLOCK_N), ASKED_KEYS);
+#endif
 }
 
 /* Turns the scores at `s` into logits, and returns which of them dropout keeps. */
 INLINE u64 apply_features(const Consumer *c, const Params *p, float *s, ScorePlace at) {
+#if READS_TILE_EARLY
+    ScoreHead head = c->head;
+#else
     ScoreHead head = head_of_tile(tile_back(c, 0), c->lane);
+#endif
     u64 kept = kept_scores(&p->work.call, c->dropout, &head, at);
 
     /* The addresses of a whole block's loads would not fit in the registers. */
-    int first = LOADS_FOR_EACH_SCORE && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
+    int first =
+        LOADS_FOR_EACH_SCORE && !(SCORES & SCORE_IS_LONG) && at.columns > 64 ? at.columns / 32 * 16 : at.columns;
+    if (s != c->s) forget_columns(&head);
     make_logits(s, s, &p->work.call, &head, own_place(c, p, at.key, first));
+    forget_columns(&head);
     if (first < at.columns)
         make_logits(s + first / 2, s + first / 2, &p->work.call, &head,
                     own_place(c, p, at.key + first, at.columns - first));
@@ -190,9 +218,7 @@ INLINE void mask_block(Consumer *c, const Params *p) {
     UNROLL for (int r = 0; r < 2; r++) keep_scores(c->s, BLOCK_N, r, shown_scores(c, p, r), MINUS_INFINITY);
 }
 
-/* Follows the wait for S. */
-INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
-    release_qk(c, is_first);
+INLINE void make_masked_logits(Consumer *c, const Params *p, int is_first) {
     c->kept = 0;
     UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
         u32 kept = (u32)apply_features(c, p, &c->s[i * CELL / 2], own_place(c, p, c->keys[i], CELL));
@@ -201,9 +227,9 @@ INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
     if (is_first || !SKIPS_SLICES) mask_block(c, p);
 }
 #else
-/* Follows the wait for S. With an FP8 q and no feature, the sign of the scale comes with the mask. */
-INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
-    release_qk(c, is_first);
+/* With an FP8 q and no feature, the sign of the scale comes with the mask. */
+INLINE void make_masked_logits(Consumer *c, const Params *p, int is_first) {
+    (void)is_first;
     c->kept = apply_features(c, p, c->s, own_place(c, p, c->key, BLOCK_N));
     if (in_range(c->unmasked, c->key)) return;
     const Tile *tile = tile_back(c, 0);
@@ -214,6 +240,12 @@ INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
     mask_scores(c->s, tile->band, own_place(c, p, c->key, BLOCK_N), MINUS_INFINITY);
 }
 #endif
+
+/* Follows the wait for S. */
+INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
+    release_qk(c, is_first);
+    make_masked_logits(c, p, is_first);
+}
 
 /* ---- o += P V ---- */
 

@@ -143,7 +143,7 @@ INLINE void opening_block(Consumer *c, const Params *p) {
     sign_queries(c, p);
     start_qk(c);
     pass_turn(c);
-    take_block_bias(c, p);
+    prepare_features(c, p);
     WGMMA_WAIT(0);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -163,7 +163,7 @@ INLINE void joining_block(Consumer *c, const Params *p) {
     release_tile(c, 1);
 
     /* Take this tile's reference from S. */
-    take_block_bias(c, p);
+    prepare_features(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -192,18 +192,67 @@ INLINE void exponentiate_rest(Consumer *c, const Params *p, float *sums) {
     exponentiate(c->p, sums, &c->rows, c->s, EARLY_KEYS, BLOCK_N, p->scale, 1);
 }
 
-/* Any other block: the hot loop. */
-INLINE void next_block(Consumer *c, const Params *p) {
-    float sums[2] = {0, 0};
-#if !MASKED
-    c->key = next_key(tile_back(c, 0), c->key);
-#endif
-    float limit = rows_are_large(&c->rows) ? -1 : P_LIMIT;
-    pin_floats(&limit, 1); /* made here, where the warp has time */
+/* Rarely, the reference was too low: raise it, rescale o, and make P again. */
+INLINE void exponentiate_again(Consumer *c, const Params *p, float *sums) {
+    sums[0] = sums[1] = 0;
+    WITH_MASK(if (SKIPS_SLICES) mask_block(c, p);)
+    rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, p->scale);
+    exponentiate(c->p, sums, &c->rows, c->s, 0, BLOCK_N, p->scale, 0);
+}
 
-    /* Start this block's S = Q K^T and the last one's o += P V. Wait for S alone, and make its logits. */
-    start_products(c, EARLY_KEYS);
-    take_block_bias(c, p);
+#if TAKES_RAMP
+/* Under a mask each cell of a block has its own. */
+enum { RAMP_KEYS = MASKED ? 64 : BLOCK_N, RAMPS = BLOCK_N / RAMP_KEYS };
+
+/* Returns whether the ramps hold for the whole block, and it needs no mask. */
+INLINE int find_ramps(Ramp *ramps, const Consumer *c, const Params *p) {
+#if MASKED
+    const int *keys = c->keys;
+    int hold = !c->is_masked;
+#else
+    const int *keys = &c->key;
+    int hold = in_range(c->unmasked, c->key);
+#endif
+    UNROLL for (int i = 0; i < RAMPS; i++) {
+        hold &= find_ramp(&ramps[i], &p->work.call, &c->head, own_place(c, p, keys[i], RAMP_KEYS));
+    }
+    return warp_any(hold);
+}
+
+INLINE void exponentiate_ramps(Consumer *c, float *sums, const Ramp *ramps, int begin, int end) {
+    UNROLL for (int i = begin / 4; i < end / 4; i++) {
+        const Ramp *ramp = &ramps[4 * i / RAMP_KEYS];
+        int score = 2 * i % (RAMP_KEYS / 2);
+        float offset = multiply_add(c->rows.top[i % 2], -LOG2_E, -P_SHIFT);
+        float x = weight_by_row(ramp, score, c->s[2 * i], offset);
+        float y = weight_by_row(ramp, score + 1, c->s[2 * i + 1], offset);
+        sums[i % 2] = sums[i % 2] + x + y;
+        c->p[i] = pack_pair(x, y);
+    }
+}
+
+/* As make_weights below. A block on one side of the diagonal skips the hook, unless it must be done again. */
+INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
+    Ramp ramps[RAMPS];
+    int skips_hook = find_ramps(ramps, c, p);
+    WGMMA_WAIT(1);
+    release_qk(c, 0);
+    if (!USUALLY(skips_hook)) {
+        make_masked_logits(c, p, 0);
+        UNROLL for (int i = 0; i < RAMPS; i++) ramps[i] = flat_ramp();
+    }
+    exponentiate_ramps(c, sums, ramps, 0, EARLY_KEYS);
+    if (EARLY_KEYS > 0) keep_ahead_of_wait(c, sums);
+    finish_pv(c);
+    exponentiate_ramps(c, sums, ramps, EARLY_KEYS, BLOCK_N);
+    if (!warp_any(!(sums[0] + sums[1] <= limit))) return;
+    if (skips_hook) make_masked_logits(c, p, 0);
+    exponentiate_again(c, p, sums);
+}
+#else
+/* Makes P while the products run. A thread's sums may reach the limit. */
+INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
+    /* Wait for S alone, and make its logits. */
     WGMMA_WAIT(1);
     finish_qk(c, p, 0);
 
@@ -214,14 +263,23 @@ INLINE void next_block(Consumer *c, const Params *p) {
     /* Wait for P V, and make the rest of P. */
     finish_pv(c);
     exponentiate_rest(c, p, sums);
+    if (warp_any(!(sums[0] + sums[1] <= limit))) exponentiate_again(c, p, sums);
+}
+#endif
 
-    /* Rarely, the reference was too low: raise it, rescale o, and make P again. */
-    if (warp_any(!(sums[0] + sums[1] <= limit))) {
-        sums[0] = sums[1] = 0;
-        WITH_MASK(if (SKIPS_SLICES) mask_block(c, p);)
-        rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, p->scale);
-        exponentiate(c->p, sums, &c->rows, c->s, 0, BLOCK_N, p->scale, 0);
-    }
+/* Any other block: the hot loop. */
+INLINE void next_block(Consumer *c, const Params *p) {
+    float sums[2] = {0, 0};
+#if !MASKED
+    c->key = next_key(tile_back(c, 0), c->key);
+#endif
+    float limit = rows_are_large(&c->rows) ? -1 : P_LIMIT;
+    pin_floats(&limit, 1); /* made here, where the warp has time */
+
+    /* Start this block's S = Q K^T and the last one's o += P V, and turn S into P. */
+    start_products(c, EARLY_KEYS);
+    prepare_features(c, p);
+    make_weights(c, p, sums, limit);
 
     /* The row sums count what dropout drops. */
     drop_pairs(c->p, 0, BLOCK_N, c->kept);

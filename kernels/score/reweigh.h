@@ -12,9 +12,10 @@
 #include "score/cell_mask.h"
 #endif
 
-STATIC_ASSERT(SCORES == SCORE_ANY, "one kernel serves every call, so it asks the call for its features");
+STATIC_ASSERT(SCORES == SCORE_ANY || SCORES & SCORE_FUNCTION,
+              "one kernel serves every call with no function, so it asks the call for its features");
 
-enum { REWEIGH_KEYS = 32 };
+enum { REWEIGH_KEYS = 32, HOOK_KEYS = SCORES & SCORE_IS_LONG ? REWEIGH_KEYS : 16 };
 
 /* Rows and keys past the sequence's end repeat the last one. */
 #if IN_IS_F32
@@ -75,7 +76,7 @@ INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *wo
         tops[r] = max_float(sink, LOWEST_FLOAT);
         sums[r] = sink != MINUS_INFINITY && lane % 4 == 0;
     }
-    WITH_MASK(keys.begin &= -REWEIGH_KEYS;) /* so that a step lies in one cell */
+    if (MASKED || SCORES & SCORE_FUNCTION) keys.begin &= -REWEIGH_KEYS; /* a step lies in one cell, and on even keys */
     NO_UNROLL for (int key = keys.begin; key < keys.end; key += REWEIGH_KEYS) {
 #if MASKED
         u32 cell = cell_at(mask, &mask->by_query, plane_of(&mask->shape, work->sequence, work->head), row, key);
@@ -83,8 +84,8 @@ INLINE void sum_rows(float *tops, double *sums, const Call *call, const Work *wo
 #endif
         float s[REWEIGH_KEYS / 2];
         multiply_from_memory(s, call, work, row, key, lane);
-        UNROLL for (int i = 0; i < REWEIGH_KEYS; i += 16) {
-            make_logits(&s[i / 2], &s[i / 2], call, &head, place_of(QUAD_ROWS, row, key + i, 16, lane));
+        UNROLL for (int i = 0; i < REWEIGH_KEYS; i += HOOK_KEYS) {
+            make_logits(&s[i / 2], &s[i / 2], call, &head, place_of(QUAD_ROWS, row, key + i, HOOK_KEYS, lane));
         }
         mask_scores(s, band, place_of(QUAD_ROWS, row, key, REWEIGH_KEYS, lane), MINUS_INFINITY);
         WITH_MASK(mask_by_cell(s, mask, cell, place_of(QUAD_ROWS, row, key, REWEIGH_KEYS, lane), MINUS_INFINITY);)

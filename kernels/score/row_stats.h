@@ -4,6 +4,12 @@
 
 #include "score/softmax.h"
 
+/* A tile of scores. */
+typedef struct {
+    int sequence, head, row, key;
+    Span q, kv;
+} Place;
+
 typedef struct {
     float first, delta; /* of the two arrays */
     const LargeRows *large;
@@ -29,6 +35,15 @@ INLINE RowWeight weight_of_stats(RowStats stats) {
         weight.excess = excess_of(stats.large, stats.row);
     }
     return weight;
+}
+
+/* Of any row. Also sets its delta. */
+INLINE RowWeight row_stats(float *delta, const OgradParams *p, const Place *at, int row) {
+    RowWeight found = {-MINUS_INFINITY, 0};
+    if (row >= at->q.length) return found;
+    RowStats stats = load_row_stats(p, at->sequence, at->head, row);
+    *delta = stats.delta;
+    return weight_of_stats(stats);
 }
 
 #endif

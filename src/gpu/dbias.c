@@ -13,6 +13,7 @@ static const rg_axis staged_axis = RG_NUMBER_AXIS(STAGED_BIAS, staged_bias, NULL
 const rg_family rg_dbias_family = {
     RG_GPU_KERNEL("dbias", dbias),
     .axes = {&rg_half_axis, &scores_axis, &rg_mask_axis, &rg_strided_axis},
+    RG_TAKES_FUNCTION(OgradParams, call),
     .cta = {DBIAS_THREADS, DBIAS_SHARED},
 };
 
@@ -46,7 +47,8 @@ const rg_family rg_sum_bias_family = {RG_GPU_KERNEL("dbias", sum_bias), .axes = 
 regard_status rg_add_dbias(rg_gpu_plan *plan, const rg_facts *facts) {
     if (!(facts->features & RG_D_BIAS)) return REGARD_OK;
     RG_TRY(rg_add_stages(plan, general_family(facts->q_dtype), facts));
-    if (facts->features & (RG_PADDED | RG_MASK) || !rg_has_variant(&rg_batch_dbias_family, facts)) return REGARD_OK;
+    if (facts->features & (RG_PADDED | RG_MASK | RG_SCORE_FUNCTION) || !rg_has_variant(&rg_batch_dbias_family, facts))
+        return REGARD_OK;
     RG_TRY(rg_add_stages(plan, &rg_batch_dbias_family, facts));
     return rg_add_stages(plan, &rg_sum_bias_family, facts);
 }

@@ -23,6 +23,8 @@ typedef struct {
     rg_device device;
     rg_tiling tiling;
     const rg_path *under_bools; /* in a plan for a boolean bias, the path that runs once that is packed */
+    rg_printed function;        /* all zeros if the call has no score function */
+    bool sums_slopes;           /* it makes the gradient of ALiBi's slopes */
     int stage_count;
     rg_stage stages[RG_MOST_STAGES];
 } rg_gpu_plan;
@@ -38,9 +40,16 @@ regard_status rg_load_stages(rg_gpu_plan *plan, int device_index);
 const rg_stage *rg_find_stage(const rg_gpu_plan *plan, const rg_family *family, bool second);
 const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family);
 
+/* For a kernel whose threads share out so many elements. */
+uint32_t rg_spread_ctas(const rg_gpu_plan *plan, int64_t elements, int threads);
+
 /* Launches nothing for no CTAs. `pdl` is as in rg_launch, on the chips that have it. */
 regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,
                               const void *parameters);
+
+/* The same on the call's stream, for a stage that may have been compiled with its score function. */
+regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas,
+                                 bool pdl, const void *parameters);
 
 /* The fields of rg_capabilities that the paths for a 16-bit q have in common. */
 #define RG_HALF_Q .q_dtypes = RG_HALF_DTYPES, .dim_qk = {8, 256}, .dim_v = {8, 256}
@@ -48,8 +57,10 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
 /* The fields of rg_engine that every GPU engine has. */
 #define RG_GPU_ENGINE                                                                                                  \
     .device_type = REGARD_CUDA, .state_bytes = sizeof(rg_gpu_plan), .name_variants = rg_gpu_name_variants,             \
-    .load = rg_gpu_load
+    .prepare = rg_gpu_prepare, .release = rg_gpu_release, .load = rg_gpu_load
 
+regard_status rg_gpu_prepare(const rg_call *call, const rg_facts *facts, void *state);
+void rg_gpu_release(void *state);
 void rg_gpu_name_variants(const void *state, char *names, size_t capacity);
 regard_status rg_gpu_load(const rg_facts *facts, const rg_device *device, void *state);
 

@@ -12,6 +12,7 @@
 #include "gpu/mma/mma.h"
 #include "gpu/prologue.h"
 #include "gpu/schedule.h"
+#include "gpu/score_pass.h"
 #include "gpu/short/short.h"
 #include "problem/error.h"
 
@@ -39,6 +40,7 @@ const rg_family *const rg_families[] = {
     &rg_ograd_family,
     &rg_ograd_f32_family,
     &rg_sum_sinks_family,
+    &rg_score_pass_family,
     &rg_decode_family,
     &rg_combine_family,
     &rg_merge_family,

@@ -2,6 +2,7 @@
 #ifndef RG_FACTS_H
 #define RG_FACTS_H
 
+#include "cuda/sha256.h"
 #include "problem/call.h"
 
 typedef enum {
@@ -55,6 +56,10 @@ typedef struct {
     /* These guide tuning alone: a plan must be right for every value. */
     int32_t size_class, band_class;
     int32_t short_tokens; /* in a large batch of short sequences 16, 32 or 64, whichever first holds them; else 0 */
+
+    /* Of a score function on a GPU, where it is compiled; see function/form.h. Otherwise zeros. */
+    rg_digest function;
+    int32_t is_extreme; /* the call is not modest; a plan for such calls serves the others too */
 } rg_facts;
 
 rg_facts rg_call_facts(const rg_call *call);

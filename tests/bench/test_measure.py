@@ -177,8 +177,13 @@ def test_a_missing_device_is_one_error():
 
 
 def test_a_row_that_regard_declines_is_reported_as_declined(fresh):
-    races = fresh(run, [(SCORED, SCORED.passes)], {"regard": Regard})
+    races = fresh(run, [(SCORED, SCORED.passes)], {"regard": partial(Regard, "hopper")})  # on the CPU
     assert [(race.outcomes["regard"].status, race.lead()) for race in races] == [("declined", None)] * 2
+
+
+def test_regard_is_timed_on_a_score_function(fresh):
+    races = fresh(run, [(SCORED, SCORED.passes)], {"regard": Regard})
+    assert [race.outcomes["regard"].status for race in races] == ["measured"] * 2
 
 
 class HangsOnPacked(Contender):
@@ -258,6 +263,6 @@ def test_the_command_from_a_shapes_file_to_its_results(fresh, tmp_path):
     assert fresh(command, shapes, "--peers", "sdpa", "--baseline", build, "--out", out, "--jobs", 2) == 0
     races = read_results(out)
     assert [race.name for race in races] == ["a", "a", "b", "=1+1", "$\\x$"]
-    assert [race.ratio("baseline") for race in races] == [1, 1, 1, 1, None]
+    assert [race.ratio("baseline") for race in races] == [1, 1, 1, 1, 1]
     assert [race.lead() for race in races] == [1, 1, 1, None, None]
     assert out.with_suffix(".png").exists()

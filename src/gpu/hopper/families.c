@@ -20,11 +20,10 @@ static const rg_axis scores_axis =
 enum { LOADS = SCORE_READS_MEMORY, HEAVY = LOADS | (SCORE_ANY & ~SCORE_MAKES_LOGITS) };
 
 /* Widths below 64 are compiled only for the calls that are common there: plain ones, and at 32 those with a bias. */
-enum { BUT_A_BIAS = SCORE_ANY & ~SCORE_BIAS };
+enum { BUT_A_BIAS = ~SCORE_BIAS };
 
 /* A second shape for the runs whose bias can be staged, where shared memory has room for that. */
-#define STAGED                                                                                                         \
-    .staged_bias = 1, .only_for = RG_HALF_BIAS, .without = SCORE_ANY & ~(SCORE_BIAS | SCORE_DROPOUT), .second = true
+#define STAGED .staged_bias = 1, .only_for = RG_HALF_BIAS, .without = ~(SCORE_BIAS | SCORE_DROPOUT), .second = true
 
 /* Below width 128 softmax takes as long as the products, and a third consumer hides it. Key blocks are as large as the
  * registers, and from width 192 on the shared memory, allow. A second shape has smaller ones, for rows that see few
@@ -83,6 +82,7 @@ static rg_cta forward_cta(const rg_variant *v) {
 const rg_family rg_hopper_forward_family = {
     RG_HOPPER_KERNEL(forward),
     .axes = {COMMON_AXES, &rg_block_n_axis, &rg_hopper_consumers_axis, &skew_axis, &staged_axis},
+    RG_TAKES_FUNCTION(ForwardParams, work.call),
     RG_SHAPES(forward_shapes),
     .cta_of = forward_cta,
 };
@@ -120,12 +120,14 @@ static rg_cta query_gradients_cta(const rg_variant *v) {
 }
 
 const rg_family rg_hopper_backward_family = {RG_HOPPER_KERNEL(backward), .axes = {COMMON_AXES, &staged_axis},
-                                             RG_SHAPES(backward_shapes), .cta_of = key_blocks_cta};
+                                             RG_TAKES_FUNCTION(BackwardParams, call), RG_SHAPES(backward_shapes),
+                                             .cta_of = key_blocks_cta};
 const rg_family rg_hopper_key_gradients_family = {RG_HOPPER_KERNEL(key_gradients), .axes = {COMMON_AXES},
-                                                  RG_SHAPES(two_pass_shapes), .cta_of = key_blocks_cta};
+                                                  RG_TAKES_FUNCTION(BackwardParams, call), RG_SHAPES(two_pass_shapes),
+                                                  .cta_of = key_blocks_cta};
 const rg_family rg_hopper_query_gradients_family = {
     RG_HOPPER_KERNEL(query_gradients), .axes = {COMMON_AXES, &rg_block_n_axis, &dq_consumers_axis, &makes_dq_axis},
-    RG_SHAPES(two_pass_shapes), .cta_of = query_gradients_cta};
+    RG_TAKES_FUNCTION(QueryGradientsParams, work.call), RG_SHAPES(two_pass_shapes), .cta_of = query_gradients_cta};
 const rg_family rg_hopper_sum_parts_family = {RG_HOPPER_KERNEL(sum_parts), .axes = {&rg_half_axis},
                                               .cta.threads = SUM_PARTS_THREADS};
 

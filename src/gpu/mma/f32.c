@@ -80,7 +80,7 @@ static regard_status run_pass(const void *plan, const rg_call *call) {
 }
 
 enum {
-    FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED,
+    FEATURES = (RG_SCORE_FEATURES & ~RG_SCORE_FUNCTION) | RG_SINKS | RG_PADDED | RG_PACKED,
     BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS
 };
 

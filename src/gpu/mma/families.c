@@ -35,6 +35,7 @@ const rg_family rg_mma_forward_family = {
     RG_ENGINE_KERNEL(mma, forward),
     .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &warp_rows_axis, &rg_block_n_axis, &stages_axis,
              &rg_scores_axis, &rg_mask_axis, &rg_strided_axis},
+    RG_TAKES_FUNCTION(MmaForwardParams, call),
     RG_SHAPES(forward_shapes),
     .cta_of = rg_mma_forward_cta,
 };
@@ -78,6 +79,7 @@ const rg_family rg_mma_dqdkdv_family = {
     RG_ENGINE_KERNEL(mma, dqdkdv),
     .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &pair_keys_axis, &queries_axis, &stages_axis,
              &rg_scores_axis, &rg_mask_axis, &rg_strided_axis},
+    RG_TAKES_FUNCTION(DqdkdvParams, call),
     RG_SHAPES(backward_shapes),
     .cta_of = dqdkdv_cta,
 };
