@@ -5,6 +5,7 @@
 
 #include "math/fault.h"
 #include "mma/matrix.h"
+#include "score/hook.h"
 #include "score/pass_spec.h"
 #include "score/row_stats.h"
 #if MASKED
