@@ -135,6 +135,37 @@ def forgetting(tokens: int, heads: int, device: str) -> tuple[list[Tensor], Scor
     return [initial], lambda gates: lambda s, b, h, q, k: s + gates[h, k]
 
 
+def alibi(tokens: int, heads: int, device: str) -> tuple[list[Tensor], ScoreMaker]:
+    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device=device) / heads)
+    return [], lambda: lambda s, b, h, q, k: s + slopes[h] * (k - q)
+
+
+def log_distance(tokens: int, heads: int, device: str) -> tuple[list[Tensor], ScoreMaker]:
+    """KERPLE: each head learns the size and the rate of a penalty."""
+    initial = list(0.5 + torch.rand(2, heads, generator=torch.Generator().manual_seed(0)).to(device))
+    return initial, lambda size, rate: lambda s, b, h, q, k: s - size[h] * torch.log1p(rate[h] * (q - k).abs())
+
+
+def image_table(tokens: int, heads: int, device: str, width: int) -> tuple[list[Tensor], ScoreMaker]:
+    """A learned term for each offset in rows and columns, in an image that is stored row by row."""
+    height = -(-tokens // width)
+    initial = torch.randn(heads, 2 * height, 2 * width, generator=torch.Generator().manual_seed(0)).to(device)
+    return [initial], lambda table: (
+        lambda s, b, h, q, k: s + table[h, q // width - k // width + height, q % width - k % width + width]
+    )
+
+
+def query_gain(tokens: int, heads: int, device: str) -> tuple[list[Tensor], ScoreMaker]:
+    """Scalable softmax: a learned factor for each head, times the logarithm of the query's position."""
+    initial = 0.1 + 0.1 * torch.rand(heads, generator=torch.Generator().manual_seed(0)).to(device)
+    return [initial], lambda gain: lambda s, b, h, q, k: s * gain[h] * torch.log(q + 2.0)
+
+
+def squashed(tokens: int, heads: int, device: str) -> tuple[list[Tensor], ScoreMaker]:
+    """A cap that needs no tanh."""
+    return [], lambda: lambda s, b, h, q, k: s / (1 + s.abs() / 8)
+
+
 # A padding pattern gives the boolean attn_mask of a batch whose sequences fill from a quarter to all of their rows.
 
 

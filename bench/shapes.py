@@ -23,7 +23,8 @@ TOKEN_COUNTS = ("seq_q", "seq_kv", "window_left", "window_right")
 # The functions of patterns.py by kind, each with the count of the numbers that it takes.
 MASKS = {"prefix_lm": 1, "documents": 1, "sink_window": 2, "shared_prompt": 3, "images": 2, "block_diffusion": 1}
 MASKS |= {"neighbourhood": 2, "video_tiles": 3, "chosen_blocks": 2, "dilated": 2}
-SCORES = {"capped_alibi": 1, "relative_table": 1, "forgetting": 0}
+SCORES = {"capped_alibi": 1, "relative_table": 1, "forgetting": 0, "alibi": 0, "log_distance": 0}
+SCORES |= {"image_table": 1, "query_gain": 0, "squashed": 0}
 PADDINGS = {"padding": 0, "left_padding": 0, "causal_padding": 0}
 PATTERNS = MASKS | SCORES | PADDINGS | {"learned_bias": 0}
 
