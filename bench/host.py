@@ -16,6 +16,7 @@ import regard
 
 CALLS = 200  # few enough that a GPU's launch queue never fills and makes the host wait
 ROUNDS = 15
+SWITCHED = "the same under the switch"
 
 
 def synchronize(device: str) -> None:
@@ -27,26 +28,30 @@ def eager_microseconds(device: str) -> dict[str, float]:
     """The median host time of a call on a tiny causal problem, with the contenders taking turns."""
     tokens, dtype = (128, torch.bfloat16) if device == "cuda" else (1, torch.float32)
     plain = [torch.randn(1, tokens, 2, 64, device=device, dtype=dtype) for _ in range(3)]
-    calls: dict[str, Callable[[], object]] = {}
+    calls: dict[str, Callable[[], torch.Tensor]] = {}
     for mode, bshd in (("inference", plain), ("training", [t.detach().requires_grad_() for t in plain])):
         calls[f"regard.attention, {mode}"] = _regard_call(*bshd)
-        calls[f"F.scaled_dot_product_attention, {mode}"] = _torch_call(*(t.transpose(1, 2) for t in bshd))
+        theirs = _torch_call(*(t.transpose(1, 2) for t in bshd))
+        calls[f"F.scaled_dot_product_attention, {mode}"] = calls[f"{SWITCHED}, {mode}"] = theirs
+        if mode == "training":
+            torch.autograd.grad(calls[f"regard.attention, {mode}"](), bshd, plain[0])  # as in any step but the first
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS + 1):
         for name, call in calls.items():
-            synchronize(device)
-            start = time.perf_counter()
-            for _ in range(CALLS):
-                call()
-            times[name].append((time.perf_counter() - start) / CALLS * 1e6)
+            with regard.use_in_torch(name.startswith(SWITCHED)):
+                synchronize(device)
+                start = time.perf_counter()
+                for _ in range(CALLS):
+                    call()
+                times[name].append((time.perf_counter() - start) / CALLS * 1e6)
     return {name: median(values[1:]) for name, values in times.items()}
 
 
-def _regard_call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Callable[[], object]:
+def _regard_call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Callable[[], torch.Tensor]:
     return lambda: regard.attention(q, k, v, causal=True)
 
 
-def _torch_call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Callable[[], object]:
+def _torch_call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Callable[[], torch.Tensor]:
     return lambda: F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 

@@ -150,9 +150,9 @@ def image_table(tokens: int, heads: int, device: str, width: int) -> tuple[list[
     """A learned term for each offset in rows and columns, in an image that is stored row by row."""
     height = -(-tokens // width)
     initial = torch.randn(heads, 2 * height, 2 * width, generator=torch.Generator().manual_seed(0)).to(device)
-    return [initial], lambda table: (
-        lambda s, b, h, q, k: s + table[h, q // width - k // width + height, q % width - k % width + width]
-    )
+    return [
+        initial
+    ], lambda table: lambda s, b, h, q, k: s + table[h, q // width - k // width + height, q % width - k % width + width]
 
 
 def query_gain(tokens: int, heads: int, device: str) -> tuple[list[Tensor], ScoreMaker]:

@@ -40,6 +40,13 @@ def try_forward(*call: object) -> Tensor | tuple[Tensor, Tensor] | None:
 def try_tracked_forward(*call: object) -> tuple[Tensor, Tensor] | None:
     """Returns (o, lse) if the call needs only a kernel and a node in autograd's graph, which is left to the caller."""
 
+def try_sdpa(*arguments: object) -> Any:
+    """For tensors with their heads first. Returns o; a tuple of o, lse and any dropout state, if autograd is to record
+    the call; or None, having done nothing, if the call is not an ordinary one that an engine serves."""
+
+def try_sdpa_backward(*arguments: object) -> tuple[Tensor | None, ...] | None:
+    """The backward of such a call, or None if that needs more than a kernel."""
+
 def forward(*call_and_more: object) -> Any:
     """Returns o, or (o, lse) if the call asks for lse. A True after the call says that autograd records it."""
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import regard
+from regard._sdpa import short_way
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 on_devices = pytest.mark.parametrize("device", DEVICES)
@@ -74,3 +75,24 @@ def calls_from(module):
 
     with mock.patch(f"regard.{module}.attention", attention):
         yield calls
+
+
+@contextmanager
+def switched_calls():
+    """As calls_from, for the calls that the switch completes in either way."""
+
+    def try_attention(query, key, value, attn_mask=None, *args, **keywords):
+        o = short_way.try_attention(query, key, value, attn_mask, *args, **keywords)
+        calls.extend([] if o is None else [{"bias": attn_mask}])
+        return o
+
+    with (
+        calls_from("_sdpa.use_in_torch") as calls,
+        mock.patch("regard._sdpa.use_in_torch.try_attention", try_attention),
+    ):
+        yield calls
+
+
+def long_way():
+    """Keeps the calls of scaled_dot_product_attention from the short way."""
+    return mock.patch("regard._C.try_sdpa", return_value=None)

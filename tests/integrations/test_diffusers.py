@@ -8,7 +8,7 @@ import torch
 
 import regard
 from tests.integrations.models import FEW_VALUES, assert_close
-from tests.integrations.support import calls_from, dtype_on, on_devices
+from tests.integrations.support import dtype_on, on_devices, switched_calls
 
 diffusers = pytest.importorskip("diffusers")
 AttentionModuleMixin = pytest.importorskip("diffusers.models.attention").AttentionModuleMixin
@@ -66,7 +66,7 @@ def test_outputs_and_gradients(device, make, layers, masked):
     model = model.eval().to(device, dtype_on(device))
     precise = output_and_gradients(copy.deepcopy(model).float(), inputs)
     theirs = output_and_gradients(model, inputs)
-    with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls, warnings.catch_warnings():
+    with regard.use_in_torch(), switched_calls() as calls, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*runs on torch's own kernels")
         ours = output_and_gradients(model, inputs)
     assert len(calls) == layers == sum(isinstance(x, (Attention, AttentionModuleMixin)) for x in model.modules())

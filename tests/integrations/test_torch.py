@@ -13,7 +13,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
 import regard
-from tests.integrations.support import assert_matches, calls_from, dtype_on, formula, normal, on_devices
+from tests.integrations.support import assert_matches, dtype_on, formula, long_way, normal, on_devices, switched_calls
 
 D = 64
 CALLS = {
@@ -39,7 +39,7 @@ def math_attention(*args, **kwargs):
 
 
 def switched(*args, **kwargs):
-    with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls:
+    with regard.use_in_torch(), switched_calls() as calls:
         o = torch_attention(*args, **kwargs)
     assert len(calls) == 1
     return o
@@ -105,7 +105,7 @@ def test_bad_input(shapes, message):
 def test_the_switch_reaches_layers_threads_and_inference_mode(device):
     layer = torch.nn.MultiheadAttention(2 * D, 2, device=device, dtype=dtype_on(device))
     (x,) = normal(device, (10, 3, 2 * D), grad=False)
-    with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls:
+    with regard.use_in_torch(), switched_calls() as calls:
         layer(x, x, x, need_weights=False)[0].sum().backward()
         with torch.inference_mode():
             torch_attention(*[x.clone()] * 3)
@@ -120,7 +120,7 @@ def test_the_switch_nests_and_turns_off():
     (x,) = normal("cpu", (1, 1, 4, D))
 
     def is_on():
-        with calls_from("_sdpa.use_in_torch") as calls:
+        with switched_calls() as calls:
             torch_attention(x, x, x)
         return bool(calls)
 
@@ -151,6 +151,7 @@ def test_a_declined_call_goes_to_torch_with_one_warning(device):
     refusal = mock.patch("regard._sdpa.use_in_torch.attention", side_effect=NotImplementedError("it takes no f32"))
     with (
         refusal if device == "cpu" else nullcontext(),
+        long_way() if device == "cpu" else nullcontext(),
         regard.use_in_torch(),
         pytest.warns(match="(?s)Regard declines.*f32") as caught,
     ):
@@ -179,7 +180,7 @@ def test_the_switch_passes_on_an_error_about_lengths(grad):
     (x,) = normal("cpu", (1, 2, 8, D), grad=grad)
     earlier = mock.patch("regard._sdpa.use_in_torch.attention", side_effect=ValueError("seqlens_kv[0] was 9"))
     with regard.use_in_torch():
-        with earlier, pytest.raises(ValueError, match="seqlens_kv"):
+        with earlier, long_way(), pytest.raises(ValueError, match="seqlens_kv"):
             torch_attention(x, x, x)
         cu = torch.tensor([0, 6, 3], dtype=torch.int32)
         with pytest.raises(ValueError, match="cu_seqlens"):
@@ -205,7 +206,8 @@ def test_a_call_whose_backward_is_declined_goes_to_torch_at_once():
     forward_only = replace(regard.explain(x, x, x), backward_engine=None, _text="no backward")
     with (
         regard.use_in_torch(),
-        calls_from("_sdpa.use_in_torch") as calls,
+        long_way(),
+        switched_calls() as calls,
         mock.patch("regard._ops.engine_checks.explain") as explain,
     ):
         explain.return_value = forward_only
@@ -226,7 +228,7 @@ def test_the_switch_takes_varlen_attn(device):
         options, expected = {"is_causal": True}, ((None, 0),)
 
     def ours(*inputs):
-        with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls:
+        with regard.use_in_torch(), switched_calls() as calls:
             o, lse = varlen_attn(*inputs, cu, cu, 53, 53, **options, return_aux=AuxRequest(True))
         assert (len(calls), lse.shape) == (1, (2, 90))
         return o
@@ -280,7 +282,7 @@ def second_derivative(x):
 )
 def test_calls_that_stay_with_torch(function, reason):
     (x,) = normal("cpu", (1, 2, 5, 8))
-    with regard.use_in_torch(), calls_from("_sdpa.use_in_torch") as calls, pytest.warns(match=reason) as caught:
+    with regard.use_in_torch(), switched_calls() as calls, pytest.warns(match=reason) as caught:
         results = function(x), function(x)
     assert (len(caught), calls) == (1, [])
     assert torch.equal(results[1], function(x))
@@ -299,7 +301,7 @@ def test_batched_gradients(device):
 
 def test_the_switch_as_a_decorator():
     (x,) = normal("cpu", (1, 1, 4, D))
-    with calls_from("_sdpa.use_in_torch") as calls:
+    with switched_calls() as calls:
         decorated = regard.use_in_torch()(lambda: torch_attention(x, x, x))
         for count in range(2):
             torch_attention(x, x, x)

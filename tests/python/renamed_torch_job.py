@@ -50,6 +50,7 @@ AT_IMPORT = {
     "torch._C:_is_torch_function_mode_enabled": None,
     "torch._ops:_len_torch_dispatch_stack_pre_dispatch": None,
     "torch._C:_functorch.is_legacy_batchedtensor": None,
+    "torch._C:_autograd._top_saved_tensors_default_hooks": None,
     "torch.autograd.forward_ad:_current_level": None,
     "torch._C:_dynamo.guards._empty_strided_cpu": None,
     ALLOCATE_ON_GPU: None,

@@ -14,7 +14,7 @@ typedef struct {
     const rg_dl_exchange *exchange;
     PyObject *parameter_type;
     PyObject *is_neg, *is_grad_enabled, *increment_version;
-    PyObject *requires_grad; /* the attribute's name */
+    PyObject *requires_grad, *top_left; /* those words */
 } rg_py_torch_objects;
 
 extern rg_py_torch_objects rg_py_torch;
@@ -39,6 +39,27 @@ bool rg_py_view_tensor(PyObject *tensor, const char *name, rg_shaped *view);
 
 /* The rg_viewer of a request of tensors. */
 regard_status rg_py_view_argument(const rg_shaped_call *call, int arg, rg_shaped *view);
+
+/* The same for tensors in the order of scaled_dot_product_attention: [batch, heads, tokens, dim]. */
+regard_status rg_py_view_heads_first(const rg_shaped_call *call, int arg, rg_shaped *view);
+rg_axes rg_py_swap_heads(rg_axes axes);
+
+/* ---- direct.c: which calls need no more of Python ---- */
+
+/* The dispatcher has no business with the last two. Autograd records the last, for gradients that exist. */
+enum { RG_THROUGH_PYTHON, RG_UNTRACKED, RG_TRACKED };
+
+/* Of a call's arguments; -1 after an exception. */
+int rg_py_way_of(PyObject *const *args);
+
+/* 1 if the argument is a tensor that requires grad, 0 if not, and -1 after an exception. */
+int rg_py_wants_gradient(const rg_py_request *request, int arg);
+
+bool rg_py_is_plain_tensor(PyObject *object);
+bool rg_py_needs_padding(const regard_problem *problem);
+
+/* After a failure to read a call. None if it was a ValueError, which Python may mend, or will meet again. */
+PyObject *rg_py_leave_to_python(void);
 
 /* ---- function.c ---- */
 
@@ -68,15 +89,17 @@ typedef struct {
 bool rg_py_read_extras(PyObject *given, rg_shaped_call *call, rg_py_extras *extras, regard_forward_args *forward);
 void rg_py_add_extra_gradients(const rg_py_extras *extras, const regard_problem *problem, regard_backward_args *args);
 
-/* ---- run.c, describe.c, merge.c and mask.c: the entry points ---- */
+/* ---- run.c, describe.c, merge.c, mask.c and sdpa.c: the entry points ---- */
 
 /* A forward is tracked if autograd records it. It then returns lse too, and prepares for its backward. */
 PyObject *rg_py_forward(const rg_py_request *request, regard_forward_args *args, bool tracked);
-PyObject *rg_py_backward(const rg_py_request *request, const rg_py_extras *extras);
+PyObject *rg_py_backward(const rg_py_request *request, regard_backward_args args);
 PyObject *rg_py_describe_layout(const rg_shaped_call *call);
 PyObject *rg_py_describe_routes(rg_py_request *request, PyObject *target, PyObject *extras);
 PyObject *rg_py_merge(PyObject *const *args);
 PyObject *rg_py_build_mask(PyObject *module, PyObject *arguments);
 PyObject *rg_py_survey_mask(PyObject *module, PyObject *arguments);
+PyObject *rg_py_try_sdpa(PyObject *module, PyObject *const *given, Py_ssize_t count);
+PyObject *rg_py_try_sdpa_backward(PyObject *module, PyObject *const *given, Py_ssize_t count);
 
 #endif

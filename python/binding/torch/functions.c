@@ -16,56 +16,19 @@ static bool read_forward(PyObject *const *args, rg_py_request *request, regard_f
     return read_tensors(args, CALL_ARGS, request) && rg_py_succeeded(rg_read_forward_args(&request->call, outputs));
 }
 
-/* A subclass may keep its values elsewhere, or want to see the operator. */
-static bool is_plain_tensor(PyObject *object) {
-    PyObject *type = (PyObject *)Py_TYPE(object);
-    return type == rg_py_torch.framework.tensor_type || type == rg_py_torch.parameter_type;
-}
-
-/* 1 if the dispatcher has no business with the call, and autograd records it just if `tracked`, for gradients that
- * exist. Else 0, or -1 after an exception. */
-static int is_direct(PyObject *const *args, bool tracked) {
-    int eager = rg_py_is_eager();
-    if (eager <= 0) return eager;
-    int records = rg_py_truth(PyObject_CallNoArgs(rg_py_torch.is_grad_enabled));
-    if (records < 0) return -1;
-    bool found = false;
-    for (int arg = 0; arg < CALL_ARGS; arg++) {
-        if (args[arg] == Py_None) continue;
-        rg_argument_kind kind = rg_arguments[arg].kind;
-        if (kind >= RG_FLAG) continue;
-        if (!is_plain_tensor(args[arg]) || (tracked && (arg == ARG_PAGE_TABLE || kind == RG_WRITTEN))) return 0;
-        int wants = records ? rg_py_truth(PyObject_GetAttr(args[arg], rg_py_torch.requires_grad)) : 0;
-        if (wants < 0) return -1;
-        if (wants && !(tracked && kind == RG_DIFFERENTIABLE)) return 0;
-        found |= wants;
-    }
-    return found == tracked;
-}
-
-static bool needs_padding(const regard_problem *problem) {
-    return problem->device_type == REGARD_CUDA &&
-           (problem->dim_qk % RG_GPU_DIM_MULTIPLE != 0 || problem->dim_v % RG_GPU_DIM_MULTIPLE != 0);
-}
-
 static bool has_fp8(const regard_problem *problem) {
     return problem->k.dtype == REGARD_E4M3 || problem->k.dtype == REGARD_E5M2;
 }
 
 static PyObject *try_direct(PyObject *const *args, Py_ssize_t count, bool tracked) {
-    int direct = rg_py_has_count(count, CALL_ARGS) ? is_direct(args, tracked) : -1;
-    if (direct < 0) return NULL;
-    if (!direct) Py_RETURN_NONE;
+    int way = rg_py_has_count(count, CALL_ARGS) ? rg_py_way_of(args) : -1;
+    if (way < 0) return NULL;
+    if (way != (tracked ? RG_TRACKED : RG_UNTRACKED)) Py_RETURN_NONE;
     rg_py_request request;
     regard_forward_args outputs;
-    if (read_forward(args, &request, &outputs)) {
-        if (needs_padding(&request.call.problem) || (tracked && has_fp8(&request.call.problem))) Py_RETURN_NONE;
-        return rg_py_forward(&request, &outputs, tracked);
-    }
-    /* Python may mend the call, as by converting sinks to fp32. If it cannot, it meets this error again. */
-    if (!PyErr_ExceptionMatches(PyExc_ValueError)) return NULL;
-    PyErr_Clear();
-    Py_RETURN_NONE;
+    if (!read_forward(args, &request, &outputs)) return rg_py_leave_to_python();
+    if (rg_py_needs_padding(&request.call.problem) || (tracked && has_fp8(&request.call.problem))) Py_RETURN_NONE;
+    return rg_py_forward(&request, &outputs, tracked);
 }
 
 static PyObject *try_forward(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -97,7 +60,10 @@ static PyObject *backward(PyObject *module, PyObject *const *args, Py_ssize_t co
     bool has_extras = count == ALL_ARGS + 1;
     if (!(has_extras || rg_py_has_count(count, ALL_ARGS)) || !read_tensors(args, ALL_ARGS, &request)) return NULL;
     if (has_extras && !rg_py_read_extras(args[ALL_ARGS], &request.call, &extras, NULL)) return NULL;
-    return rg_py_backward(&request, has_extras ? &extras : NULL);
+    regard_backward_args gradients;
+    if (!rg_py_succeeded(rg_read_backward_args(&request.call, &gradients))) return NULL;
+    rg_py_add_extra_gradients(has_extras ? &extras : NULL, &request.call.problem, &gradients);
+    return rg_py_backward(&request, gradients);
 }
 
 static PyObject *layout(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -123,7 +89,7 @@ static PyObject *merge(PyObject *module, PyObject *const *args, Py_ssize_t count
 static PyObject *is_eager(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     for (Py_ssize_t i = 0; i < count; i++)
-        if (args[i] != Py_None && !is_plain_tensor(args[i])) Py_RETURN_FALSE;
+        if (args[i] != Py_None && !rg_py_is_plain_tensor(args[i])) Py_RETURN_FALSE;
     int eager = rg_py_is_eager();
     return eager < 0 ? NULL : PyBool_FromLong(eager);
 }
@@ -137,6 +103,8 @@ static PyMethodDef functions[] = {
     RG_PY_FAST_CALL(explain),
     RG_PY_FAST_CALL(merge),
     RG_PY_FAST_CALL(is_eager),
+    {"try_sdpa", (PyCFunction)(void (*)(void))rg_py_try_sdpa, METH_FASTCALL, NULL},
+    {"try_sdpa_backward", (PyCFunction)(void (*)(void))rg_py_try_sdpa_backward, METH_FASTCALL, NULL},
     {"build_mask", rg_py_build_mask, METH_VARARGS, NULL},
     {"survey_mask", rg_py_survey_mask, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -65,9 +65,10 @@ static bool connect_module(PyObject *module) {
 
 bool rg_py_connect_torch(PyObject *objects) {
     rg_py_torch.requires_grad = PyUnicode_InternFromString("requires_grad");
+    rg_py_torch.top_left = PyUnicode_InternFromString("top_left");
     level_name = PyUnicode_InternFromString("_current_level");
     pthread_atfork(NULL, NULL, forget_torch_threads);
-    return rg_py_torch.requires_grad && level_name &&
+    return rg_py_torch.requires_grad && rg_py_torch.top_left && level_name &&
            rg_py_connect_framework(objects, "torch.dtype", &rg_py_torch.framework) && connect_module(objects);
 }
 

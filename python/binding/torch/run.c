@@ -5,16 +5,10 @@
 
 /* ---- Runs ---- */
 
-/* 1 if the argument is a tensor that requires grad, 0 if not, and -1 after an exception. */
-static int wants_gradient(const rg_py_request *request, int arg) {
-    if (!request->call.given[arg]) return 0;
-    return rg_py_truth(PyObject_GetAttr(request->args[arg], rg_py_torch.requires_grad));
-}
-
 static const regard_plan *make_plan(const rg_py_request *request, rg_pass_args args, bool tracked) {
     const regard_problem *problem = &request->call.problem;
-    int want_d_bias = tracked ? wants_gradient(request, ARG_BIAS) : 0;
-    int want_d_sinks = tracked && want_d_bias >= 0 ? wants_gradient(request, ARG_SINKS) : 0;
+    int want_d_bias = tracked ? rg_py_wants_gradient(request, ARG_BIAS) : 0;
+    int want_d_sinks = tracked && want_d_bias >= 0 ? rg_py_wants_gradient(request, ARG_SINKS) : 0;
     if (want_d_bias < 0 || want_d_sinks < 0) return NULL;
     regard_backward_args backward = rg_foresee_backward(&request->call, want_d_bias, want_d_sinks);
 
@@ -44,7 +38,12 @@ static bool allocate(const rg_py_request *request, const rg_axes *shape, rg_axes
 
 static bool allocate_tokens(const rg_py_request *request, const rg_axes *shape, PyObject **owner,
                             regard_tensor *tensor) {
-    return allocate(request, shape, rg_token_strides(tensor, shape->rank), tensor->dtype, owner, &tensor->data);
+    rg_axes sizes = *shape, strides = rg_token_strides(tensor, shape->rank);
+    if (request->call.view == rg_py_view_heads_first) {
+        sizes = rg_py_swap_heads(sizes);
+        strides = rg_py_swap_heads(strides);
+    }
+    return allocate(request, &sizes, strides, tensor->dtype, owner, &tensor->data);
 }
 
 static bool allocate_vector(const rg_py_request *request, int64_t size, int dtype, PyObject **owner, void **data) {
@@ -158,10 +157,7 @@ static bool copy_slow_d_o(const rg_py_request *request, PyObject **owner, regard
     return copied != NULL;
 }
 
-PyObject *rg_py_backward(const rg_py_request *request, const rg_py_extras *extras) {
-    regard_backward_args args;
-    if (!rg_py_succeeded(rg_read_backward_args(&request->call, &args))) return NULL;
-    rg_py_add_extra_gradients(extras, &request->call.problem, &args);
+PyObject *rg_py_backward(const rg_py_request *request, regard_backward_args args) {
     PyObject *owned[OWNED] = {NULL};
     bool done = place_gradient(request, ARG_DQ, &request->call.q, &owned[DQ], &args.dq) &&
                 place_gradient(request, ARG_DK, &request->call.k, &owned[DK], &args.dk) &&

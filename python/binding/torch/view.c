@@ -50,3 +50,14 @@ regard_status rg_py_view_argument(const rg_shaped_call *call, int arg, rg_shaped
     const rg_py_request *request = call->arguments;
     return rg_py_view_tensor(request->args[arg], rg_arguments[arg].name, view) ? REGARD_OK : REGARD_INVALID;
 }
+
+rg_axes rg_py_swap_heads(rg_axes axes) { return (rg_axes){4, {axes.at[0], axes.at[2], axes.at[1], axes.at[3]}}; }
+
+regard_status rg_py_view_heads_first(const rg_shaped_call *call, int arg, rg_shaped *view) {
+    RG_TRY(rg_py_view_argument(call, arg, view));
+    if (arg > ARG_V && arg != ARG_O && arg != ARG_D_O) return REGARD_OK;
+    if (view->shape.rank != 4) return rg_refuse(view, RG_ITS_SHAPE, "it must have 4 axes");
+    view->shape = rg_py_swap_heads(view->shape);
+    view->strides = rg_py_swap_heads(view->strides);
+    return REGARD_OK;
+}

@@ -38,7 +38,7 @@ def _is_batched(args: BackwardArgs) -> bool:
     return is_legacy_batched(args.d_o) or (args.d_lse is not None and is_legacy_batched(args.d_lse))
 
 
-def _backward(call: Call, args: BackwardArgs) -> Gradients:
+def backward_of(call: Call, args: BackwardArgs) -> Gradients:
     # With create_graph=True the operator leaves a node in the graph that refuses to be differentiated.
     if not torch.is_grad_enabled() and _is_eager(*tensors_of(call), *args[2:]) and not _is_batched(args):
         return launch.backward(call, args)
@@ -55,7 +55,7 @@ def _gradients(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> Gradients:
     *tensors, o, lse = ctx.saved_tensors
     want_d_bias, want_d_sinks = ctx.needs_input_grad[3:DIFFERENTIABLE]
     args = BackwardArgs(want_d_bias, want_d_sinks, o, lse, torch.zeros_like(o) if d_o is None else d_o, d_lse)
-    return _backward(Call(*tensors, *ctx.options), args)
+    return backward_of(Call(*tensors, *ctx.options), args)
 
 
 class RegardAttention(torch.autograd.Function):
@@ -214,4 +214,4 @@ def attention_backward(
     in place if given. d_sinks is fp32.
     """
     call = with_readable_arrays(make_call(q, k, v, **options))
-    return _backward(call, BackwardArgs(want_d_bias, want_d_sinks, o, lse, d_o, d_lse, dq, dk, dv))
+    return backward_of(call, BackwardArgs(want_d_bias, want_d_sinks, o, lse, d_o, d_lse, dq, dk, dv))

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
 from torch.nn.functional import pad
 
 from regard._ops.attention import attention
+from regard._sdpa.short_way import try_attention
 
 Arguments = tuple[list[Tensor], dict[str, Any]]  # q, k and v, and the keywords of regard.attention
 
@@ -17,7 +18,7 @@ Arguments = tuple[list[Tensor], dict[str, Any]]  # q, k and v, and the keywords 
 def autocast(x: Tensor) -> Tensor:
     """Casts an input as torch.autocast casts those of torch's own attention."""
     device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
-    if device and torch.is_autocast_enabled(device) and x.is_floating_point():
+    if device and is_autocast_enabled(device) and x.is_floating_point():
         return x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device))
     return x
 
@@ -141,5 +142,9 @@ def scaled_dot_product_attention(
     The tensors are [..., heads, tokens, dim], their leading axes broadcast, `is_causal` is aligned top-left, and
     autocast applies. A call that no engine takes raises NotImplementedError with the reasons.
     """
+    if not (torch.compiler.is_dynamo_compiling() or is_autocast_enabled("cuda") or is_autocast_enabled("cpu")):
+        o = try_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        if o is not None:
+            return o
     ((q, k, v), options), leading = translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return restore(attend_any_size(attention, q, k, v, options), leading)

@@ -21,6 +21,7 @@ from regard._binding.layout import empty_outputs
 from regard._ops.attention import attention
 from regard._ops.engine_checks import is_present, kind_of, require_engines
 from regard._sdpa.checkpoint_dropout import note_dropout
+from regard._sdpa.short_way import try_attention
 from regard._sdpa.translation import attend_any_size, restore, translate
 
 # Inference mode skips the autograd keys.
@@ -28,6 +29,7 @@ _DISPATCH_KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
 _TRACED_TYPES = (internals.FakeTensor, internals.FunctionalTensor)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, *_TRACED_TYPES)
 _CACHE_TAG = "+regard"
+_DROPOUT_P = 4  # its place among the arguments
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -77,6 +79,14 @@ def _dense(arguments: dict[str, Any]) -> Tensor:
     return restore(o, leading)
 
 
+def _short_way(args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor | None:
+    """The dispatcher has applied autocast, and leaves out the last arguments if they have their defaults."""
+    o = try_attention(*args, **keywords)
+    if o is not None and len(args) > _DROPOUT_P and args[_DROPOUT_P]:
+        note_dropout()
+    return o
+
+
 def _varlen(arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     """The operator gains arguments with each version of torch, so they are taken by name."""
     rest = dict(arguments)
@@ -108,8 +118,8 @@ def _better_in_torch(query: Tensor, has_backends: bool) -> str | None:
     if internals.are_transforms_active():
         return "it is made under a torch.func transform, which may need derivatives that Regard does not have"
     flags = torch.backends.cuda  # they govern the CPU too
-    fused = (flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled)
-    if has_backends and flags.math_sdp_enabled() and not any(enabled() for enabled in fused):
+    fused = flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
+    if has_backends and not fused and flags.math_sdp_enabled():
         return "only the MATH backend is enabled, as for a double backward, which Regard does not have"
     if query.dtype == torch.float64:
         return "it is in float64, for which Regard has only its slow reference engine"
@@ -123,8 +133,10 @@ def _kernel(operator: Any, key: str, name: str, ours: Callable[[dict[str, Any]],
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(_thread, "in_torch", False):
             return theirs.call_boxed(keys, *args, **kwargs)
+        exception = _better_in_torch(args[0], has_backends=ours is _dense)
+        if ours is _dense and not exception and (o := _short_way(args, kwargs)) is not None:
+            return o
         arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-        exception = _better_in_torch(arguments["query"], has_backends=ours is _dense)
         try:
             if exception:
                 raise NotImplementedError(exception)
