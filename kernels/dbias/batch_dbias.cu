@@ -110,7 +110,7 @@ INLINE void hold_bias(u32 *bias, const Call *call, const Tile *tile) {
 }
 
 /* Each lane loads the stats of one of the warp's rows, half a step ahead. Past the last of either it takes the last. */
-INLINE RowStats load_own_row(const BatchDbiasParams *p, const Tile *tile, int sequence) {
+INLINE RowStats load_own_row(const DbiasParams *p, const Tile *tile, int sequence) {
     const Call *call = &p->stats.call;
     int row = min_int(tile->row + tile->warp_row + (int)(thread_index_anew() % 32), call->queries.tokens - 1);
     return load_row_stats(&p->stats, min_int(sequence, call->batch - 1), tile->head, row);
@@ -170,7 +170,7 @@ INLINE void add_gradients(float *sums, const u32 *packed, const Call *call, cons
 }
 
 /* What the band hides, and what lies past the sequence's end, may be anything afterwards. */
-INLINE void add_sequences(float *sums, const BatchDbiasParams *p, const Tile *tile) {
+INLINE void add_sequences(float *sums, const DbiasParams *p, const Tile *tile) {
     const Call *call = &p->stats.call;
     Dropout dropout = call_dropout(call);
     u32 bias[STRIPS * EACH / 2], weights[STRIPS * EACH / 2], stage = STAGES - 1;
@@ -191,7 +191,7 @@ INLINE void add_sequences(float *sums, const BatchDbiasParams *p, const Tile *ti
     COPY_WAIT(0);
 }
 
-KERNEL(regard_batch_dbias, THREADS, 1, BatchDbiasParams) {
+KERNEL(regard_batch_dbias, THREADS, 1, DbiasParams) {
     const Call *call = &params.stats.call;
     Tile tile = own_tile(call);
     Band band = band_make(call->window, call->queries.tokens, call->keys.tokens);

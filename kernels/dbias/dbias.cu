@@ -1,7 +1,8 @@
 /* The gradient of the bias. It runs after ograd_dot_o, and serves every call.
  *
- * A CTA owns one tile of d_bias. It makes dS again for every tile of scores that is summed into its own, in a fixed
- * order, so it needs no workspace and no atomics, and its bits never vary. Each warp has 16 of the tile's queries. */
+ * A CTA owns one tile of d_bias, or of its team's part. It makes dS again for every tile of scores that is summed into
+ * its own, in a fixed order, so it needs no atomics, and its bits never vary. Each warp has 16 of the tile's queries.
+ */
 #include "dbias/spec.h"
 #include "dbias/tile.h"
 #include "math/fault.h"
@@ -80,7 +81,7 @@ INLINE Range summed(i64 stride, int first, int size, int count) {
     return range;
 }
 
-INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int sequence, Dropout dropout) {
+INLINE void add_sequence(float *sums, const OgradParams *p, const View *out, Place own, int sequence, Dropout dropout) {
     const Call *call = &p->call;
     if (sequence_is_bad(&call->queries, &call->keys, sequence)) {
         UNROLL for (int i = 0; i < SCORES_EACH; i++) sums[i] = float_of_bits(SPOILT_BITS);
@@ -88,9 +89,9 @@ INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int seque
     }
     Place at = {sequence, 0, 0, 0, sequence_span(&call->queries, sequence), sequence_span(&call->keys, sequence)};
     Band band = band_make(call->window, at.q.length, at.kv.length);
-    Range heads = summed(call->d_bias.head, own.head, 1, call->heads_q);
-    Range rows = summed(call->d_bias.token, own.row, TILE, band.rows);
-    Range keys = summed(call->d_bias.dim, own.key, TILE, band.keys);
+    Range heads = summed(out->head, own.head, 1, call->heads_q);
+    Range rows = summed(out->token, own.row, TILE, band.rows);
+    Range keys = summed(out->dim, own.key, TILE, band.keys);
     if (keys.begin >= keys.end) return;
     Range seeing = band_rows(band, keys.begin, keys.end);
     rows.end = min_int(rows.end, seeing.end);
@@ -103,22 +104,22 @@ INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int seque
     }
 }
 
-KERNEL(regard_dbias, DBIAS_THREADS, IN_IS_F32 ? 2 : 3, OgradParams) {
-    const Call *call = &params.call;
-    u32 key_tiles = dbias_tiles(call->d_bias.dim, call->keys.tokens, TILE), row = cta_index() / key_tiles;
-    u32 query_tiles = dbias_tiles(call->d_bias.token, call->queries.tokens, TILE), head = row / query_tiles;
-    u32 heads = dbias_tiles(call->d_bias.head, call->heads_q, 1), key = cta_index() % key_tiles;
+KERNEL(regard_dbias, DBIAS_THREADS, DBIAS_CTAS(IN_DTYPE), DbiasParams) {
+    const Call *call = &params.stats.call;
+    const View *out = params.parts.sums.data ? &params.parts.sums : &call->d_bias;
+    u32 key_tiles = dbias_tiles(out->dim, call->keys.tokens, TILE), row = cta_index() / key_tiles;
+    u32 query_tiles = dbias_tiles(out->token, call->queries.tokens, TILE), head = row / query_tiles;
+    u32 heads = dbias_tiles(out->head, call->heads_q, 1), key = cta_index() % key_tiles;
     Place own = {(int)(head / heads), (int)(head % heads), (int)(row % query_tiles) * TILE, (int)key * TILE};
     Dropout dropout = call_dropout(call);
     float sums[SCORES_EACH];
     floats_clear(sums, SCORES_EACH);
-    Range sequences = summed(call->d_bias.batch, own.sequence, 1, call->batch);
-    NO_UNROLL for (int b = sequences.begin; b < sequences.end; b++) add_sequence(sums, &params, own, b, dropout);
-    const View *out = &call->d_bias;
+    NO_UNROLL for (int b = own.sequence; b < call->batch; b += params.parts.teams)
+        add_sequence(sums, &params.stats, out, own, b, dropout);
     BiasTile tile = {view_row(out, own.sequence, own.row, own.head) + own.key * out->dim,
                      out->token,
                      out->dim,
-                     call->bias_dtype,
+                     params.parts.sums.data ? DTYPE_F32 : call->bias_dtype,
                      call->queries.tokens - own.row,
                      call->keys.tokens - own.key};
     store_bias_tile(tile, (float *)shared_memory(), sums, TILE);

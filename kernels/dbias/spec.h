@@ -17,9 +17,15 @@ typedef struct {
     int teams; /* CTA t takes the sequences t, t + teams, and so on */
 } BiasParts;
 
-/* ---- dbias: IN_DTYPE, SCORES, MASKED, STRIDED. It takes OgradParams, and has one CTA for each tile of d_bias. ---- */
+typedef struct {
+    BiasParts parts; /* where d_bias has the batch's axis, each sequence is a team */
+    OgradParams stats;
+} DbiasParams;
+
+/* ---- dbias: IN_DTYPE, SCORES, MASKED, STRIDED. It has a CTA for each tile and team. ---- */
 
 #define DBIAS_THREADS 128
+#define DBIAS_CTAS(dtype) ((dtype) == DTYPE_F32 ? 2 : 3) /* of an SM */
 #define DBIAS_TILE 64
 #define DBIAS_SHARED (4 * DBIAS_TILE * DBIAS_TILE * 2)
 
@@ -29,11 +35,6 @@ typedef struct {
 #define BATCH_DBIAS_TILE 128
 #define BATCH_DBIAS_STAGES 3
 #define BATCH_DBIAS_SHARED(dim) (BATCH_DBIAS_STAGES * 4 * BATCH_DBIAS_TILE * (dim))
-
-typedef struct {
-    BiasParts parts;
-    OgradParams stats;
-} BatchDbiasParams;
 
 /* ---- sum_bias: IN_DTYPE. It has a thread for each element of d_bias. ---- */
 

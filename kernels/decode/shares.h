@@ -33,6 +33,36 @@ INLINE Sequence sequence_at(const DecodeParams *p, int index, int *spoils) {
     return sequence;
 }
 
+#if MASKED
+/* Narrows the keys to those from the first seen cell of the sequence's first line to the last, as under padding. */
+INLINE Range trim_keys(const BuiltMask *mask, int sequence, Range keys) {
+    enum { RECORD_KEYS = RECORD_CELLS * CELL };
+    const MaskRecord *records = record_of(&mask->by_query, plane_of(&mask->shape, sequence, 0), 0, 0);
+    int low = keys.begin / RECORD_KEYS, high = (keys.end - 1) / RECORD_KEYS;
+    u32 lowest = records[low].seen, highest = records[high].seen;
+    NO_UNROLL while (!lowest && low < high) lowest = records[++low].seen;
+    NO_UNROLL while (!highest && low < high) highest = records[--high].seen;
+    int begin = low * RECORD_KEYS + (lowest ? 31 - leading_zeros(lowest & -lowest) : 0) * CELL;
+    int end = high * RECORD_KEYS + (32 - leading_zeros(highest)) * CELL;
+    Range seen = {clamp_int(begin, keys.begin, keys.end), min_int(end, keys.end)};
+    return seen;
+}
+#endif
+
+/* Of the tile that starts at `token`. A mask counts where one line has all of a sequence's rows, unless the cuts must
+ * not depend on it: fixed ones, and those from which faults.h tells who reports a bad page. */
+INLINE Range keys_of_tile(const DecodeParams *p, const Sequence *sequence, int token) {
+    const Division *d = &p->division;
+    Range keys = band_keys(sequence->band, token, token + d->tile_tokens);
+#if MASKED
+    const MaskShape *shape = &p->mask.shape;
+    if (sequence->q.length <= d->tile_tokens && !(shape->flags & MASK_BY_HEAD) && !d->fixed_splits && !p->pages.table &&
+        keys.begin < keys.end && keys.end <= shape->seq_kv && shape->seq_q > 0)
+        return trim_keys(&p->mask, sequence->index, keys);
+#endif
+    return keys;
+}
+
 /* An item that sees no key still has one, which writes its rows. */
 INLINE int blocks_of(Range keys) { return divide_up(max_int(keys.end - keys.begin, 1), KEYS); }
 
@@ -41,7 +71,7 @@ INLINE u64 places_of_sequence(const DecodeParams *p, int index, int *spoils) {
     Sequence sequence = sequence_at(p, index, spoils);
     u64 places = 0;
     NO_UNROLL for (int token = 0; token < sequence.q.length; token += d->tile_tokens) {
-        places += (u32)(blocks_of(band_keys(sequence.band, token, token + d->tile_tokens)) + d->item_cost);
+        places += (u32)(blocks_of(keys_of_tile(p, &sequence, token)) + d->item_cost);
     }
     return places * (u32)d->bundles;
 }
@@ -133,7 +163,7 @@ INLINE void pass_items(const Division *d, Share *share, int count, int places) {
 /* Takes the share's next split of the next item, or passes items of which it has none and returns 0. */
 INLINE int take_split(const DecodeParams *p, Share *share, Split *split) {
     const Division *d = &p->division;
-    Range keys = band_keys(split->sequence.band, share->token, share->token + d->tile_tokens);
+    Range keys = keys_of_tile(p, &split->sequence, share->token);
     int blocks = blocks_of(keys), places = blocks + d->item_cost, left = d->bundles - share->bundle;
     if (share->at + places <= 0) {
         pass_items(d, share, share->at + (i64)left * places <= 0 ? left : (int)((u64)-share->at / (u32)places), places);

@@ -3,6 +3,7 @@
 
 KERNEL(regard_tabulate, TABULATE_THREADS, 1, TabulateParams) {
     const Call *call = &params.call;
+    let_next_kernel_start();
     UNROLL for (int number = 0; number < TABLES; number++) {
         Table table = function_table(number);
         i64 entries = table_rows(call, table) * table_length(call, table);

@@ -105,7 +105,7 @@ INLINE void run_step(Consumer *c, const BackwardParams *p) {
     start_product(c, s, 1, q);
     if (KV_IN_REGISTERS) start_product(c, dp, 0, d_o);
     if (STAGED_BIAS) take_bias(c->scores.bias, bias_buffer(c), step_place(&c->scores, 0, 64));
-    prepare_features(&c->scores);
+    prepare_features(&c->scores, lse, c->unmasked, (int)large);
     WGMMA_WAIT(KV_IN_REGISTERS);
     pin_floats(s, 32);
     weigh(probabilities, s, lse, &c->scores, c->unmasked, stats, (int)large);
@@ -181,7 +181,7 @@ INLINE int find_step(Consumer *c, const BackwardParams *p) {
 INLINE void run_item(Consumer *c, const BackwardParams *p, const Item *item) {
     Carried carry[CARRY_PIECES(GRADIENTS, CARRY_STAGED)];
     c->unmasked = uniform_unmasked_rows(item->band, item->key + 64 * c->half);
-    c->scores.item = item;
+    begin_item(&c->scores, item);
     floats_clear(c->gradients, GRADIENTS);
     u32 first = c->sent;
     c->left = warp_uniform(item->steps) + 1;

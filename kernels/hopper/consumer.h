@@ -18,7 +18,7 @@
 
 #define TAKES_RAMP (HAS_RAMP && !SKIPS_SLICES)
 #define ASKED_KEYS (CONSUMERS == 2 ? 32 : 16) /* of a function's tables, as the registers allow */
-#define READS_TILE_EARLY (SCORES & SCORE_FUNCTION || TAKES_RAMP)
+#define READS_TILE_EARLY (SCORES & SCORE_FUNCTION)
 
 enum { Q_WORDS = 4 * DIM_QK / PRODUCT_K, P_WORDS = 4 * BLOCK_N / PRODUCT_K };
 
@@ -34,7 +34,7 @@ typedef struct {
     Dropout dropout;
     u32 tiles;          /* before the current one */
     int key, blocks;    /* the current block's first key, and the blocks left with it that this warpgroup sees */
-    int hidden;         /* the tile's blocks after those */
+    int hidden;         /* the tile's other blocks, which come after those unless HIDDEN_COME_FIRST */
     Range unmasked;     /* blocks that start here need no mask, and in FP8 no sign */
     u32 k_skew, v_skew; /* bytes; V's is that of the block before */
     Ring q_ring, k_ring, v_ring, o_ring;
@@ -44,6 +44,9 @@ typedef struct {
 #if READS_TILE_EARLY
     ScoreHead head; /* these two are read from the tile before the wait for S */
     int row;
+#endif
+#if TAKES_RAMP
+    Ramp ramp;
 #endif
 #if IN_IS_FP8
     float scale; /* the tile's */
@@ -218,19 +221,16 @@ INLINE void mask_block(Consumer *c, const Params *p) {
     UNROLL for (int r = 0; r < 2; r++) keep_scores(c->s, BLOCK_N, r, shown_scores(c, p, r), MINUS_INFINITY);
 }
 
-INLINE void make_masked_logits(Consumer *c, const Params *p, int is_first) {
+INLINE void make_block_logits(Consumer *c, const Params *p) {
     c->kept = 0;
     UNROLL for (int i = 0; i < BLOCK_CELLS; i++) {
         u32 kept = (u32)apply_features(c, p, &c->s[i * CELL / 2], own_place(c, p, c->keys[i], CELL));
         c->kept |= (u64)kept << i * CELL / 2;
     }
-    if (is_first || !SKIPS_SLICES) mask_block(c, p);
 }
 #else
 /* With an FP8 q and no feature, the sign of the scale comes with the mask. */
-INLINE void make_masked_logits(Consumer *c, const Params *p, int is_first) {
-    (void)is_first;
-    c->kept = apply_features(c, p, c->s, own_place(c, p, c->key, BLOCK_N));
+INLINE void mask_block(Consumer *c, const Params *p) {
     if (in_range(c->unmasked, c->key)) return;
     const Tile *tile = tile_back(c, 0);
     float sign = head_of_tile(tile, c->lane).descale;
@@ -239,12 +239,17 @@ INLINE void make_masked_logits(Consumer *c, const Params *p, int is_first) {
     }
     mask_scores(c->s, tile->band, own_place(c, p, c->key, BLOCK_N), MINUS_INFINITY);
 }
+
+INLINE void make_block_logits(Consumer *c, const Params *p) {
+    c->kept = apply_features(c, p, c->s, own_place(c, p, c->key, BLOCK_N));
+}
 #endif
 
 /* Follows the wait for S. */
 INLINE void finish_qk(Consumer *c, const Params *p, int is_first) {
     release_qk(c, is_first);
-    make_masked_logits(c, p, is_first);
+    make_block_logits(c, p);
+    if (is_first || !SKIPS_SLICES) mask_block(c, p);
 }
 
 /* ---- o += P V ---- */

@@ -50,7 +50,7 @@ INLINE void take_tile(Consumer *c, const Params *p) {
 #if MASKED
     c->token = warp_row(c, p, tile) + (c->lane / 4 >> p->work.gqa_shift);
 #else
-    c->key = tile->key + skew;
+    c->key = tile->key + skew - HIDDEN_COME_FIRST * c->hidden * BLOCK_N;
 #endif
     c->k_skew = (u32)skew * ROW_BYTES;
     c->unmasked = own_unmasked_keys(c, p, tile);
@@ -137,13 +137,28 @@ INLINE void exponentiate_first(Consumer *c, const Params *p) {
     drop_pairs(c->p, 0, BLOCK_N, c->kept);
 }
 
+#if TAKES_RAMP
+/* Under a mask each cell of a block has its own incline. */
+enum { RAMP_KEYS = MASKED ? 64 : BLOCK_N, RAMPS = BLOCK_N / RAMP_KEYS };
+#endif
+
+/* Comes just before the wait for a tile's first S. */
+INLINE void prepare_tile(Consumer *c, const Params *p) {
+    prepare_features(c, p);
+#if TAKES_RAMP
+    const Tile *tile = tile_back(c, 0);
+    ScoreHead head = head_of_tile(tile, c->lane);
+    c->ramp = begin_ramp(&p->work.call, &head, tile->band, own_place(c, p, 0, RAMP_KEYS));
+#endif
+}
+
 /* The first block of a tile, with no P V to go beside it. */
 INLINE void opening_block(Consumer *c, const Params *p) {
     load_query_fragments(c);
     sign_queries(c, p);
     start_qk(c);
     pass_turn(c);
-    prepare_features(c, p);
+    prepare_tile(c, p);
     WGMMA_WAIT(0);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -163,7 +178,7 @@ INLINE void joining_block(Consumer *c, const Params *p) {
     release_tile(c, 1);
 
     /* Take this tile's reference from S. */
-    prepare_features(c, p);
+    prepare_tile(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 1);
     rows_begin(&c->rows, c->s, BLOCK_N, p->scale);
@@ -201,58 +216,79 @@ INLINE void exponentiate_again(Consumer *c, const Params *p, float *sums) {
 }
 
 #if TAKES_RAMP
-/* Under a mask each cell of a block has its own. */
-enum { RAMP_KEYS = MASKED ? 64 : BLOCK_N, RAMPS = BLOCK_N / RAMP_KEYS };
+/* From a score to the exponent of its P. */
+typedef struct {
+    float scale;
+    Incline inclines[RAMPS];
+} Exponents;
 
-/* Returns whether the ramps hold for the whole block, and it needs no mask. */
-INLINE int find_ramps(Ramp *ramps, const Consumer *c, const Params *p) {
+INLINE void add_references(Exponents *e, const Consumer *c) {
+    UNROLL for (int i = 0; i < 2 * RAMPS; i++) e->inclines[i / 2].first[i % 2] +=
+        multiply_add(c->rows.top[i % 2], -LOG2_E, -P_SHIFT);
+}
+
+/* Returns whether they hold for the whole block. The pins keep this work ahead of the wait for S. */
+INLINE int find_exponents(Exponents *e, const Consumer *c, const Params *p) {
 #if MASKED
     const int *keys = c->keys;
-    int hold = !c->is_masked;
 #else
     const int *keys = &c->key;
-    int hold = in_range(c->unmasked, c->key);
 #endif
-    UNROLL for (int i = 0; i < RAMPS; i++) {
-        hold &= find_ramp(&ramps[i], &p->work.call, &c->head, own_place(c, p, keys[i], RAMP_KEYS));
-    }
-    return warp_any(hold);
+    int hold = 1;
+    ScorePlace shape = {QUAD_ROWS, 0, 0, RAMP_KEYS, 0, SCORES & SCORE_NEEDS_ONE_HEAD ? 0 : p->work.gqa_shift};
+    UNROLL for (int i = 0; i < RAMPS; i++) hold &= find_incline(&e->inclines[i], &c->ramp, shape, keys[i]);
+    e->scale = p->work.call.scale * LOG2_E;
+    add_references(e, c);
+    UNROLL for (int i = 0; i < RAMPS; i++) pin_floats(e->inclines[i].first, 2);
+    return hold;
 }
 
-INLINE void exponentiate_ramps(Consumer *c, float *sums, const Ramp *ramps, int begin, int end) {
+INLINE void exponentiate_ramps(Consumer *c, float *sums, const Exponents *e, int begin, int end) {
     UNROLL for (int i = begin / 4; i < end / 4; i++) {
-        const Ramp *ramp = &ramps[4 * i / RAMP_KEYS];
-        int score = 2 * i % (RAMP_KEYS / 2);
-        float offset = multiply_add(c->rows.top[i % 2], -LOG2_E, -P_SHIFT);
-        float x = weight_by_row(ramp, score, c->s[2 * i], offset);
-        float y = weight_by_row(ramp, score + 1, c->s[2 * i + 1], offset);
-        sums[i % 2] = sums[i % 2] + x + y;
-        c->p[i] = pack_pair(x, y);
+        const Incline *incline = &e->inclines[4 * i / RAMP_KEYS];
+        float two[2];
+        UNROLL for (int j = 0; j < 2; j++) {
+            float column = ramp_column((2 * i + j) % (RAMP_KEYS / 2));
+            float offset = multiply_add(incline->by_column, column, incline->first[i % 2]);
+            two[j] = fast_exp2(multiply_add(c->s[2 * i + j], e->scale, offset));
+        }
+        sums[i % 2] = sums[i % 2] + two[0] + two[1];
+        c->p[i] = pack_pair(two[0], two[1]);
     }
 }
 
-/* As make_weights below. A block on one side of the diagonal skips the hook, unless it must be done again. */
+/* As make_weights below. A block on one side of the diagonal skips the hook, unless it must be done again. It must be
+ * if it is masked and the scale is not positive, since the sums are then not finite. */
 INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
-    Ramp ramps[RAMPS];
-    int skips_hook = find_ramps(ramps, c, p);
+    Exponents e;
+    int skips_hook = find_exponents(&e, c, p);
     WGMMA_WAIT(1);
     release_qk(c, 0);
     if (!USUALLY(skips_hook)) {
-        make_masked_logits(c, p, 0);
-        UNROLL for (int i = 0; i < RAMPS; i++) ramps[i] = flat_ramp();
+        Exponents flat = {LOG2_E};
+        e = flat;
+        add_references(&e, c);
+        prepare_features(c, p);
+        make_block_logits(c, p);
     }
-    exponentiate_ramps(c, sums, ramps, 0, EARLY_KEYS);
+    mask_block(c, p);
+    exponentiate_ramps(c, sums, &e, 0, EARLY_KEYS);
     if (EARLY_KEYS > 0) keep_ahead_of_wait(c, sums);
     finish_pv(c);
-    exponentiate_ramps(c, sums, ramps, EARLY_KEYS, BLOCK_N);
+    exponentiate_ramps(c, sums, &e, EARLY_KEYS, BLOCK_N);
     if (!warp_any(!(sums[0] + sums[1] <= limit))) return;
-    if (skips_hook) make_masked_logits(c, p, 0);
+    if (skips_hook) {
+        prepare_features(c, p);
+        make_block_logits(c, p);
+        mask_block(c, p);
+    }
     exponentiate_again(c, p, sums);
 }
 #else
 /* Makes P while the products run. A thread's sums may reach the limit. */
 INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
     /* Wait for S alone, and make its logits. */
+    prepare_features(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 0);
 
@@ -278,7 +314,6 @@ INLINE void next_block(Consumer *c, const Params *p) {
 
     /* Start this block's S = Q K^T and the last one's o += P V, and turn S into P. */
     start_products(c, EARLY_KEYS);
-    prepare_features(c, p);
     make_weights(c, p, sums, limit);
 
     /* The row sums count what dropout drops. */
@@ -315,6 +350,15 @@ INLINE void skip_keys(Consumer *c) {
     ping_pong_pass(c->group);
 }
 
+/* The blocks that only other warpgroups see. The first `passed` lack only their V. */
+INLINE void pass_hidden_blocks(Consumer *c, int passed) {
+    NO_UNROLL for (int i = 0; i < c->hidden; i++) {
+        if (i >= passed) skip_keys(c);
+        skip_block(&c->v_ring);
+    }
+    c->hidden = 0;
+}
+
 /* A tile's last P V, with no Q K^T to go beside it. */
 INLINE void closing_block(Consumer *c, const Params *p, const Tile *tile) {
     float factor[2] = {0, 0};
@@ -329,9 +373,10 @@ INLINE void closing_block(Consumer *c, const Params *p, const Tile *tile) {
         store_split(c, p, tile, 1);
 }
 
-/* Runs through one tile or more. True if it has taken a further one, of which this warpgroup sees nothing. */
+/* Runs through one tile or more. True if it has taken a further one, whose first block this warpgroup does not see. */
 INLINE int run_tiles(Consumer *c, const Params *p) {
     int went_on;
+    if (HIDDEN_COME_FIRST) pass_hidden_blocks(c, 0);
     opening_block(c, p);
     for (;;) {
         later_blocks(c, p);
@@ -339,7 +384,7 @@ INLINE int run_tiles(Consumer *c, const Params *p) {
         if (!went_on) break;
         take_tile(c, p);
         load_query_fragments(c);
-        if (c->blocks == 0) break;
+        if (c->blocks == 0 || (HIDDEN_COME_FIRST && c->hidden > 0)) break;
         joining_block(c, p);
     }
     if (!went_on && c->hidden > 0) skip_keys(c); /* first, so that the others need not wait for the tile's end */
@@ -362,19 +407,16 @@ INLINE void consume(const Params *p, Shared *shared, int warp) {
     if (c->group == CONSUMERS - 1) ping_pong_pass(c->group);
     for (;;) {
         take_tile(c, p);
-        int has_rows = c->blocks > 0 && !run_tiles(c, p);
+        int has_rows;
+        do has_rows = c->blocks > 0 && !run_tiles(c, p);
+        while (HIDDEN_COME_FIRST && c->blocks > 0);
         if (!has_rows) {
             if (c->hidden == 0) break; /* no work is left */
             ring_release(&c->q_ring);
             if (p->work.splits > 1) store_split(c, p, tile_back(c, 0), 0);
         }
         release_tile(c, 0);
-
-        /* Pass the blocks that only other warpgroups see. */
-        NO_UNROLL for (int i = 0; i < c->hidden; i++) {
-            if (i >= has_rows) skip_keys(c);
-            skip_block(&c->v_ring);
-        }
+        pass_hidden_blocks(c, has_rows);
     }
     if (c->group == 0) ping_pong_wait(c->group); /* takes the last pass of the ping-pong */
 }
@@ -405,6 +447,7 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
     /* ptxas lays the last branch out first, where the launch has begun to fetch. The first load waits for this code. */
     if (warp >= 4) {
         REGISTERS_GROW_TO(CONSUMERS == 2 ? 232 : 160);
+        if (SCORES & SCORE_FUNCTION) wait_for_previous_kernel(); /* for its tables */
         consume(&params, shared, warp - 4);
         return;
     }

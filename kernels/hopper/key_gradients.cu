@@ -55,7 +55,7 @@ INLINE void value_step(Consumer *c) {
     load_columns(lse, stats_of(c), 0, 64);
     wgmma_fence();
     start_scores(s, DIM_QK, c->held_matrix, KV_IN_REGISTERS ? c->held : 0, queries_of(c));
-    prepare_features(&c->scores);
+    prepare_features(&c->scores, lse, c->unmasked, warp_any((int)large));
     WGMMA_WAIT(0);
     pin_floats(s, 32);
     weigh(p, s, lse, &c->scores, c->unmasked, stats_of(c), warp_any((int)large));

@@ -61,7 +61,10 @@ typedef struct {
 #endif
 #if HAS_RAMP
     Ramp ramp;
-    int is_on_one_side;
+    int ramp_head;  /* the step's head that it is for, or -1 */
+    int takes_ramp; /* the step does, and its lse has the term of the thread's first row in it */
+    float second;   /* what its second row adds */
+    float scale;    /* from a score to its exponent */
 #endif
 #if MASKED
     const MaskSide *side;
@@ -77,8 +80,15 @@ INLINE ScoreState score_state_make(const Call *call, int key) {
     return state;
 }
 
-INLINE void begin_pass(ScoreState *state, const Item *item, int pass) {
+INLINE void begin_item(ScoreState *state, const Item *item) {
     state->item = item;
+#if HAS_RAMP
+    state->ramp_head = -1;
+#endif
+}
+
+INLINE void begin_pass(ScoreState *state, const Item *item, int pass) {
+    begin_item(state, item);
     state->step = pass_start(uniform_step(item->first), pass);
     state->stride = uniform_step(item->stride);
 }
@@ -155,17 +165,44 @@ INLINE void draw_dropout(ScoreState *state) {
     if (SCORES & SCORE_DROPOUT) pin_words(&state->kept, 1);
 }
 
-/* Comes just before the wait for S, which hides its loads. */
-INLINE void prepare_features(ScoreState *state) {
+INLINE void ask_for_features(ScoreState *state) {
     (void)state;
 #if SCORES & SCORE_FUNCTION
     state->head = step_head(state);
     state->item_key = state->item->key;
     ask_for_tables(state->call, &state->head, step_place(state, 0, 64), VALUE_TABLES > 1 ? 16 : 64);
 #endif
+}
+
+/* Otherwise the step takes weigh_slice with a MaskedStep. */
+INLINE int is_plain_step(const ScoreState *state, Range unmasked, int large) {
+    return !(SCORES & SCORE_IS_LONG || large || state->step.row < unmasked.begin ||
+             state->step.row >= unmasked.end WITH_MASK(|| state->cell != CELL_FULL));
+}
+
+/* Comes just before the wait for S, which hides its loads and its arithmetic. */
+INLINE void prepare_features(ScoreState *state, float *lse, Range unmasked, int large) {
+    (void)lse, (void)unmasked, (void)large;
 #if HAS_RAMP
-    ScoreHead head = step_head(state);
-    state->is_on_one_side = warp_any(find_ramp(&state->ramp, state->call, &head, step_place(state, 0, 64)));
+    if (state->ramp_head != state->step.head) {
+        ScoreHead head = step_head(state);
+        ScorePlace at = step_place(state, 0, 64);
+        at.query = 0;
+        state->ramp = begin_ramp(state->call, &head, state->item->band, at);
+        state->ramp_head = state->step.head;
+    }
+    Incline incline;
+    state->takes_ramp = find_incline(&incline, &state->ramp, place_of(QUAD_COLUMNS, 0, 0, 64, 0), state->step.row) &&
+                        is_plain_step(state, unmasked, large);
+    state->second = -8 * incline.by_column;
+    if (!state->takes_ramp) return;
+    UNROLL for (int j = 0; j < 16; j++) lse[j] -=
+        multiply_add(incline.by_column, ramp_column(score_index(0, j)), incline.first[0]);
+    state->scale = state->call->scale * LOG2_E;
+    pin_floats(&state->scale, 1);
+    pin_floats(lse, 16);
+#else
+    ask_for_features(state);
 #endif
 }
 
@@ -239,12 +276,14 @@ INLINE void send_key_sums(const ScoreState *state) {
 }
 
 /* weigh_slice for all four slices, whose lse is loaded. */
-INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Range unmasked, u32 stats, int large) {
+INLINE void weigh(u32 *packed, float *s, float *lse, ScoreState *state, Range unmasked, u32 stats, int large) {
 #if HAS_RAMP
-    unmasked.end = state->is_on_one_side ? unmasked.end : 0;
+    (void)unmasked;
+    if (!state->takes_ramp) {
+        ask_for_features(state);
+#else
+    if (!is_plain_step(state, unmasked, large)) {
 #endif
-    if (SCORES & SCORE_IS_LONG || large || state->step.row < unmasked.begin ||
-        state->step.row >= unmasked.end WITH_MASK(|| state->cell != CELL_FULL)) {
         MaskedStep masked = {{0, 0}, stats, large, large ? LOG2_E : state->exponent_scale};
         if (!MAKES_LOGITS && !USUALLY(!large)) { /* all at once, so that no branch splits the slices */
             UNROLL for (int i = 0; i < 4; i++) take_large_stats(&s[8 * i], &lse[4 * i], state, stats, i);
@@ -265,7 +304,10 @@ INLINE void weigh(u32 *packed, float *s, float *lse, const ScoreState *state, Ra
         }
     } else {
 #if HAS_RAMP
-        UNROLL for (int i = 0; i < 32; i++) s[i] = weight_by_column(&state->ramp, i, s[i], -lse[column_of(i)]);
+        UNROLL for (int i = 0; i < 32; i++) {
+            float own_lse = i & 2 ? lse[column_of(i)] - state->second : lse[column_of(i)];
+            s[i] = weight_of(s[i], state->scale, own_lse);
+        }
         UNROLL for (int i = 0; i < 16; i++) packed[i] = pack_pair(s[2 * i], s[2 * i + 1]);
 #else
         UNROLL for (int i = 0; i < 4; i++) weigh_slice(packed, s, &lse[4 * i], state, 0, i);

@@ -21,6 +21,14 @@ typedef int BlockKey; /* a block's first key */
 /* Where logits fall away from the diagonal, blocks that do the same keep softmax on its fast path. */
 #define WALKS_DOWN (!MASKED && (SCORES & SCORE_FAVOURS_DIAGONAL))
 
+/* Such a walk begins with the blocks that only the later warpgroups see. In the other kernels all warpgroups take them.
+ */
+#if WALKS_DOWN && !IN_IS_FP8 && !MAKES_DQ
+#define HIDDEN_COME_FIRST 1
+#else
+#define HIDDEN_COME_FIRST 0
+#endif
+
 enum {
     BLOCK_M = 64 * CONSUMERS,
     TILES = MASKED ? 4 : 8, /* the notes need the room */
@@ -125,8 +133,15 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
         key = before < blocks ? key + before * BLOCK_N : divide_up(band.keys, 16) * 16;
         blocks = clamp_int(blocks - before, 1, each);
     }
+    int takes_all = 0;
+#if WALKS_DOWN
+    int diagonal = row + CONSUMERS * tokens - 1 + window_diagonal(call->window, band.rows, band.keys);
+    int low = tile->low_key = key, high = tile->high_key = key + (blocks - 1) * BLOCK_N;
+    key += clamp_int(diagonal - low, 0, high - low) / BLOCK_N * BLOCK_N;
+    takes_all = !HIDDEN_COME_FIRST || key < high;
+#endif
     UNROLL for (int i = 0; i < CONSUMERS; i++) {
-        tile->seen[i] = seen[i] == 0 ? 0 : WALKS_DOWN ? blocks : clamp_int(seen[i] - before, 1, blocks);
+        tile->seen[i] = seen[i] == 0 ? 0 : takes_all ? blocks : clamp_int(seen[i] - before, 1, blocks);
     }
 #endif
     tile->band = band;
@@ -136,12 +151,6 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
     tile->sequence = work.sequence;
     tile->start = work.q.start;
     tile->ticket = ticket;
-#if WALKS_DOWN
-    int diagonal = row + CONSUMERS * tokens - 1 + window_diagonal(call->window, band.rows, band.keys);
-    tile->low_key = tile->key;
-    tile->high_key = tile->key + (tile->blocks - 1) * BLOCK_N;
-    tile->key += clamp_int(diagonal - tile->key, 0, tile->high_key - tile->key) / BLOCK_N * BLOCK_N;
-#endif
 
     int kv_head = call->group > 1 ? kv_head_of(call, work.head) : work.head;
     tile->q = origin_of(&call->q, work.sequence, work.q, work.head);

@@ -33,7 +33,7 @@ INLINE void add_alibi(float *logits, const Call *call, const ScoreHead *head, Sc
     }
 }
 
-/* With an FP8 q, lse is held to fp32's precision, and the GPU's own tanh may have only 11 bits. */
+/* The GPU's own tanh may have only 11 bits. That is too few for fp32, and for the lse of an FP8 q. */
 INLINE float precise_tanh(float x) {
     float square = x * x, series = multiply_add(square, 62.0f / 2835, -17.0f / 315);
     series = multiply_add(square, multiply_add(square, series, 2.0f / 15), -1.0f / 3);
@@ -43,7 +43,8 @@ INLINE float precise_tanh(float x) {
 
 /* Before the cap's own factor. */
 INLINE float capped_score(const Call *call, const ScoreHead *head, float s) {
-    return fast_tanh(s * (call->cap_scale * head->descale));
+    float x = s * (call->cap_scale * head->descale);
+    return IN_IS_F32 ? precise_tanh(x) : fast_tanh(x);
 }
 
 /* `logits` may be `s`. If it is not, `s` is left as logit_slope needs it. */

@@ -1,30 +1,27 @@
 /* A shortcut past the hook, for logits that are the scaled score plus a term that is linear on each side of a diagonal.
  *
- * Where a warp's scores all lie on one side, the term joins the exponent's own offset, at one operation for each score.
- * That rounds in other steps than make_logits does, so large logits must take the hook. */
+ * Where a warp's visible scores all lie on one side, the term joins the exponent's own offset, at one operation for
+ * each score. That rounds in other steps than make_logits does, so large logits must take the hook. */
 #ifndef SCORE_RAMP_H
 #define SCORE_RAMP_H
 
 #include "score/hook.h"
+#include "work/walk.h"
 
 #define HAS_RAMP (!IN_IS_FP8 && (SCORES == SCORE_ALIBI || SCORES == (SCORE_FUNCTION | SCORE_FUNCTION_RAMP)))
 
-/* Times log2(e), the logit of a thread's score in row r is score * scale + first[r] + incline * column. The column
- * counts from the thread's first. */
+/* What holds for one head while a warp walks along its columns. A place is known by its first column, and a distance
+ * is the key less the query, counted from the diagonal. */
 typedef struct {
-    float scale, incline, first[2];
+    float incline; /* of the term by the distance, left of the diagonal, times log2(e) */
+    int distance;  /* of the thread's first score, in the place at column 0 */
+    int reach;     /* the greatest of any visible score in that place, if the term bends at the diagonal */
 } Ramp;
 
-/* For scores that the hook has made logits. */
-INLINE Ramp flat_ramp(void) {
-    Ramp flat = {LOG2_E, 0, {0, 0}};
-    return flat;
-}
-
-/* The term's query is the row plus this. */
-INLINE int ramp_diagonal(const Call *call, const ScoreHead *head) {
-    return SCORES & SCORE_FUNCTION ? 0 : window_diagonal(call->window, head->rows, head->keys);
-}
+/* In one place. Times log2(e), the term of a thread's score in row r is first[r] + by_column * ramp_column. */
+typedef struct {
+    float by_column, first[2];
+} Incline;
 
 /* The term one key to the left of the diagonal, or to its right. */
 INLINE float term_beside_diagonal(const Call *call, const ScoreHead *head, int is_left) {
@@ -38,35 +35,33 @@ INLINE float term_beside_diagonal(const Call *call, const ScoreHead *head, int i
 #endif
 }
 
-/* Returns whether the warp's scores lie on one side of the diagonal. Only then does the ramp hold. */
-INLINE int find_ramp(Ramp *ramp, const Call *call, const ScoreHead *head, ScorePlace at) {
-    int is_transposed = at.layout == QUAD_COLUMNS, diagonal = ramp_diagonal(call, head);
-    int queries = is_transposed ? at.columns : 16, keys = is_transposed ? 16 : at.columns;
-    int is_left = at.key + keys - 1 <= at.query + diagonal, is_right = at.key >= at.query + diagonal + queries - 1;
-    float term = term_beside_diagonal(call, head, is_left) * LOG2_E, by_key = is_left ? -term : term;
-    ramp->scale = call->scale * LOG2_E;
-    ramp->incline = is_transposed ? -by_key : by_key;
-    UNROLL for (int r = 0; r < 2; r++) {
-        ramp->first[r] = by_key * (float)(key_of_score(at, 2 * r) - query_of_score(at, 2 * r) - diagonal);
-    }
+/* `at` is the place at column 0. A bend does not matter where the band hides what lies beyond it. */
+INLINE Ramp begin_ramp(const Call *call, const ScoreHead *head, Band band, ScorePlace at) {
+    int diagonal = SCORES & SCORE_FUNCTION ? 0 : window_diagonal(call->window, head->rows, head->keys);
+    float left = term_beside_diagonal(call, head, 1);
+    int bends = band.end > diagonal + 1 && (!(SCORES & SCORE_FUNCTION) || term_beside_diagonal(call, head, 0) != -left);
+    int last_key = at.key + (at.layout == QUAD_COLUMNS ? 16 : at.columns) - 1;
+    Ramp ramp = {-left * LOG2_E, key_of_score(at, 0) - query_of_score(at, 0) - diagonal,
+                 warp_uniform(bends ? last_key - at.query - diagonal : -WALK_NEVER)};
+    return ramp;
+}
+
+/* Returns whether the place at `column` lies on one side of the diagonal. Only then does its incline hold. `at` gives
+ * the place's shape. */
+INLINE int find_incline(Incline *found, const Ramp *ramp, ScorePlace at, int column) {
+    int is_transposed = at.layout == QUAD_COLUMNS, further = is_transposed ? -column : column;
+    int is_left = ramp->reach <= -further, is_right = ramp->reach >= at.columns + 14 - further;
+    float incline = is_left ? ramp->incline : -ramp->incline;
+    found->by_column = is_transposed ? -incline : incline;
+    found->first[0] = incline * (float)(ramp->distance + further);
+    found->first[1] = incline * (float)(ramp->distance + further + (is_transposed ? 8 : -(8 >> at.gqa_shift)));
     return is_left | is_right;
 }
 
-/* Of a thread's score i, in either layout of quads. */
+/* Of a thread's score i, from its first, in either layout of quads. */
 INLINE float ramp_column(int i) {
     int column = i / 4 * 8 + i % 2;
     return (float)column;
-}
-
-/* 2 to the power of that logit plus an offset, which belongs to the score's row or to its column. */
-INLINE float weight_by_row(const Ramp *ramp, int i, float score, float offset) {
-    float term = multiply_add(ramp->incline, ramp_column(i), ramp->first[i / 2 % 2] + offset);
-    return fast_exp2(multiply_add(score, ramp->scale, term));
-}
-
-INLINE float weight_by_column(const Ramp *ramp, int i, float score, float offset) {
-    float term = multiply_add(ramp->incline, ramp_column(i), offset) + ramp->first[i / 2 % 2];
-    return fast_exp2(multiply_add(score, ramp->scale, term));
 }
 
 #endif

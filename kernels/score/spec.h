@@ -44,4 +44,15 @@ typedef struct {
 #define SUM_SINKS_THREADS 256
 #define SUM_SINKS_SHARED (SUM_SINKS_THREADS / 32 * 4)
 
+/* ---- align_bias. The copy is dense, with `keys` rounded up to a multiple of 8. ---- */
+
+#define ALIGN_BIAS_THREADS 256
+
+typedef struct {
+    View bias;
+    char *aligned;
+    u32 sequences, heads, rows; /* that differ */
+    int keys;
+} AlignBiasParams;
+
 #endif

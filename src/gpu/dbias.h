@@ -15,6 +15,9 @@ regard_status rg_run_dbias(const rg_run *run, const Call *c, BiasParts parts);
 /* Takes room for so many teams' parts, with every axis. */
 BiasParts rg_lay_out_bias_parts(rg_arena *arena, const regard_problem *p, int teams);
 
+/* Leaves out of them each token axis that d_bias lacks. */
+BiasParts rg_fit_bias_parts(BiasParts parts, const regard_tensor *d_bias);
+
 /* Adds the parts up into d_bias, if there are any. */
 regard_status rg_sum_bias_parts(const rg_gpu_plan *plan, const Call *c, BiasParts parts, void *stream);
 

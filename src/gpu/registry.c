@@ -14,6 +14,7 @@
 #include "gpu/schedule.h"
 #include "gpu/score_pass.h"
 #include "gpu/short/short.h"
+#include "gpu/staged_bias.h"
 #include "problem/error.h"
 
 const rg_family *const rg_families[] = {
@@ -34,6 +35,7 @@ const rg_family *const rg_families[] = {
     &rg_dbias_f32_family,
     &rg_batch_dbias_family,
     &rg_sum_bias_family,
+    &rg_align_bias_family,
     &rg_short_forward_family,
     &rg_short_backward_family,
     &rg_schedule_family,

@@ -9,9 +9,10 @@
 typedef struct {
     const rg_gpu_plan *plan;
     const rg_call *call;
-    rg_tiling tiling; /* the plan's, but with no pack GQA where each head has its own mask */
-    BuiltMask mask;   /* zeros if there is none */
-    rg_arena arena;   /* has given out what follows; the path takes its own after that */
+    rg_tiling tiling;      /* the plan's, but with no pack GQA where each head has its own mask */
+    BuiltMask mask;        /* zeros if there is none */
+    bool has_aligned_bias; /* the call has the copy of staged_bias.h */
+    rg_arena arena;        /* has given out what follows; the path takes its own after that */
 
     /* By query head, and by KV head; the second only in a backward. They come with sections of one head. */
     WorkList query_list, key_list;

@@ -35,13 +35,6 @@ void rg_describe_scores(const regard_problem *p, Call *call) {
                                     .keep_scale = (float)(1 / (1 - p->dropout_p))};
 }
 
-bool rg_can_stage_bias(const regard_problem *p) {
-    const regard_tensor *bias = &p->bias;
-    int64_t steps = bias->batch_stride | bias->token_stride | bias->head_stride | p->seq_kv;
-    return bias->dtype == p->q.dtype && bias->dim_stride == 1 && steps % 8 == 0 && (uintptr_t)bias->data % 16 == 0 &&
-           !p->seqlens_kv;
-}
-
 float rg_scale_after_hook(const Call *c) {
     if (!(c->scores & SCORE_MAKES_LOGITS)) return c->scale;
     return c->scores == SCORE_SOFTCAP ? c->softcap : 1;

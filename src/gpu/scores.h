@@ -15,9 +15,6 @@ int rg_scores_of(const rg_facts *facts);
 /* Fills the fields of a Call that score/hook.h reads, except for the views. */
 void rg_describe_scores(const regard_problem *problem, Call *call);
 
-/* Whether score/staged_bias.h can move the bias: every 8 keys of a row are 16 aligned bytes, and all are in use. */
-bool rg_can_stage_bias(const regard_problem *p);
-
 /* What the hook of a variant with exactly the call's features leaves for softmax to multiply by. */
 float rg_scale_after_hook(const Call *c);
 

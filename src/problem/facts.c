@@ -5,7 +5,7 @@
 #include "problem/dtype.h"
 
 enum { MOST_DECODE_QUERIES = 16, MOST_SHORT_QUERIES = 512, MOST_NARROW_KEYS = 2048 };
-enum { LEAST_SHORT_TOKENS = 16, MOST_SHORT_TOKENS = 64, LARGE_BATCH_HEADS = 128 };
+enum { LEAST_SHORT_TOKENS = 16, MOST_SHORT_TOKENS = 64, LARGE_BATCH_HEADS = 128, LARGE_DECODE_HEADS = 1024 };
 
 static uint32_t when(bool condition, rg_feature feature) { return condition ? (uint32_t)feature : 0; }
 
@@ -65,10 +65,11 @@ static rg_band_class band_class_of(const regard_problem *p) {
     return p->window_left + p->window_right + 1 <= MOST_NARROW_KEYS ? RG_NARROW : RG_WIDE;
 }
 
-/* A few queries over many more keys are a decode, whose cache will grow. */
+/* A few queries over many more keys are a decode, whose cache will grow. Only a far larger batch of those counts. */
 static int32_t short_tokens_of(const regard_problem *p) {
     int64_t longest = p->seq_q > p->seq_kv ? p->seq_q : p->seq_kv;
-    if (longest > MOST_SHORT_TOKENS || 4 * p->seq_q < longest || p->batch * p->heads_q < LARGE_BATCH_HEADS) return 0;
+    int64_t least_heads = 4 * p->seq_q < longest ? LARGE_DECODE_HEADS : LARGE_BATCH_HEADS;
+    if (longest > MOST_SHORT_TOKENS || p->batch * p->heads_q < least_heads) return 0;
     int32_t tokens = LEAST_SHORT_TOKENS;
     while (tokens < longest) tokens *= 2;
     return tokens;

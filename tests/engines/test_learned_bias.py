@@ -16,9 +16,10 @@ FEW_TILES = T5.but(q=100, kv=104, batch=11, heads=1)
 
 
 @pytest.mark.sim
-def test_a_run_launches_the_staged_kernels():
+@pytest.mark.parametrize("keys", [24, 23])
+def test_a_run_launches_the_staged_kernels(keys):
     place = r"KERNEL\(regard_(?:hopper_forward|hopper_backward|batch_dbias), .*\{"
-    rows = logged(T5.but(q=20, kv=24), BACKENDS["sim-hopper"], "*.cu", place, "STAGED_BIAS, (int)sizeof params, 0")
+    rows = logged(T5.but(q=20, kv=keys), BACKENDS["sim-hopper"], "*.cu", place, "STAGED_BIAS, (int)sizeof params, 0")
     assert [is_staged for is_staged, _, _ in set(map(tuple, rows))] == [1, 1, 1]
 
 
@@ -27,6 +28,26 @@ def test_the_same_plans_serve_a_bias_that_cannot_be_staged(backend):
     small = T5.but(q=20, kv=24)
     for changes in ({"kv": 23}, {"views": {"bias": View(offset=4)}}, {"left": 5, "q": 200, "kv": 200, "batch": 1}):
         check(small.but(**changes), backend)
+
+
+@over_backends(prefixes=ENGINES)
+def test_a_shared_bias_in_any_layout(backend):
+    odd = T5.but(q=70, kv=131)
+    for changes in (
+        {"views": {"bias": View("hdsb")}},
+        {"bias_axes": "bsd"},
+        {"bias_axes": "bd"},
+        {"bias_axes": "bhsd"},
+    ):
+        check(odd.but(**changes), backend)
+
+
+@over_backends(prefixes=ENGINES)
+def test_the_general_kernel_shares_out_the_batch_too(backend):
+    for axes in "hsd", "sd", "hd":
+        case = FEW_TILES.but(q=40, kv=45, batch=20, heads=2, bias="f32", bias_axes=axes)
+        assert workspace_bytes(case, backend) > workspace_bytes(case.but(d_bias=False), backend)
+        check(case.but(deterministic=True), backend)
 
 
 @over_backends(prefixes=ENGINES)

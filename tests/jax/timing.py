@@ -15,7 +15,8 @@ import numpy as np
 from tests.harness.binding import BUILD
 
 TURNS = 3
-SECONDS_A_TURN = 0.05
+SECONDS_A_TURN = 0.1
+PAUSE = 0.02
 CHAIN = 20  # each backward shrinks the gradient that it hands on, so a much longer chain would compute with zeros
 SHAPES = {  # batch, tokens, heads and dim
     "cpu": [(1, 1, 1, 64), (1, 512, 8, 64), (1, 2048, 8, 64)],
@@ -23,17 +24,29 @@ SHAPES = {  # batch, tokens, heads and dim
 }
 
 
-def milliseconds(call):
-    """A GPU's calls are queued ten at a time, as a training loop's are. The CPU's are timed singly, as C's are."""
-    queued = 1 if jax.default_backend() == "cpu" else 10
+def seconds(call, queued):
+    start = time.perf_counter()
+    for _ in range(queued):
+        result = call()
+    jax.block_until_ready(result)
+    return time.perf_counter() - start
+
+
+def milliseconds(call, count):
+    """Of one of the `count` attentions in a call. The CPU's calls are timed singly, as C's are.
+
+    On a GPU it is what a further call adds to a queue, as in a training loop. That leaves out the one wait for the queue's
+    end, which takes as long after any program. A pause then keeps the card from its power limit, as C's flushes do.
+    """
     times, end = [], time.perf_counter() + SECONDS_A_TURN
     while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        for _ in range(queued):
-            result = call()
-        jax.block_until_ready(result)
-        times.append((time.perf_counter() - start) * 1000 / queued)
-    return median(times)
+        if jax.default_backend() == "cpu":
+            times.append(seconds(call, 1) / count)
+        else:
+            further = -(-CHAIN // count)
+            times.append((seconds(call, 1 + further) - seconds(call, 1)) / (further * count))
+            time.sleep(PAUSE)
+    return median(times) * 1000
 
 
 def compiled(function, inputs, count):
@@ -97,15 +110,16 @@ def main():
     import regard.jax
 
     print(
-        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; ms for a call, the best of {TURNS} turns", flush=True
+        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; ms for a call, the median of {TURNS} turns", flush=True
     )
     programs = compile_all(regard.jax.dot_product_attention, jax.default_backend())
     print(f"compiled in {time.perf_counter() - start:.0f} s", flush=True)
     for shape, row in programs.items():
         for index, (which, in_c) in enumerate(zip(("forward", "backward"), from_c(shape), strict=True)):
-            turns = [{name: milliseconds(calls[index]) / n for name, (calls, n) in row.items()} for _ in range(TURNS)]
-            best = (f"{name} {min(turn[name] for turn in turns):.4g}" for name in row)
-            print(f"{shape!s:20}{which:10}C {in_c:.4g}, {', '.join(best)}", flush=True)
+            turns = [{name: milliseconds(calls[index], n) for name, (calls, n) in row.items()} for _ in range(TURNS)]
+            usual = (f"{name} {median(turn[name] for turn in turns):.4g}" for name in row)
+            lone = median(seconds(row["regard.jax"][0][index], 1) for _ in range(TURNS)) * 1000
+            print(f"{shape!s:20}{which:10}C {in_c:.4g}, {', '.join(usual)}; alone and awaited {lone:.4g}", flush=True)
     print(f"{time.perf_counter() - start:.0f} s in all")
 
 

@@ -4,6 +4,7 @@
 #include "gpu/mask/bools.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
+#include "gpu/staged_bias.h"
 #include "problem/error.h"
 
 static const char *declines(const rg_facts *facts, const rg_device *device) {
@@ -30,6 +31,8 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
         RG_TRY(rg_add_stages(plan, &rg_hopper_key_gradients_family, facts));
         RG_TRY(rg_add_stages(plan, &rg_hopper_query_gradients_family, facts));
     }
+    if (plan->stages[plan->stage_count - 1].variant.staged_bias)
+        RG_TRY(rg_add_stages(plan, &rg_align_bias_family, facts));
     RG_TRY(rg_add_stages(plan, &rg_hopper_sum_parts_family, facts));
     if (facts->pass == RG_BACKWARD && facts->features & RG_MASK)
         RG_TRY(rg_add_stages(plan, &rg_hopper_order_items_family, facts));

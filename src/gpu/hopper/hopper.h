@@ -28,6 +28,7 @@ typedef struct {
     bool reorders; /* order_items comes first */
 } rg_hopper_order;
 
+bool rg_hopper_would_stage(const rg_run *run);
 rg_tiling rg_hopper_forward_tiling(const rg_variant *forward, const rg_facts *facts);
 
 /* What every kernel that takes query tiles is given, but for its call, counter and splits. */

@@ -4,6 +4,7 @@
 #include "gpu/mask/guard.h"
 #include "gpu/score_pass.h"
 #include "gpu/scores.h"
+#include "gpu/staged_bias.h"
 #include "problem/error.h"
 
 /* One main kernel's launch, and the sum of the parts that its splits leave. */
@@ -19,6 +20,8 @@ typedef struct {
     char *sums;
     OrderParams reorder;
     BiasParts bias_parts;
+    AlignBiasParams align;
+    rg_call with_aligned_bias;
 } layout;
 
 static uint64_t count_tickets(const sweep *s) { return rg_count_items(&s->order.list) * s->order.splits; }
@@ -43,6 +46,7 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
     bool forward = call->pass == RG_FORWARD, two_passes = rg_stage_of(plan, &rg_hopper_query_gradients_family);
     *l = (layout){.run = rg_start_run(plan, call)};
     rg_arena *arena = &l->run.arena;
+    if (rg_hopper_would_stage(&l->run)) l->align = rg_lay_out_aligned_bias(&l->run, &l->with_aligned_bias);
     if (forward || two_passes) {
         l->tiles.order =
             rg_hopper_order_tiles(&l->run, forward ? &rg_hopper_forward_family : &rg_hopper_query_gradients_family);
@@ -118,7 +122,7 @@ static regard_status run_forward(const layout *l) {
     RG_TRY(rg_hopper_map(c, c->o, c->heads_q, c->dim_v, 64, shift, &p.o));
     RG_TRY(map_keys_and_values(c, c->k, c->v, box, &p.k, &p.v));
     RG_TRY(rg_run_prologue(run, c));
-    RG_TRY(launch(run, &l->tiles, run->ticket != NULL, &p));
+    RG_TRY(launch(run, &l->tiles, run->ticket || run->plan->function.table_count, &p));
     return sum_parts(run, &l->tiles);
 }
 
@@ -178,6 +182,7 @@ static regard_status run_backward(const layout *l) {
 regard_status rg_hopper_run(const void *plan, const rg_call *call) {
     layout l;
     lay_out(plan, call, &l);
+    RG_TRY(rg_align_bias(&l.run, &l.align));
     RG_TRY(call->pass == RG_FORWARD ? run_forward(&l) : run_backward(&l));
     RG_TRY(rg_run_score_pass(&l.run));
     return rg_guard_mask(plan, call);

@@ -3,6 +3,7 @@
 
 #include "gpu/hopper/hopper.h"
 #include "gpu/scores.h"
+#include "gpu/staged_bias.h"
 #include "problem/integers.h"
 
 /* Pack GQA: heads that share K and V share a query tile, which then spans fewer tokens and follows a mask more closely.
@@ -114,16 +115,22 @@ TileWork rg_hopper_tile_work(const rg_run *run) {
                       .gqa_shift = run->tiling.gqa_shift};
 }
 
+/* A forward's tile must have one head, and its walk start at key 0. A window reads too little of a bias to copy it. */
+bool rg_hopper_would_stage(const rg_run *run) {
+    const regard_problem *p = &run->call->problem;
+    return rg_stage_of(run->plan, &rg_align_bias_family) && !run->tiling.gqa_shift &&
+           p->window_left >= p->seq_q + p->seq_kv;
+}
+
 rg_hopper_order rg_hopper_order_tiles(const rg_run *run, const rg_family *family) {
     const rg_gpu_plan *plan = run->plan;
     const regard_problem *p = &run->call->problem;
     int rows = 64 >> run->tiling.gqa_shift, keys = band_width(p, rows, weighty_keys(p));
     rg_hopper_order order = {.stage = rg_stage_of(plan, family), .list = query_sections(run)};
 
-    /* A bias is staged where a tile has one head, and its walk starts at key 0. Otherwise, where a row sees few keys,
-     * the run takes the size of key block that fits them better. */
+    /* Where a row sees few keys, the run takes the size of key block that fits them better. */
     const rg_stage *second = rg_find_stage(plan, family, true);
-    bool stages = rg_can_stage_bias(p) && !run->tiling.gqa_shift && p->window_left >= p->seq_q + p->seq_kv;
+    bool stages = rg_hopper_would_stage(run) && rg_can_stage_bias(run);
     if (second &&
         (second->variant.staged_bias ? stages
                                      : cost_of_key_blocks(second, keys) < cost_of_key_blocks(order.stage, keys)))
@@ -196,7 +203,7 @@ rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *f
     const WorkList *list = &run->key_list;
     rg_hopper_order order = {.stage = rg_stage_of(plan, family), .list = *list};
     const rg_stage *staged = rg_find_stage(plan, family, true);
-    if (staged && rg_can_stage_bias(p)) order.stage = staged;
+    if (staged && rg_can_stage_bias(run)) order.stage = staged;
     int ctas = plan->device.multiprocessors, rows = band_width(p, list->tile_size, usual_length(p, false));
     int width = order.stage->variant.dim_qk, band = band_width(p, list->tile_size, p->seq_q);
     int64_t group = p->heads_q / p->heads_kv;

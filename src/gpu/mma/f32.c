@@ -54,7 +54,9 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
 }
 
 static size_t workspace_size(const void *plan, const rg_call *call) {
-    return rg_arena_bytes(rg_start_run(plan, call).arena);
+    rg_run run = rg_start_run(plan, call);
+    rg_lay_out_dbias(&run);
+    return rg_arena_bytes(run.arena);
 }
 
 /* The longest tiles come first, in sections whose other side stays in L2. */
@@ -75,7 +77,7 @@ static regard_status run_pass(const void *plan, const rg_call *call) {
     RG_TRY(rg_run_prologue(&run, &c));
     RG_TRY(launch_tiles(&run, &c, false));
     RG_TRY(launch_tiles(&run, &c, true));
-    RG_TRY(rg_run_dbias(&run, &c, (BiasParts){0}));
+    RG_TRY(rg_run_dbias(&run, &c, rg_lay_out_dbias(&run)));
     return rg_finish_sinks(&run, &c);
 }
 

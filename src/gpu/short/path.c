@@ -26,9 +26,7 @@ static bool is_for(const rg_facts *facts) {
 
 static regard_status choose(const rg_facts *facts, const rg_device *device, void *plan) {
     RG_TRY(rg_mma_choose(facts, device, plan));
-    RG_TRY(rg_add_stages(plan, family_of(facts->pass), facts));
-    if (!(facts->features & RG_D_BIAS) || rg_stage_of(plan, &rg_sum_bias_family)) return REGARD_OK;
-    return rg_add_stages(plan, &rg_sum_bias_family, facts);
+    return rg_add_stages(plan, family_of(facts->pass), facts);
 }
 
 /* NULL if the run is empty, or longer than the plan was made for. */
@@ -56,10 +54,8 @@ static size_t lay_out(const rg_gpu_plan *plan, const rg_stage *stage, const rg_c
     if (!rg_stage_of(plan, &rg_sum_bias_family)) return 0;
     BiasParts parts = rg_lay_out_bias_parts(&arena, p, params->parts.teams);
     const regard_tensor *d_bias = &call->d_bias;
-    if (!d_bias->token_stride) parts.sums.token = 0;
-    if (!d_bias->dim_stride) parts.sums.dim = 0;
     if (!d_bias->batch_stride)
-        params->parts = parts;
+        params->parts = rg_fit_bias_parts(parts, d_bias);
     else if (!d_bias->head_stride)
         params->parts.teams = 0;
     return rg_arena_bytes(arena);

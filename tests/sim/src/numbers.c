@@ -4,7 +4,13 @@
 float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 float fast_log2(float x) { return log2f(flushed(x)); }
 float fast_reciprocal(float x) { return flushed(1 / flushed(x)); }
-float fast_tanh(float x) { return tanhf(x); }
+
+/* It keeps 17 bits, which is about as many as an H100 gets right. */
+float fast_tanh(float x) {
+    int exponent = 0;
+    float fraction = frexpf(tanhf(x), &exponent);
+    return ldexpf(rintf(ldexpf(fraction, 17)), exponent - 17);
+}
 
 /* e5m2 is the upper byte of an f16. So is e4m3, one bit lower and 2^8 too small, but for its NaN. */
 VECTORISED static void widen_through_f16(int dtype, const u8 *elements, float *sixteen) {
