@@ -23,7 +23,7 @@ from bench.patterns import padding
 Inputs = dict[str, Tensor]
 
 TOLERANCE = 0.03  # of the logits' difference, by norm; bf16 drifts over the layers
-WARM_UP_ROUNDS = 2
+WARM_UP_ROUNDS = 1
 IMAGE_SIDE = 224
 CLASSES = 2  # of a default configuration
 
@@ -79,12 +79,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def seconds_of(work: Callable[[], object], device: str, rounds: int) -> tuple[float, float]:
-    """With the switch, and without. Turning it on or off is not part of the time."""
+    """With the switch, and without. Turning it on or off is not timed, nor is the first run after that."""
     shuffler = random.Random(0)
     times: dict[bool, list[float]] = {True: [], False: []}
     for _ in range(WARM_UP_ROUNDS + rounds):
         for switched in shuffler.sample(list(times), 2):
             with regard.use_in_torch(switched):
+                work()
                 synchronize(device)
                 start = time.perf_counter()
                 work()

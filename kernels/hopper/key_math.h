@@ -60,8 +60,8 @@ typedef struct {
     float key_sums[2]; /* of the step's dS */
 #endif
 #if HAS_RAMP
-    Ramp ramp;
-    int ramp_head;  /* the step's head that it is for, or -1 */
+    Ramp ramp;      /* each lane has the incline of one of 32 heads of the item */
+    int ramp_heads; /* the first of those, or -1 */
     int takes_ramp; /* the step does, and its lse has the term of the thread's first row in it */
     float second;   /* what its second row adds */
     float scale;    /* from a score to its exponent */
@@ -83,7 +83,7 @@ INLINE ScoreState score_state_make(const Call *call, int key) {
 INLINE void begin_item(ScoreState *state, const Item *item) {
     state->item = item;
 #if HAS_RAMP
-    state->ramp_head = -1;
+    state->ramp_heads = -1;
 #endif
 }
 
@@ -180,19 +180,26 @@ INLINE int is_plain_step(const ScoreState *state, Range unmasked, int large) {
              state->step.row >= unmasked.end WITH_MASK(|| state->cell != CELL_FULL));
 }
 
+#if HAS_RAMP
+INLINE void begin_ramps(ScoreState *state) {
+    const Item *item = state->item;
+    ScorePlace at = place_of(QUAD_COLUMNS, 0, item->key + state->key, 64, (int)thread_index_anew() % 32);
+    state->ramp_heads = state->step.head & -32;
+    int own = min_int(item->q.head + state->ramp_heads + at.lane, state->call->heads_q - 1);
+    ScoreHead head = score_head(state->call, item->sequence, own, item->band.rows, item->band.keys);
+    state->ramp = begin_ramp(state->call, &head, item->band, at);
+}
+#endif
+
 /* Comes just before the wait for S, which hides its loads and its arithmetic. */
 INLINE void prepare_features(ScoreState *state, float *lse, Range unmasked, int large) {
     (void)lse, (void)unmasked, (void)large;
 #if HAS_RAMP
-    if (state->ramp_head != state->step.head) {
-        ScoreHead head = step_head(state);
-        ScorePlace at = step_place(state, 0, 64);
-        at.query = 0;
-        state->ramp = begin_ramp(state->call, &head, state->item->band, at);
-        state->ramp_head = state->step.head;
-    }
+    if (state->ramp_heads != (state->step.head & -32)) begin_ramps(state);
+    Ramp ramp = state->ramp;
+    ramp.incline = float_of_bits(warp_read(bits_of_float(ramp.incline), state->step.head & 31));
     Incline incline;
-    state->takes_ramp = find_incline(&incline, &state->ramp, place_of(QUAD_COLUMNS, 0, 0, 64, 0), state->step.row) &&
+    state->takes_ramp = find_incline(&incline, &ramp, place_of(QUAD_COLUMNS, 0, 0, 64, 0), state->step.row) &&
                         is_plain_step(state, unmasked, large);
     state->second = -8 * incline.by_column;
     if (!state->takes_ramp) return;

@@ -6,7 +6,7 @@
 #include "mask/pack_spec.h"
 #include "work/warp_sums.h"
 
-enum { WARPS = PACK_THREADS / 32, LANE_WORDS = CELL / 32 };
+enum { LANE_WORDS = CELL / 32 };
 
 INLINE int own_lane(void) { return (int)(thread_index() % 32); }
 INLINE int own_warp(void) { return (int)(thread_index() / 32); }
@@ -59,7 +59,7 @@ INLINE u32 read_cell(u64 *words, const PackParams *p, u32 plane, int row, int co
 /* Every thread gets the record. */
 INLINE MaskRecord read_record(const PackParams *p, Item item) {
     int first = item.record * RECORD_CELLS, cells = min_int(item.packed->cells - first, RECORD_CELLS);
-    NO_UNROLL for (int i = own_warp(); i < cells; i += WARPS) {
+    NO_UNROLL for (int i = own_warp(); i < cells; i += p->warps) {
         u32 found = read_cell(words_of(i), p, item.plane, item.is_by_key ? first + i : item.line,
                               item.is_by_key ? item.line : first + i);
         if (own_lane() == 0) findings()[i] = found;
@@ -73,7 +73,7 @@ INLINE MaskRecord read_record(const PackParams *p, Item item) {
 }
 
 INLINE void write_bitmaps(const PackParams *p, Item item, MaskRecord record) {
-    NO_UNROLL for (int i = own_warp(); i < RECORD_CELLS; i += WARPS) {
+    NO_UNROLL for (int i = own_warp(); i < RECORD_CELLS; i += p->warps) {
         if (!(record.partial & cell_bit(i))) continue;
         UNROLL for (int digit = 0; item.is_by_key && digit < 6; digit++) {
             transpose_pair(words_of(i), digit, own_lane());
@@ -86,11 +86,11 @@ INLINE void write_bitmaps(const PackParams *p, Item item, MaskRecord record) {
 }
 
 /* Writes the record, and all that are like it. A line's first record brings the line. */
-INLINE void write_records(Item item, MaskRecord record) {
+INLINE void write_records(Item item, MaskRecord record, int warps) {
     const MaskSide *side = item.side;
     int lines = side->line_count - item.packed->lines + 1, records = side->record_count - item.packed->records + 1;
     MaskLine whole = {(u32)count_bits(record.seen), record.slot, ALL_BITS};
-    NO_UNROLL for (int line = item.line + own_warp(); line < item.line + lines; line += WARPS) {
+    NO_UNROLL for (int line = item.line + own_warp(); line < item.line + lines; line += warps) {
         if (item.record == 0 && own_lane() == 0) *line_of(side, item.plane, line) = whole;
         NO_UNROLL for (int i = item.record + own_lane(); i < item.record + records; i += 32) {
             u32 cells = (u32)bits_below(item.packed->cells - i * RECORD_CELLS);
@@ -121,7 +121,7 @@ KERNEL(regard_pack_mask, PACK_THREADS, 1, PackParams) {
     wait_for_previous_kernel();
     let_next_kernel_start();
     if (params.totals) {
-        i64 line = (i64)cta_index() * WARPS + own_warp();
+        i64 line = (i64)cta_index() * params.warps + own_warp();
         int is_by_key = line >= params.items[0];
         if (line < params.items[0] + params.items[1])
             count_line(is_by_key ? &params.mask.by_key : &params.mask.by_query, line - is_by_key * params.items[0]);
@@ -130,5 +130,5 @@ KERNEL(regard_pack_mask, PACK_THREADS, 1, PackParams) {
     Item item = own_item(&params);
     MaskRecord record = read_record(&params, item);
     write_bitmaps(&params, item, record);
-    write_records(item, record);
+    write_records(item, record, params.warps);
 }

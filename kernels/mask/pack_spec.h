@@ -32,6 +32,7 @@ typedef struct {
     PackedSide by_query, by_key;
     i64 items[2]; /* by query and by key */
     int totals;
+    int warps; /* of a CTA, which may have fewer threads than PACK_THREADS */
 } PackParams;
 
 #endif

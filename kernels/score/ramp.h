@@ -35,14 +35,15 @@ INLINE float term_beside_diagonal(const Call *call, const ScoreHead *head, int i
 #endif
 }
 
-/* `at` is the place at column 0. A bend does not matter where the band hides what lies beyond it. */
+/* `at` is the place at column 0, and the lanes' heads may differ. A bend does not matter where the band hides what lies
+ * beyond it. */
 INLINE Ramp begin_ramp(const Call *call, const ScoreHead *head, Band band, ScorePlace at) {
     int diagonal = SCORES & SCORE_FUNCTION ? 0 : window_diagonal(call->window, head->rows, head->keys);
     float left = term_beside_diagonal(call, head, 1);
-    int bends = band.end > diagonal + 1 && (!(SCORES & SCORE_FUNCTION) || term_beside_diagonal(call, head, 0) != -left);
+    int bends = !(SCORES & SCORE_FUNCTION) || warp_any(left != 0 && term_beside_diagonal(call, head, 0) == left);
     int last_key = at.key + (at.layout == QUAD_COLUMNS ? 16 : at.columns) - 1;
     Ramp ramp = {-left * LOG2_E, key_of_score(at, 0) - query_of_score(at, 0) - diagonal,
-                 warp_uniform(bends ? last_key - at.query - diagonal : -WALK_NEVER)};
+                 warp_uniform(bends && band.end > diagonal + 1 ? last_key - at.query - diagonal : -WALK_NEVER)};
     return ramp;
 }
 

@@ -35,7 +35,7 @@ def seconds(call, queued):
 def milliseconds(call, count):
     """Of one of the `count` attentions in a call. The CPU's calls are timed singly, as C's are.
 
-    On a GPU it is what a further call adds to a queue, as in a training loop. That leaves out the one wait for the queue's
+    On a GPU it is what a further call adds to a queue, as in a training loop. That leaves out the one wait at the
     end, which takes as long after any program. A pause then keeps the card from its power limit, as C's flushes do.
     """
     times, end = [], time.perf_counter() + SECONDS_A_TURN

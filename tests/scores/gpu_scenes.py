@@ -88,6 +88,15 @@ def ramps(engine, device):
 
 
 @scene
+def ramps_of_a_large_group(engine, device):
+    """A backward's lanes hold the slopes of 32 heads at a time. A slope of 0 does not show whether the term bends."""
+    slopes = torch.linspace(-0.02, 0.06, 33).clamp(min=0).flip(0)
+    q, k, v = halves(1, 130, 70, 33, 1)
+    check(q, k, v, lambda s, b, h, q, k: s - slopes[h] * (q - k).abs(), (), [engine], device=device)
+    check(q, k, v, None, (), [engine], device=device, alibi_slopes=slopes)
+
+
+@scene
 def ramps_under_a_mask(engine, device):
     slopes, seen = torch.tensor([0.03, -0.25]), torch.ones(1, 1, 200, 520, dtype=torch.bool)
     seen[..., 256:330] = False

@@ -79,9 +79,12 @@ size_t rg_bools_workspace_size(const void *state, const rg_call *call) {
     return fits ? bytes : SIZE_MAX;
 }
 
+/* A large batch of short sequences has a CTA for each, and an SM holds the more of those the smaller they are. */
 static regard_status pack(const rg_gpu_plan *plan, const rg_call *call, PackParams *p) {
-    const rg_stage *stage = rg_stage_of(plan, &rg_pack_mask_family);
+    rg_stage sized = *rg_stage_of(plan, &rg_pack_mask_family), *stage = &sized;
     const BuiltMask *mask = &p->mask;
+    p->warps = clamp_int(max_int(mask->by_query.line_count, mask->by_key.line_count), 1, PACK_THREADS / 32);
+    sized.cta.threads = 32 * p->warps;
     i64 planes = plane_count(&mask->shape);
     p->items[0] = planes * p->by_query.lines * p->by_query.records;
     p->items[1] = planes * p->by_key.lines * p->by_key.records;
@@ -92,7 +95,7 @@ static regard_status pack(const rg_gpu_plan *plan, const rg_call *call, PackPara
     p->totals = 1;
     p->items[0] = mask->by_query.record_count == 1 ? 0 : planes * mask->by_query.line_count;
     p->items[1] = mask->by_key.record_count == 1 ? 0 : planes * mask->by_key.line_count;
-    i64 ctas = (p->items[0] + p->items[1] + PACK_THREADS / 32 - 1) / (PACK_THREADS / 32);
+    i64 ctas = rg_divide_up(p->items[0] + p->items[1], p->warps);
     return rg_launch_stage(plan, stage, (uint32_t)ctas, p->bools.data != NULL, call->run.stream, p);
 }
 
