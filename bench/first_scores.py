@@ -51,8 +51,10 @@ def main() -> None:
 
     def in_fresh_process(pattern: str, contender: str) -> str:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            forward, backward = pool.submit(first_seconds, pattern, contender).result()
-        return f"{pattern:16}{contender:8}{forward:6.1f}{backward:6.1f}"
+            job = pool.submit(first_seconds, pattern, contender)
+        error = job.exception()
+        times = f"failed: {type(error).__name__}" if error else "".join(f"{seconds:6.1f}" for seconds in job.result())
+        return f"{pattern:16}{contender:8}{times}"
 
     with ThreadPoolExecutor(options.jobs) as threads:
         jobs = [threads.submit(in_fresh_process, x, y) for x in options.patterns for y in options.contenders]

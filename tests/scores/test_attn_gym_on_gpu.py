@@ -1,4 +1,4 @@
-"""attention-gym's masks and score functions through regard.flex on the GPU engines, in fp16, against torch on the same inputs."""
+"""attention-gym's functions through regard.flex on the GPU engines, in fp16, against torch on the same inputs."""
 
 from functools import partial
 from types import SimpleNamespace
