@@ -1,7 +1,8 @@
 /* A shortcut past the hook, for logits that are the scaled score plus a term that is linear on each side of a diagonal.
  *
  * Where a warp's visible scores all lie on one side, the term joins the exponent's own offset, at one operation for
- * each score. That rounds in other steps than make_logits does, so large logits must take the hook. */
+ * each score. That rounds in other steps than make_logits does, so large logits must take the hook. So must a steep
+ * term, whose large parts would cancel beside the diagonal. */
 #ifndef SCORE_RAMP_H
 #define SCORE_RAMP_H
 
@@ -9,6 +10,7 @@
 #include "work/walk.h"
 
 #define HAS_RAMP (!IN_IS_FP8 && (SCORES == SCORE_ALIBI || SCORES == (SCORE_FUNCTION | SCORE_FUNCTION_RAMP)))
+#define STEEPEST_INCLINE 8.0f
 
 /* What holds for one head while a warp walks along its columns. A place is known by its first column, and a distance
  * is the key less the query, counted from the diagonal. */
@@ -16,6 +18,7 @@ typedef struct {
     float incline; /* of the term by the distance, left of the diagonal, times log2(e) */
     int distance;  /* of the thread's first score, in the place at column 0 */
     int reach;     /* the greatest of any visible score in that place, if the term bends at the diagonal */
+    int is_gentle; /* in all lanes */
 } Ramp;
 
 /* In one place. Times log2(e), the term of a thread's score in row r is first[r] + by_column * ramp_column. */
@@ -43,12 +46,12 @@ INLINE Ramp begin_ramp(const Call *call, const ScoreHead *head, Band band, Score
     int bends = !(SCORES & SCORE_FUNCTION) || warp_any(left != 0 && term_beside_diagonal(call, head, 0) == left);
     int last_key = at.key + (at.layout == QUAD_COLUMNS ? 16 : at.columns) - 1;
     Ramp ramp = {-left * LOG2_E, key_of_score(at, 0) - query_of_score(at, 0) - diagonal,
-                 warp_uniform(bends && band.end > diagonal + 1 ? last_key - at.query - diagonal : -WALK_NEVER)};
+                 warp_uniform(bends && band.end > diagonal + 1 ? last_key - at.query - diagonal : -WALK_NEVER),
+                 !warp_any(abs_float(left) * LOG2_E > STEEPEST_INCLINE)};
     return ramp;
 }
 
-/* Returns whether the place at `column` lies on one side of the diagonal. Only then does its incline hold. `at` gives
- * the place's shape. */
+/* Of the place at `column`, whose shape `at` gives. Returns whether it holds there. */
 INLINE int find_incline(Incline *found, const Ramp *ramp, ScorePlace at, int column) {
     int is_transposed = at.layout == QUAD_COLUMNS, further = is_transposed ? -column : column;
     int is_left = ramp->reach <= -further, is_right = ramp->reach >= at.columns + 14 - further;
@@ -56,7 +59,7 @@ INLINE int find_incline(Incline *found, const Ramp *ramp, ScorePlace at, int col
     found->by_column = is_transposed ? -incline : incline;
     found->first[0] = incline * (float)(ramp->distance + further);
     found->first[1] = incline * (float)(ramp->distance + further + (is_transposed ? 8 : -(8 >> at.gqa_shift)));
-    return is_left | is_right;
+    return (is_left | is_right) & ramp->is_gentle;
 }
 
 /* Of a thread's score i, from its first, in either layout of quads. */

@@ -18,6 +18,18 @@ bool rg_can_stage_bias(const rg_run *run) {
            (run->has_aligned_bias || (has_whole_chunks(p) && (uintptr_t)p->bias.data % CHUNK_BYTES == 0));
 }
 
+size_t rg_size_at_any_bias_address(size_t (*size_of)(const rg_gpu_plan *, const rg_call *), const rg_gpu_plan *plan,
+                                   const rg_call *call) {
+    static _Alignas(CHUNK_BYTES) char place[CHUNK_BYTES];
+    if (call->problem.bias.dtype != call->problem.q.dtype) return size_of(plan, call);
+    rg_call moved = *call;
+    moved.problem.bias.data = place;
+    size_t aligned = size_of(plan, &moved);
+    moved.problem.bias.data = place + CHUNK_BYTES / 2;
+    size_t shifted = size_of(plan, &moved);
+    return aligned > shifted ? aligned : shifted;
+}
+
 static double count_chunks(const AlignBiasParams *params) {
     return (double)params->sequences * params->heads * params->rows * divide_up(params->keys, CHUNK_KEYS);
 }

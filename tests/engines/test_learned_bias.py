@@ -79,3 +79,10 @@ def test_a_dropped_wait_for_the_bias_is_noticed():
 @over_backends(prefixes=ENGINES)
 def test_width_32(backend):
     check(T5.but(dim=32, q=130, kv=392, batch=2), backend)
+
+
+@over_backends(prefixes=("sim-hopper", "sim-mma-80"))
+def test_the_workspace_does_not_depend_on_the_address_of_the_bias(backend):
+    for case, which in (T5.but(q=128, kv=4096, batch=1), "forward"), (FEW_TILES, "backward"):
+        shifted = case.but(views={"bias": View(offset=4)})
+        assert workspace_bytes(case, backend, which) == workspace_bytes(shifted, backend, which)

@@ -58,6 +58,15 @@ def test_both_ways_give_the_same_bits_and_strides(device, backward):
     torch.testing.assert_close(*found.values(), rtol=0, atol=0, check_stride=backward is not batched)
 
 
+def test_compiled_autograd_takes_an_eager_forward():
+    inputs = normal("cpu", *SHAPES)
+    o = attention(*inputs, **OPTIONS)
+    expected = torch.autograd.grad(o.sum(), inputs, retain_graph=True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        o.sum().backward()
+    torch.testing.assert_close([x.grad for x in inputs], list(expected))
+
+
 def test_a_change_in_place_is_noticed():
     for changed in range(5):
         inputs = [x.clone() for x in normal("cpu", *SHAPES)]

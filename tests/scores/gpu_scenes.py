@@ -88,6 +88,14 @@ def ramps(engine, device):
 
 
 @scene
+def steep_ramps(engine, device):
+    """A corner of a step that needs no mask touches the diagonal."""
+    for slope in 5.5, 12345.6, 3.3e7:
+        slopes = torch.tensor([slope, 0.77 * slope])
+        check(*wide(1, 257, 256, 2, 2, 64, torch.float16), None, (), [engine], device=device, alibi_slopes=slopes)
+
+
+@scene
 def ramps_of_a_large_group(engine, device):
     """A backward's lanes hold the slopes of 32 heads at a time. A slope of 0 does not show whether the term bends."""
     slopes = torch.linspace(-0.02, 0.06, 33).clamp(min=0).flip(0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from regard import _C
 from regard._binding.call import Call
@@ -29,7 +30,7 @@ class RegardAttention(torch.autograd.Function):
         q, k, v, bias, o, lse, *drawn = ctx.saved_tensors
         (d_o,), state = d_outputs, drawn[0] if drawn else None
         want_d_bias = bias is not None and ctx.needs_input_grad[3]
-        if not (torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled()):
+        if not (is_dynamo_compiling() or torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled()):
             gradients = _C.try_sdpa_backward(q, k, v, bias, *ctx.options, state, o, lse, d_o, want_d_bias)
             if gradients is not None:
                 return *gradients, None

@@ -74,10 +74,14 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
                                 (size_t)call->problem.heads_q * BACKWARD_PAIR_BYTES((size_t)width));
 }
 
-size_t rg_hopper_workspace_size(const void *plan, const rg_call *call) {
+static size_t size_of(const rg_gpu_plan *plan, const rg_call *call) {
     layout l;
     lay_out(plan, call, &l);
     return rg_arena_bytes(l.run.arena);
+}
+
+size_t rg_hopper_workspace_size(const void *plan, const rg_call *call) {
+    return rg_size_at_any_bias_address(size_of, plan, call);
 }
 
 /* TMA may touch a map's base even for a box that is wholly out of bounds, so an empty tensor borrows an address. */

@@ -5,6 +5,7 @@
 #include "gpu/mma/mma.h"
 #include "gpu/score_pass.h"
 #include "gpu/scores.h"
+#include "gpu/staged_bias.h"
 #include "problem/error.h"
 
 /* Under a causal mask the longest item is twice the mean, so the SMs need about two each to end together. */
@@ -31,11 +32,15 @@ static BiasParts lay_out_backward(rg_run *run, DqdkdvParams *p) {
     return rg_lay_out_dbias(run);
 }
 
-size_t rg_mma_workspace_size(const void *plan, const rg_call *call) {
+static size_t size_of(const rg_gpu_plan *plan, const rg_call *call) {
     rg_run run = rg_start_run(plan, call);
     DqdkdvParams p;
     if (call->pass == RG_BACKWARD) lay_out_backward(&run, &p);
     return rg_arena_bytes(run.arena);
+}
+
+size_t rg_mma_workspace_size(const void *plan, const rg_call *call) {
+    return rg_size_at_any_bias_address(size_of, plan, call);
 }
 
 /* For any path. */
