@@ -224,7 +224,8 @@ typedef enum regard_flag {
     REGARD_HAS_WINDOW_RIGHT = 1 << 3, /* window_right is set */
     REGARD_HAS_SCALE = 1 << 4,        /* scale is set; by default it is 1 / sqrt(dim_qk) */
     REGARD_DETERMINISTIC = 1 << 5,    /* the backward gives the same bits on every run; the forward always does */
-    REGARD_BATCH_INVARIANT = 1 << 6   /* a sequence's o and lse have the same bits whatever else is in the batch */
+    REGARD_BATCH_INVARIANT = 1 << 6,  /* a sequence's o and lse have the same bits whatever else is in the batch */
+    REGARD_ALLOW_TF32 = 1 << 7        /* a GPU may round the f32 operands of a product to TF32; set it in both passes */
 } regard_flag;
 
 /* The inputs and options, the same for the forward and its backward. All pointers but `engine` and the lists of

@@ -11,6 +11,7 @@
  *     MASKED     the call has a built mask
  *     STRIDED    some tensor cannot be moved 16 bytes at a time
  *     STAGED_BIAS  the bias comes through score/staged_bias.h
+ *     ONE_PRODUCT  fp32 operands are rounded to TF32: see mma/tf32.h
  *     SKEW       each consumer of a query tile starts at the first key that it sees
  *     MAKES_DQ   the walk over keys is the backward's */
 #ifndef MATH_VARIANT_H
@@ -35,6 +36,9 @@
 #endif
 #ifndef STAGED_BIAS
 #define STAGED_BIAS 0
+#endif
+#ifndef ONE_PRODUCT
+#define ONE_PRODUCT 0
 #endif
 #ifndef SKEW
 #define SKEW 0

@@ -28,7 +28,7 @@ STATIC_ASSERT(QK_COLUMNS % 32 == 0 && DIM_QK <= 256 && V_COLUMNS % 32 == 0 && DI
 STATIC_ASSERT(!IN_IS_FP8 || WARP_ROWS == 16, "in FP8 a warp has one strip");
 STATIC_ASSERT(!IN_IS_F32 || (WARP_ROWS == 16 && BLOCK_N == 32),
               "in fp32 a warp has one strip, and a block one sum of tf32.h");
-STATIC_ASSERT(!MASKED || BLOCK_N == 64, "under a mask a block is one cell");
+STATIC_ASSERT(!MASKED || BLOCK_N == 64 || IN_IS_F32, "under a mask a block is one cell, or in fp32 half of one");
 STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
 STATIC_ASSERT((WARP_ROWS == 16 || WARP_ROWS == 32) && WARP_ROWS * DIM_V <= 4096,
               "a warp's rows of o must fit in its registers");
@@ -42,10 +42,12 @@ enum {
     THREADS = 32 * MMA_FORWARD_WARPS(IN_DTYPE),
     BLOCK_M = MMA_FORWARD_WARPS(IN_DTYPE) * WARP_ROWS,
     STRIPS = WARP_ROWS / 16,
-    Q_BYTES = 2 * BLOCK_M * QK_COLUMNS,
+    SHARES_Q = MMA_SHARES_TILE(IN_DTYPE, DIM_QK),
+    Q_BYTES = SHARES_Q * 2 * BLOCK_M * QK_COLUMNS,
     K_BYTES = 2 * BLOCK_N * QK_COLUMNS,
     STAGE_BYTES = 2 * BLOCK_N * (QK_COLUMNS + V_COLUMNS),
-    CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_IN_PLACE), /* of a strip; a staged one makes the main loop spill */
+    CARRY_WAY = SHARES_Q ? CARRY_IN_PLACE : CARRY_STAGED, /* in each case the other makes the main loop spill */
+    CARRY = ROWS_CARRY_PIECES(DIM_V / 2, CARRY_WAY),      /* of a strip */
     SUMS = STRIPS * (DIM_V + BLOCK_N) / 2,                /* registers for o and S */
     WITH_Q = SUMS + STRIPS * DIM_QK / 4,
     HOLDS_Q = !IN_IS_FP8 && !IN_IS_F32 && WITH_Q <= (SCORES || MASKED ? 160 : 184),
@@ -171,11 +173,20 @@ INLINE ScorePlace strip_place(const Warp *w, int t, int lane) {
     return place_of(QUAD_ROWS, w->row + 16 * t, w->key, BLOCK_N, lane);
 }
 
+INLINE GlobalRows query_rows(const Warp *w, const Call *call, int row) {
+    return global_rows(&call->q, w->work.sequence, w->work.q, row, w->work.head, COLUMNS_OF(call->dim_qk));
+}
+
 /* `widens` is a constant: see io/fp8.h. */
-INLINE void multiply_keys(Warp *w, int widens) {
+INLINE void multiply_keys(Warp *w, const MmaForwardParams *p, int widens) {
+    (void)p;
     floats_clear(w->s, STRIPS * BLOCK_N / 2);
 #if IN_IS_F32
-    multiply_floats_across(w->s, queries(), w->first, keys(w->stage), 0);
+    if (SHARES_Q)
+        multiply_floats_across(w->s, queries(), w->first, keys(w->stage), 0);
+    else
+        multiply_global_across(w->s, query_rows(w, &p->call, w->row), keys(w->stage), 0);
+    UNROLL for (int i = 0; !SHARES_Q && !MAKES_LOGITS && i < BLOCK_N / 2; i++) w->s[i] *= p->q_factor;
 #endif
     UNROLL for (int k = 0; !IN_IS_F32 && k < QK_COLUMNS / 16; k++) {
         u32 wide[8];
@@ -187,11 +198,12 @@ INLINE void multiply_keys(Warp *w, int widens) {
     }
 }
 
-INLINE void make_scores(Warp *w, const Call *call) {
+INLINE void make_scores(Warp *w, const MmaForwardParams *p) {
+    const Call *call = &p->call;
     if (IN_IS_FP8 && (call->lse.data || !HAS_FP8_MMA))
-        multiply_keys(w, 1);
+        multiply_keys(w, p, 1);
     else
-        multiply_keys(w, 0);
+        multiply_keys(w, p, 0);
     UNROLL for (int t = 0; t < STRIPS; t++) {
         make_logits(scores_of(w, t), scores_of(w, t), call, &w->head, strip_place(w, t, (int)own_lane()));
     }
@@ -235,8 +247,8 @@ INLINE void move_reference(Warp *w, float scale) {
 }
 
 /* The FP8 tensor cores may keep as few as 13 bits, so they add up only one block. Blocks are added in fp32. */
-INLINE void add_values(Warp *w, const u64 *kept) {
-    (void)kept;
+INLINE void add_values(Warp *w, const Call *call, const u64 *kept) {
+    (void)call, (void)kept;
     Rows rows = rows_of(w, 0);
     Matrix v = values(w->stage);
     u32 p[BLOCK_N / 8];
@@ -290,7 +302,7 @@ INLINE void move_reference(Warp *w, float scale) {
 }
 
 #if IN_IS_F32
-INLINE void add_values(Warp *w, const u64 *kept) {
+INLINE void add_values(Warp *w, const Call *call, const u64 *kept) {
     float sums[2] = {0, 0};
     UNROLL for (int i = 0; i < BLOCK_N / 2; i++) {
         w->s[i] = fast_exp2(multiply_add(w->s[i], w->gain, w->shifts[i / 2 % 2]));
@@ -298,7 +310,7 @@ INLINE void add_values(Warp *w, const u64 *kept) {
     }
     UNROLL for (int r = 0; r < 2; r++) w->sums[r] += sums[r];
     drop_weights(w->s, BLOCK_N / 2, kept[0]);
-    multiply_floats_down(w->o, w->s, values(w->stage));
+    multiply_floats_down(w->o, w->s, values(w->stage), call->dim_v);
 }
 #else
 /* P of the k-th 16 keys of strip t. sums[2] are the block's own, since the rows' would drift over so many terms. */
@@ -313,7 +325,8 @@ INLINE void make_weights(u32 *four, float *sums, Warp *w, int t, int k) {
 }
 
 /* 16 keys at a time. */
-INLINE void add_values(Warp *w, const u64 *kept) {
+INLINE void add_values(Warp *w, const Call *call, const u64 *kept) {
+    (void)call;
     float sums[2 * STRIPS];
     UNROLL for (int k = 0; k < BLOCK_N / 16; k++) {
         u32 weights[4 * STRIPS];
@@ -333,7 +346,8 @@ INLINE void add_values(Warp *w, const u64 *kept) {
  * invariant. So a row past the end sees nothing, under a reference of 0, and a warp sits out a block that shows it
  * nothing within the sequence. */
 INLINE u32 own_quarter(const Warp *w, const MmaForwardParams *p, int row) {
-    return cell_quarter(&p->mask.by_query, row < w->band.rows ? w->cell : CELL_HIDDEN, row, (int)own_lane());
+    u32 quarter = cell_quarter(&p->mask.by_query, row < w->band.rows ? w->cell : CELL_HIDDEN, row, (int)own_lane());
+    return BLOCK_N == CELL ? quarter : quarter >> (u32)w->key % CELL / 4 & low_bits(BLOCK_N / 4);
 }
 
 INLINE int sees_block(const Warp *w, const MmaForwardParams *p) {
@@ -350,7 +364,7 @@ INLINE void attend(Warp *w, const MmaForwardParams *p) {
 
     /* S = Q K^T, and from it masked logits */
     await_keys(w);
-    make_scores(w, call);
+    make_scores(w, p);
 #if MASKED
     UNROLL for (int t = 0; t < STRIPS; t++) {
         ScorePlace at = strip_place(w, t, (int)(thread_index_anew() % 32));
@@ -369,7 +383,7 @@ INLINE void attend(Warp *w, const MmaForwardParams *p) {
 
     /* P, and o += P V */
     await_values(w);
-    add_values(w, kept);
+    add_values(w, call, kept);
 }
 
 /* ---- The tile ---- */
@@ -384,8 +398,8 @@ INLINE void clear_rows(Warp *w) {
 INLINE void end_run(Warp *w, Carried *carry, int is_first, int is_last) {
     UNROLL for (int t = 0; t < STRIPS; t++) {
         Rows rows = rows_of(w, t);
-        rows_carry_add(&carry[t * CARRY], CARRY_IN_PLACE, rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2,
-                       is_first, is_last);
+        rows_carry_add(&carry[t * CARRY], CARRY_WAY, rows.top, rows.sum, 2, &w->o[t * DIM_V / 2], DIM_V / 2, is_first,
+                       is_last);
         keep_rows(w, t, &rows);
     }
     w->large = 1;
@@ -399,8 +413,8 @@ INLINE i64 own_plane(const Warp *w, const MmaForwardParams *p) {
 /* The walk goes down the cells that some row of the tile sees. After the last it gives the end of the tile's keys. */
 INLINE int block_below(const Warp *w, const MmaForwardParams *p, int key) {
     Lines lines = lines_of_queries(&p->mask, own_plane(w, p), w->band, w->row - w->first, BLOCK_M);
-    int cell = last_seen(&lines, key / CELL);
-    return cell < 0 ? w->end : cell * CELL;
+    int below = BLOCK_N == CELL ? last_seen(&lines, key / CELL) : seen_block_below(&lines, key, w->end, BLOCK_N);
+    return below < 0 ? w->end : BLOCK_N == CELL ? below * CELL : below;
 }
 
 INLINE void attend_to_cells(Warp *w, const MmaForwardParams *p) {
@@ -486,9 +500,7 @@ INLINE void store_output(Warp *w, const MmaForwardParams *p) {
 INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     const Call *call = &p->call;
     const Work *work = &w->work;
-    matrix_load(queries(),
-                global_rows(&call->q, work->sequence, work->q, w->row - w->first, work->head, COLUMNS_OF(call->dim_qk)),
-                THREADS);
+    if (SHARES_Q) matrix_load(queries(), query_rows(w, call, w->row - w->first), THREADS);
     w->k = rows_of_block(w, call, 1, w->key);
     w->v = rows_of_block(w, call, 0, w->key);
     load_block(keys(0), &w->k);
@@ -497,7 +509,7 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     if (IN_IS_FP8) w->head.descale = w->scales.factor;
     w->dropout = call_dropout(call);
     finish_loads(THREADS);
-    if (!IN_IS_FP8 && !MAKES_LOGITS && p->q_factor != 1) multiply_queries(w, p->q_factor);
+    if (SHARES_Q && !IN_IS_FP8 && !MAKES_LOGITS && p->q_factor != 1) multiply_queries(w, p->q_factor);
     UNROLL for (int k = 0; HOLDS_Q && k < QK_COLUMNS / 16; k++) take_queries(w, k);
 
 #if MASKED

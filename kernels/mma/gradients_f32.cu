@@ -5,23 +5,31 @@
  *     with MAKES_DQ it owns queries:   S = Q K^T,  dP = dO V^T,  dQ += dS K
  *     otherwise it owns keys:          S = K Q^T,  dP = V dO^T,  dK += dS Q,  dV += P dO,  for each head of the group
  *
- * So every gradient is complete when it leaves the registers, and its bits never vary. */
+ * So every gradient is complete when it leaves the registers, and its bits never vary. The registers cannot hold both
+ * dK and dV of a wide head, so each then has a walk of its own. */
 #include "mma/spec.h"
 #include "mma/tf32.h"
 #include "score/gradient.h"
 #include "score/row_stats.h"
 #include "sum/runs.h"
+#if MASKED
+#include "score/cell_mask.h"
+#include "work/mask_walk.h"
+#endif
 
-STATIC_ASSERT(DIM % 32 == 0 && DIM <= 128, "unsupported head dim");
+STATIC_ASSERT(DIM % 32 == 0 && (DIM <= 128 || DIM == 256), "unsupported head dim");
 STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
 STATIC_ASSERT(GRADIENTS_F32_SHARED(DIM, STAGES) <= MMA_SHARED_LIMIT, "too much shared memory");
 
 enum {
     TILE = GRADIENTS_F32_TILE,
     THREADS = GRADIENTS_F32_THREADS,
+    SHARES_TILE = MMA_SHARES_TILE(IN_DTYPE, DIM),
     EACH = DEPTH / 2, /* scores of a thread */
-    DV = DIM / 2,     /* where it begins among the gradients */
-    GRADIENTS = MAKES_DQ ? DIM / 2 : DIM
+    WALKS = !MAKES_DQ && DIM > 128 ? 2 : 1,
+    MAKES_BOTH = !MAKES_DQ && WALKS == 1, /* dK and dV */
+    DV = MAKES_BOTH * DIM / 2,            /* where it begins among the gradients */
+    GRADIENTS = DV + DIM / 2
 };
 
 enum { FOR_S, FOR_DP }; /* the two matrices of a side: Q and dO, or K and V */
@@ -37,11 +45,12 @@ typedef struct {
     Band band;
     Dropout dropout;
     int first, token;   /* the warp's first, in the tile and in the sequence */
+    int only_dv;        /* the second of two walks */
     Range others, seen; /* the other side's tokens that the tile meets, and that the warp does */
 } Warp;
 
 INLINE Matrix owned(int which) {
-    return matrix_at(shared_address(shared_memory()) + (u32)which * 4 * TILE * DIM, TILE, 2 * DIM);
+    return matrix_at(shared_address(shared_memory()) + (u32)which * SHARES_TILE * 4 * TILE * DIM, TILE, 2 * DIM);
 }
 
 INLINE Matrix walked(u32 n, int which) {
@@ -50,14 +59,16 @@ INLINE Matrix walked(u32 n, int which) {
 
 /* ---- Loads. `head` is one of that side's. ---- */
 
+INLINE GlobalRows side_rows(const Warp *w, const Call *call, int of_queries, int which, int token, int head) {
+    const View *view = which == FOR_S ? (of_queries ? &call->q : &call->k) : (of_queries ? &call->d_o : &call->v);
+    return global_rows(view, w->work.sequence, of_queries ? w->work.q : w->work.kv, token, head,
+                       2 * (which == FOR_S ? call->dim_qk : call->dim_v));
+}
+
 INLINE void load_side(Matrix for_s, Matrix for_dp, const Warp *w, const Call *call, int of_queries, int token,
                       int head) {
-    Span span = of_queries ? w->work.q : w->work.kv;
-    int sequence = w->work.sequence;
-    matrix_load(for_s, global_rows(of_queries ? &call->q : &call->k, sequence, span, token, head, 2 * call->dim_qk),
-                THREADS);
-    matrix_load(for_dp, global_rows(of_queries ? &call->d_o : &call->v, sequence, span, token, head, 2 * call->dim_v),
-                THREADS);
+    matrix_load(for_s, side_rows(w, call, of_queries, FOR_S, token, head), THREADS);
+    matrix_load(for_dp, side_rows(w, call, of_queries, FOR_DP, token, head), THREADS);
 }
 
 INLINE void load_step(const Warp *w, const Call *call, Step step, u32 n) {
@@ -74,10 +85,37 @@ INLINE Range others_of(const Warp *w, int token, int tokens) {
     return token < (MAKES_DQ ? w->band.rows : w->band.keys) && met.begin < met.end ? met : none;
 }
 
-INLINE Step step_after(const Warp *w, Step step) {
+INLINE int heads_of_item(const Call *call) { return MAKES_DQ ? 1 : call->group; }
+INLINE int end_of_heads(const Warp *w, const Call *call) { return (w->work.head + 1) * heads_of_item(call); }
+
+#if MASKED
+STATIC_ASSERT(GRADIENTS_F32_TILE == CELL, "a tile is one line of a mask");
+
+INLINE const MaskSide *own_side(const OgradParams *p) { return MAKES_DQ ? &p->mask.by_query : &p->mask.by_key; }
+
+/* For each head in turn, the walk goes down the cells that are not hidden. */
+INLINE Step step_after(const Warp *w, const OgradParams *p, Step step) {
+    Range own = {w->token, w->token + 1};
+    NO_UNROLL for (; step.head < end_of_heads(w, &p->call); step.head++, step.token = WALK_NEVER) {
+        Lines lines = lines_of(own_side(p), plane_of(&p->mask.shape, w->work.sequence, step.head), own, w->others);
+        step.token = seen_block_below(&lines, step.token, w->others.end, DEPTH);
+        if (step.token >= 0) break;
+    }
+    return step;
+}
+#else
+INLINE Step step_after(const Warp *w, const OgradParams *p, Step step) {
+    (void)p;
     int wraps = step.token + DEPTH >= w->others.end;
     Step next = {wraps ? w->others.begin : step.token + DEPTH, step.head + wraps};
     return next;
+}
+#endif
+
+INLINE Step first_step(const Warp *w, const OgradParams *p) {
+    Step step = {w->others.begin, w->work.head * heads_of_item(&p->call)};
+    WITH_MASK(step.token = WALK_NEVER; step = step_after(w, p, step);)
+    return step;
 }
 
 /* Each lane has loaded the stats of one query. This gives one of their values for each of the thread's scores. */
@@ -90,6 +128,16 @@ INLINE void spread(float *of_scores, float own) {
     }
 }
 
+/* S or dP. */
+INLINE void multiply_sides(float *out, const Warp *w, const Call *call, u32 n, int which) {
+    floats_clear(out, EACH);
+    if (SHARES_TILE)
+        multiply_floats_across(out, owned(which), w->first, walked(n, which), !MAKES_DQ);
+    else
+        multiply_global_across(out, side_rows(w, call, MAKES_DQ, which, w->token, w->work.head), walked(n, which),
+                               !MAKES_DQ);
+}
+
 INLINE void add_step(Warp *w, const OgradParams *p, Step step, u32 n) {
     const Call *call = &p->call;
     ScoreHead head = score_head(call, w->work.sequence, step.head, w->band.rows, w->band.keys);
@@ -100,8 +148,7 @@ INLINE void add_step(Warp *w, const OgradParams *p, Step step, u32 n) {
     float s[EACH], weights[EACH], ds[EACH], references[EACH], excesses[EACH], deltas[EACH];
 
     /* S, and from it P. A query past the end has none. */
-    floats_clear(s, EACH);
-    multiply_floats_across(s, owned(FOR_S), w->first, walked(n, FOR_S), !MAKES_DQ);
+    multiply_sides(s, w, call, n, FOR_S);
     make_logits(weights, s, call, &head, at);
     RowWeight own = weight_of_stats(stats);
     if (row >= head.rows) own.reference = -MINUS_INFINITY;
@@ -112,36 +159,44 @@ INLINE void add_step(Warp *w, const OgradParams *p, Step step, u32 n) {
         weights[i] = weight_in_row(query, multiply_rounded(weights[i], logit_scale(call)));
     }
     mask_scores(weights, w->band, at, 0);
+#if MASKED
+    i64 plane = plane_of(&p->mask.shape, head.sequence, head.head);
+    mask_by_cell(weights, &p->mask, cell_at(&p->mask, own_side(p), plane, w->token, step.token), at, 0);
+#endif
 
-    /* dP, and dS = P (dP - delta) */
+    /* dV += P dO in a walk of its own. Otherwise dP, and dS = P (dP - delta) */
     u64 kept = kept_scores(call, w->dropout, &head, at);
-    floats_clear(ds, EACH);
-    multiply_floats_across(ds, owned(FOR_DP), w->first, walked(n, FOR_DP), !MAKES_DQ);
+    if (w->only_dv) {
+        drop_weights(weights, EACH, kept);
+        multiply_floats_down(w->gradients, weights, walked(n, FOR_DP), call->dim_v);
+        return;
+    }
+    multiply_sides(ds, w, call, n, FOR_DP);
     spread(deltas, stats.delta);
     UNROLL for (int i = 0; i < EACH; i++) {
-        ds[i] = score_gradient(call, weights[i], ds[i], deltas[i], kept, i) * logit_slope(call, s[i]);
+        ds[i] = times_slope(call, score_gradient(call, weights[i], ds[i], deltas[i], kept, i), s[i]);
     }
 
     /* dQ += dS K, or dK += dS Q and dV += P dO */
-    multiply_floats_down(w->gradients, ds, walked(n, FOR_S));
-#if !MAKES_DQ
+    multiply_floats_down(w->gradients, ds, walked(n, FOR_S), call->dim_qk);
+    if (!MAKES_BOTH) return;
     drop_weights(weights, EACH, kept);
-    multiply_floats_down(&w->gradients[DV], weights, walked(n, FOR_DP));
-#endif
+    multiply_floats_down(&w->gradients[DV], weights, walked(n, FOR_DP), call->dim_v);
 }
 
 /* With one stage, the SM's other CTA computes while this one loads. */
 INLINE void walk(Warp *w, const OgradParams *p) {
     const Call *call = &p->call;
     Carried carry[CARRY_PIECES(GRADIENTS, CARRY_STAGED)];
-    int heads = MAKES_DQ ? 1 : call->group, end = (w->work.head + 1) * heads;
-    Step step = {w->others.begin, w->work.head * heads};
-    load_side(owned(FOR_S), owned(FOR_DP), w, call, MAKES_DQ, w->token - w->first, w->work.head);
+    int end = end_of_heads(w, call);
+    Step step = first_step(w, p);
+    if (MASKED && step.head == end) return;
+    if (SHARES_TILE) load_side(owned(FOR_S), owned(FOR_DP), w, call, MAKES_DQ, w->token - w->first, w->work.head);
     if (STAGES == 2) load_step(w, call, step, 0);
     NO_UNROLL for (u32 n = 0; step.head < end;) {
         NO_UNROLL
         do {
-            Step next = step_after(w, step);
+            Step next = step_after(w, p, step);
             if (STAGES == 1) barrier_sync(CTA_BARRIER, THREADS);
             if (STAGES == 1) load_step(w, call, step, n);
             finish_loads(THREADS);
@@ -157,9 +212,18 @@ INLINE void walk(Warp *w, const OgradParams *p) {
 
 INLINE void write_gradient(const Warp *w, const View *view, int dim, const float *values, float factor) {
     float factors[2] = {factor, factor};
-    floats_write(
-        global_rows(view, w->work.sequence, MAKES_DQ ? w->work.q : w->work.kv, w->token, w->work.head, 2 * dim), values,
-        DIM, factors);
+    GlobalRows rows =
+        global_rows(view, w->work.sequence, MAKES_DQ ? w->work.q : w->work.kv, w->token, w->work.head, 2 * dim);
+    floats_write(rows, values, DIM, factors);
+}
+
+INLINE void make_gradients(Warp *w, const OgradParams *p) {
+    const Call *call = &p->call;
+    floats_clear(w->gradients, GRADIENTS);
+    if (w->others.end > 0) walk(w, p);
+    if (!w->only_dv) write_gradient(w, MAKES_DQ ? &call->dq : &call->dk, call->dim_qk, w->gradients, call->scale);
+    if (MAKES_BOTH || w->only_dv) write_gradient(w, &call->dv, call->dim_v, &w->gradients[DV], keep_scale(call));
+    sync_cta();
 }
 
 KERNEL(regard_mma_gradients_f32, THREADS, 2, GradientsF32Params) {
@@ -175,12 +239,9 @@ KERNEL(regard_mma_gradients_f32, THREADS, 2, GradientsF32Params) {
         w->others = others_of(w, w->token - w->first, TILE);
         w->others.begin &= -16; /* as dropout needs it */
         w->seen = others_of(w, w->token, 16);
-        floats_clear(w->gradients, GRADIENTS);
-        if (w->others.end > 0) walk(w, &params.stats);
-        write_gradient(w, MAKES_DQ ? &call->dq : &call->dk, call->dim_qk, w->gradients, call->scale);
-#if !MAKES_DQ
-        write_gradient(w, &call->dv, call->dim_v, &w->gradients[DV], keep_scale(call));
-#endif
-        sync_cta();
+        NO_UNROLL for (int i = 0; i < WALKS; i++) {
+            w->only_dv = WALKS == 2 && i == 1;
+            make_gradients(w, &params.stats);
+        }
     }
 }

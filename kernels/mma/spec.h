@@ -12,12 +12,15 @@
 #define MMA_BOX_BYTES 1024 /* through which a warp writes its results */
 #define MMA_LARGER(a, b) ((a) > (b) ? (a) : (b))
 
+/* Whether a CTA's own tile is in shared memory. Wide heads of fp32 have no room for it, and read it for each step. */
+#define MMA_SHARES_TILE(dtype, dim) ((dtype) != DTYPE_F32 || (dim) <= 128)
+
 /* ---- forward: DIM_QK, DIM_V, WARP_ROWS (queries), BLOCK_N (keys), STAGES (buffers of K and of V) ---- */
 
 #define MMA_FORWARD_WARPS(dtype) (DTYPE_IS_FP8(dtype) ? 8 : 4)
 #define MMA_FORWARD_SHARED(dtype, dim_qk, dim_v, warp_rows, block_n, stages)                                           \
-    (DTYPE_BYTES(dtype) *                                                                                              \
-     (MMA_FORWARD_WARPS(dtype) * (warp_rows) * (dim_qk) + (stages) * (block_n) * ((dim_qk) + (dim_v))))
+    (DTYPE_BYTES(dtype) * (MMA_SHARES_TILE(dtype, dim_qk) * MMA_FORWARD_WARPS(dtype) * (warp_rows) * (dim_qk) +        \
+                           (stages) * (block_n) * ((dim_qk) + (dim_v))))
 
 /* A CTA takes one ticket, and more only in a packed batch of very short sequences. */
 typedef struct {
@@ -77,7 +80,8 @@ typedef struct {
 
 #define GRADIENTS_F32_TILE 64
 #define GRADIENTS_F32_THREADS (2 * GRADIENTS_F32_TILE)
-#define GRADIENTS_F32_SHARED(dim, stages) (8 * (dim) * (GRADIENTS_F32_TILE + 32 * (stages)))
+#define GRADIENTS_F32_SHARED(dim, stages)                                                                              \
+    (8 * (dim) * (MMA_SHARES_TILE(DTYPE_F32, dim) * GRADIENTS_F32_TILE + 32 * (stages)))
 
 typedef struct {
     WorkList list; /* of the side that the CTAs own */

@@ -77,7 +77,7 @@ INLINE void settle_sums(const PassParams *p) {
 /* ---- One tile's terms ---- */
 
 INLINE float *warp_terms(void) {
-    return (float *)((char *)shared_memory() + (i64)4 * PASS_TILE * DIM) + (i64)warp_row() * PASS_PITCH;
+    return (float *)((char *)shared_memory() + (i64)2 * PASS_MATRIX_BYTES) + (i64)warp_row() * PASS_PITCH;
 }
 
 /* Each lane takes a column at a time, or with a slant of 1 a diagonal. */
@@ -190,7 +190,7 @@ INLINE void walk_keys(const PassParams *p, PassWalk walk) {
     Dropout dropout = call_dropout(call);
     Sums sums = {p, score_head(call, walk.at.sequence, walk.at.head, walk.band.rows, walk.band.keys), {{0, 0}}};
     float s[OWN_SCORES], ds[OWN_SCORES], logits[OWN_SCORES], given[OWN_SCORES], deltas[2] = {0, 0};
-    u32 q[FRAGMENT_WORDS], d_o[FRAGMENT_WORDS];
+    HeldRows q, d_o;
     RowWeight rows[2];
     UNROLL for (int r = 0; r < 2; r++) rows[r] =
         row_stats(&deltas[r], &p->rows, &walk.at, query_of_score(warp_place(&walk), 2 * r));

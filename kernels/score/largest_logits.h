@@ -9,7 +9,7 @@ INLINE void walk_keys(const PassParams *p, PassWalk walk) {
     ScoreHead head = score_head(call, walk.at.sequence, walk.at.head, walk.band.rows, walk.band.keys);
     float s[OWN_SCORES], largest[2] = {MINUS_INFINITY, MINUS_INFINITY};
     int has_nan[2] = {0, 0}; /* which a maximum passes over */
-    u32 q[FRAGMENT_WORDS];
+    HeldRows q;
     hold_rows(q, 0, &call->q, &walk.at, call->dim_qk);
     ask_for_keys(0, call, &call->k, &walk, call->dim_qk);
     NO_UNROLL while (has_tile(&walk)) {

@@ -1,10 +1,10 @@
 /* A further pass over a call's scores, on mma.sync, for every engine. A CTA takes 64 queries of one head and walks
- * their keys. Each warp holds 16 of the queries in registers. */
+ * their keys. Each warp holds 16 of the queries in registers, or in fp32 reads them for each tile. */
 #ifndef SCORE_PASS_H
 #define SCORE_PASS_H
 
 #include "math/fault.h"
-#include "mma/matrix.h"
+#include "mma/tf32.h"
 #include "score/hook.h"
 #include "score/pass_spec.h"
 #include "score/row_stats.h"
@@ -16,7 +16,7 @@
 STATIC_ASSERT(DIM % 32 == 0 && DIM <= 256, "unsupported head dim");
 STATIC_ASSERT(MAKES_LOGITS &&SCORES != SCORE_SOFTCAP, "the hook must leave whole logits");
 
-enum { OWN_SCORES = PASS_TILE / 2, FRAGMENT_WORDS = DIM / 4 };
+enum { OWN_SCORES = PASS_TILE / 2, PASS_MATRIX_BYTES = 2 * PASS_TILE * COLUMNS_OF(DIM) };
 
 typedef struct {
     Place at;
@@ -28,7 +28,7 @@ typedef struct {
 INLINE int warp_row(void) { return (int)(thread_index() / 32 * 16); }
 
 INLINE Matrix pass_matrix(u32 index) {
-    return matrix_at(shared_address(shared_memory()) + index * 2 * PASS_TILE * DIM, PASS_TILE, DIM);
+    return matrix_at(shared_address(shared_memory()) + index * PASS_MATRIX_BYTES, PASS_TILE, COLUMNS_OF(DIM));
 }
 
 /* How far the call's faults reach, as in math/sequence.h. A mask's spoil all. All lanes must call it. */
@@ -73,26 +73,43 @@ INLINE PassWalk begin_pass_walk(const OgradParams *p, const Work *work, int head
 
 INLINE int has_tile(const PassWalk *walk) { return walk->at.key < walk->end; }
 
+#if IN_IS_F32
+typedef GlobalRows HeldRows[1];
+
+INLINE void hold_rows(HeldRows rows, u32 index, const View *view, const Place *at, int dim) {
+    (void)index;
+    *rows = global_rows(view, at->sequence, at->q, at->row + warp_row(), at->head, COLUMNS_OF(dim));
+}
+
+INLINE void multiply_by_tile(float *out, HeldRows rows, u32 index) {
+    floats_clear(out, OWN_SCORES);
+    multiply_global_across(out, *rows, pass_matrix(index), 0);
+}
+#else
+typedef u32 HeldRows[DIM / 4];
+
 /* The warp's rows of Q or dO, by way of matrix `index`. */
-INLINE void hold_rows(u32 *fragments, u32 index, const View *view, const Place *at, int dim) {
+INLINE void hold_rows(HeldRows fragments, u32 index, const View *view, const Place *at, int dim) {
     matrix_load(pass_matrix(index), global_rows(view, at->sequence, at->q, at->row, at->head, dim), PASS_THREADS);
     finish_loads(PASS_THREADS);
     UNROLL for (int k = 0; k < DIM / 16; k++) fragment_load(&fragments[4 * k], pass_matrix(index), warp_row(), k);
     sync_cta();
 }
 
+INLINE void multiply_by_tile(float *out, HeldRows fragments, u32 index) {
+    floats_clear(out, OWN_SCORES);
+    UNROLL for (int k = 0; k < DIM / 16; k++)
+        multiply_across(out, PASS_TILE, &fragments[4 * k], 1, pass_matrix(index), 0, k, 0);
+}
+#endif
+
 /* Starts to load the tile's rows of K or V, if there is a tile. */
 INLINE void ask_for_keys(u32 index, const Call *call, const View *view, const PassWalk *walk, int dim) {
     const Place *at = &walk->at;
     if (!has_tile(walk)) return;
-    matrix_load(pass_matrix(index), global_rows(view, at->sequence, at->kv, at->key, kv_head_of(call, at->head), dim),
+    matrix_load(pass_matrix(index),
+                global_rows(view, at->sequence, at->kv, at->key, kv_head_of(call, at->head), COLUMNS_OF(dim)),
                 PASS_THREADS);
-}
-
-INLINE void multiply_by_tile(float *out, u32 *fragments, u32 index) {
-    floats_clear(out, OWN_SCORES);
-    UNROLL for (int k = 0; k < DIM / 16; k++)
-        multiply_across(out, PASS_TILE, &fragments[4 * k], 1, pass_matrix(index), 0, k, 0);
 }
 
 INLINE ScorePlace warp_place(const PassWalk *walk) {

@@ -11,8 +11,8 @@
 #define PASS_PITCH (PASS_TILE + 8) /* of a tile of terms */
 
 /* K, and for gradients V and the terms. */
-#define PASS_SHARED(dim, sums_gradients)                                                                               \
-    (2 * PASS_TILE * (dim) + (sums_gradients) * (2 * PASS_TILE * (dim) + 4 * PASS_TILE * PASS_PITCH))
+#define PASS_SHARED(dtype, dim, sums_gradients)                                                                        \
+    ((1 + (sums_gradients)) * DTYPE_BYTES(dtype) * PASS_TILE * (dim) + (sums_gradients)*4 * PASS_TILE * PASS_PITCH)
 
 /* Those of the arrays, and then that of ALiBi's slopes. */
 enum { SLOPES_GRADIENT = MOST_ARRAYS, SUMMED_GRADIENTS };

@@ -6,7 +6,7 @@
 #include "score/largest_logits.h"
 #endif
 
-#define RESIDENT_CTAS (DIM > (SUMS_GRADIENTS ? 64 : 128) || STRIDED || SCORES & SCORE_READS_MEMORY ? 2 : 3)
+#define RESIDENT_CTAS (DIM > (SUMS_GRADIENTS ? 64 : 128) || STRIDED || IN_IS_F32 || SCORES & SCORE_READS_MEMORY ? 2 : 3)
 
 KERNEL(regard_score_pass, PASS_THREADS, RESIDENT_CTAS, PassParams) {
     const OgradParams *p = &params.rows;

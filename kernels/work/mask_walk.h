@@ -83,6 +83,13 @@ INLINE int last_seen(const Lines *lines, int end) {
     return take_cell(&seen);
 }
 
+/* For a walk in blocks of `size` tokens, a constant that divides CELL. The first token of the highest block that lies
+ * in a seen cell and starts below both `token`, which starts a block, and `end`. Negative if there is none. */
+INLINE int seen_block_below(const Lines *lines, int token, int end, int size) {
+    if (token % CELL) return token - size;
+    return min_int((last_seen(lines, token / CELL) + 1) * CELL - size, (end - 1) & -size);
+}
+
 INLINE int count_seen(const Lines *lines, int end) {
     int count = 0;
     NO_UNROLL for (Seen seen = {end, 1}; seen.bits; count += count_bits(seen.bits)) seen =

@@ -145,7 +145,8 @@ KERNEL(regard_schedule, SCHEDULE_THREADS, 1, ScheduleParams) {
     }
     if (thread_index() == 0 && params.ticket) *params.ticket = 0;
     if (thread_index() == 0 && params.out_amax) *params.out_amax = spoils ? SPOILT_BITS : 0;
-    if (params.query_list.entries) build_lists(&params, spoils);
+    int idles = params.condition && !*params.condition;
+    if (params.query_list.entries) build_lists(&params, idles ? SPOILS_CALL : spoils);
     /* With no sequence, the one offset is in no extent. */
     if (thread_index() == 0 && (spoils || params.batch == 0))
         report_fault(params.mailbox, first_length_fault(&params.queries, &params.keys, params.batch));

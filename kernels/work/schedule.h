@@ -30,6 +30,7 @@ typedef struct {
     u32 *first_query_tiles;        /* [batch]; SPOILT_BITS for a spoilt sequence */
     u32 *ticket;                   /* set to 0 */
     u32 *out_amax;                 /* the same, or to NaN if anything is spoilt; either may be NULL */
+    const u32 *condition;          /* optional: if it holds 0, the lists stay empty */
     Mailbox *mailbox;
     u32 query_chunks, key_chunks; /* of all sequences; 0 for a side without outputs */
     int paddings;

@@ -6,6 +6,7 @@ RuntimeError. Paths are those of `pkgutil.resolve_name`: a module, a colon, and 
 
 import importlib
 import pkgutil
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -126,6 +127,13 @@ def transform_stack() -> Any:
 
 
 # Tracing
+
+
+def constant_while_compiling(function: Callable[[], bool]) -> Callable[[], bool]:
+    """torch.compiler.assume_constant_result, whose imports take a second. Under another name the graph would break."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
 
 is_fake = _need("torch._subclasses.fake_tensor:is_fake", "FlopCounterMode's count of a packed or paged call")
 assert_async = _need("torch:_assert_async", "a graph of a model on regard.transformers")

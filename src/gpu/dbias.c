@@ -19,7 +19,8 @@ const rg_family rg_dbias_family = {
 
 const rg_family rg_dbias_f32_family = {
     RG_KERNEL(gpu, dbias_f32, "dbias/dbias.cu", "regard_dbias"),
-    .axes = {&rg_f32_axis, &scores_axis},
+    .axes = {&rg_f32_axis, &scores_axis, &rg_mask_axis, &rg_tf32_axis},
+    RG_TAKES_FUNCTION(OgradParams, call),
     .cta = {DBIAS_THREADS, DBIAS_SHARED},
 };
 

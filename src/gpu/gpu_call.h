@@ -15,8 +15,9 @@ void rg_gpu_call(const rg_call *call, Call *out);
 /* Refuses more tiles than a grid or a ticket can number. */
 regard_status rg_check_tile_count(uint64_t count, const Call *c);
 
+/* Whether only the device knows the work. */
 static inline bool rg_has_lengths(const regard_problem *p) {
-    return p->cu_seqlens_q || p->cu_seqlens_kv || p->seqlens_q || p->seqlens_kv;
+    return p->cu_seqlens_q || p->cu_seqlens_kv || p->seqlens_q || p->seqlens_kv || p->flags & RG_CONDITIONAL;
 }
 
 /* The map of io/ragged.h, for boxes that are `width` bytes wide, 64 or 128, and swizzled over that. They have `rows`

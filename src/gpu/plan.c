@@ -1,5 +1,6 @@
 #include "gpu/plan.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "gpu/faults.h"
@@ -16,6 +17,7 @@ static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
                         .out_dtype = facts->o_dtype,
                         .scores = rg_scores_of(facts),
                         .strided = facts->layout_class == RG_STRIDED,
+                        .one_product = facts->allows_tf32,
                         .masked = (facts->features & RG_MASK) != 0,
                         .dim_qk = facts->dim_qk,
                         .dim_v = facts->dim_v,
@@ -61,14 +63,19 @@ regard_status rg_gpu_prepare(const rg_call *call, const rg_facts *facts, void *s
     return facts->features & RG_SCORE_FUNCTION ? rg_print_function(call, facts, &plan->function) : REGARD_OK;
 }
 
-void rg_gpu_release(void *state) { rg_free_printed(&((rg_gpu_plan *)state)->function); }
+void rg_gpu_release(void *state) {
+    rg_gpu_plan *plan = state;
+    rg_free_printed(&plan->function);
+    free(plan->packing);
+}
 
 void rg_gpu_name_variants(const void *state, char *names, size_t capacity) {
-    const rg_gpu_plan *plan = state;
-    for (int i = 0; i < plan->stage_count; i++) {
-        rg_description d;
-        rg_describe_variant(&plan->stages[i].variant, &d);
-        rg_append_format(names, capacity, "%s%s", i ? " " : "", d.name);
+    for (const rg_gpu_plan *plan = state; plan; plan = plan->packing) {
+        for (int i = 0; i < plan->stage_count; i++) {
+            rg_description d;
+            rg_describe_variant(&plan->stages[i].variant, &d);
+            rg_append_format(names, capacity, "%s%s", i || plan != state ? " " : "", d.name);
+        }
     }
 }
 
@@ -87,12 +94,13 @@ regard_status rg_load_stages(rg_gpu_plan *plan, int device_index) {
 }
 
 regard_status rg_gpu_load(const rg_facts *facts, const rg_device *device, void *state) {
-    rg_gpu_plan *plan = state;
-    plan->device = *device;
-    RG_TRY(rg_load_stages(plan, facts->device_index));
+    bool may_report = facts->features & (RG_PADDED | RG_PACKED | RG_MASK) || ((rg_gpu_plan *)state)->packing;
+    for (rg_gpu_plan *plan = state; plan; plan = plan->packing) {
+        plan->device = *device;
+        RG_TRY(rg_load_stages(plan, facts->device_index));
+    }
     Mailbox *mailbox;
-    return facts->features & (RG_PADDED | RG_PACKED | RG_MASK) ? rg_gpu_mailbox(facts->device_index, &mailbox)
-                                                               : REGARD_OK;
+    return may_report ? rg_gpu_mailbox(facts->device_index, &mailbox) : REGARD_OK;
 }
 
 uint32_t rg_spread_ctas(const rg_gpu_plan *plan, int64_t elements, int threads) {

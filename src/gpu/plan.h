@@ -19,12 +19,14 @@ typedef struct {
     int gqa_shift;  /* pack GQA: a query tile of the forward has 2^gqa_shift query heads */
 } rg_tiling;
 
-typedef struct {
+typedef struct rg_gpu_plan {
     rg_device device;
     rg_tiling tiling;
-    const rg_path *under_bools; /* in a plan for a boolean bias, the path that runs once that is packed */
-    rg_printed function;        /* all zeros if the call has no score function */
-    bool sums_slopes;           /* it makes the gradient of ALiBi's slopes */
+    const rg_path *masked_path;  /* in a plan that packs a bias, the path that runs once that is done */
+    const rg_path *biased_path;  /* in a plan for a float bias that may be a mask: the path that adds it, */
+    struct rg_gpu_plan *packing; /* and a plan of its own that packs it */
+    rg_printed function;         /* all zeros if the call has no score function */
+    bool sums_slopes;            /* it makes the gradient of ALiBi's slopes */
     int stage_count;
     rg_stage stages[RG_MOST_STAGES];
 } rg_gpu_plan;

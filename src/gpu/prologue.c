@@ -24,7 +24,8 @@ static const rg_variant ograd_f32_shapes[] = {{.query_rows = 64}};
 
 const rg_family rg_ograd_f32_family = {
     RG_KERNEL(gpu, ograd_dot_o_f32, "score/ograd_dot_o.cu", "regard_ograd_dot_o"),
-    .axes = {&rg_f32_axis, &tile_rows_axis, &rg_any_scores_axis},
+    .axes = {&rg_f32_axis, &tile_rows_axis, &rg_mask_axis, &rg_tf32_axis, &rg_any_scores_axis},
+    RG_TAKES_FUNCTION(OgradParams, call),
     RG_SHAPES(ograd_f32_shapes),
     .cta_of = ograd_cta,
 };

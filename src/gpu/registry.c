@@ -6,9 +6,9 @@
 #include "gpu/dbias.h"
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
-#include "gpu/mask/bools.h"
 #include "gpu/mask/build.h"
 #include "gpu/mask/guard.h"
+#include "gpu/mask/pack.h"
 #include "gpu/mma/mma.h"
 #include "gpu/prologue.h"
 #include "gpu/schedule.h"
@@ -41,12 +41,14 @@ const rg_family *const rg_families[] = {
     &rg_ograd_f32_family,
     &rg_sum_sinks_family,
     &rg_score_pass_family,
+    &rg_score_pass_f32_family,
     &rg_decode_family,
     &rg_combine_family,
     &rg_merge_family,
     &rg_build_mask_family,
     &rg_guard_mask_family,
     &rg_pack_mask_family,
+    &rg_pack_floats_family,
     &rg_blackwell_100_family,
     &rg_blackwell_107_family,
     NULL,

@@ -29,7 +29,7 @@ static uint64_t count_chunks(const Lengths *lengths, int batch) {
 
 /* Every CTA reads all the lengths, so there are few. A side without lengths is filled only after a fault. */
 static uint32_t count_fill_ctas(const ScheduleParams *params) {
-    if (!params->query_list.entries) return 0;
+    if (!params->query_list.entries || params->condition) return 0;
     int64_t query_chunks = params->queries.offsets || params->queries.used ? params->query_chunks : 0;
     int64_t key_chunks = params->keys.offsets || params->keys.used ? params->key_chunks : 0;
     int64_t ctas = rg_divide_up(rg_max(rg_max(query_chunks, key_chunks), 1), params->threads / 32);
@@ -47,7 +47,8 @@ regard_status rg_run_schedule(const rg_run *run, const Call *c) {
                              .key_list = run->key_list,
                              .first_query_tiles = run->first_query_tiles,
                              .ticket = run->ticket,
-                             .out_amax = (u32 *)call->out_amax};
+                             .out_amax = (u32 *)call->out_amax,
+                             .condition = call->condition};
     uint64_t query_chunks = count_chunks(&c->queries, c->batch), key_chunks = 0;
     if (call->pass == RG_FORWARD) {
         add_padding(&params, &call->o, c->o, false, c->heads_q, c->dim_v, 0);

@@ -6,7 +6,7 @@
 
 #include "gpu/run.h"
 
-extern const rg_family rg_score_pass_family;
+extern const rg_family rg_score_pass_family, rg_score_pass_f32_family;
 
 regard_status rg_add_score_pass(rg_gpu_plan *plan, const rg_facts *facts);
 

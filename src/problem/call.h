@@ -29,8 +29,13 @@ typedef struct {
     regard_tensor d_o, d_lse, dq, dk, dv, d_bias; /* backward */
     float *d_sinks, *d_alibi_slopes;
     void *const *d_arrays;
-    uint32_t wanted_arrays; /* a bit for each of d_arrays that is not NULL */
+    uint32_t wanted_arrays;    /* a bit for each of d_arrays that is not NULL */
+    const uint32_t *condition; /* with RG_CONDITIONAL */
 } rg_call;
+
+/* A flag that only a GPU path sets, in a call without lengths that it hands to another. That run then lists its work as
+ * if it had lengths, and does none if `condition`, on the device, holds 0. */
+#define RG_CONDITIONAL (1u << 31)
 
 /* FP8 inputs can be scaled past what any output holds. Conversion to FP8 saturates by itself, and bf16 has fp32's
  * range. */

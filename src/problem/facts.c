@@ -3,6 +3,7 @@
 #include "function/form.h"
 #include "math/band.h"
 #include "problem/dtype.h"
+#include "problem/integers.h"
 
 enum { MOST_DECODE_QUERIES = 16, MOST_SHORT_QUERIES = 512, MOST_NARROW_KEYS = 2048 };
 enum { LEAST_SHORT_TOKENS = 16, MOST_SHORT_TOKENS = 64, LARGE_BATCH_HEADS = 128 };
@@ -74,6 +75,20 @@ static int32_t short_tokens_of(const regard_problem *p) {
     return tokens;
 }
 
+/* A mask is shared by the heads or by the queries, which also makes it cheap to read; a learned bias seldom is. Finding
+ * out takes a few more launches, which the call must dwarf. So it needs about 100 us of an H100, where few queries cost
+ * a whole tile, and fp32 several times as much as 16 bits. */
+static bool may_have_mask(const regard_problem *p) {
+    enum { LEAST_SHARING_HEADS = 4, TILE_ROWS = 128, F32_COST = 4 };
+    const double least_products = 0x1p34;
+    if (p->device_type != REGARD_CUDA || !p->bias.dtype || p->bias.dtype == REGARD_BOOL) return false;
+    bool is_shared = !p->bias.head_stride && p->heads_q >= LEAST_SHARING_HEADS;
+    double rows = (double)p->batch * (double)rg_max(p->heads_q * p->seq_q, p->heads_kv * TILE_ROWS);
+    double products = rows * (double)p->seq_kv * (double)(p->dim_qk + p->dim_v);
+    return (is_shared || !p->bias.token_stride) &&
+           products * (p->q.dtype == REGARD_F32 ? F32_COST : 1) >= least_products;
+}
+
 rg_facts rg_call_facts(const rg_call *call) {
     const regard_problem *p = &call->problem;
     bool compiles = p->score.node_count && p->device_type == REGARD_CUDA;
@@ -91,9 +106,12 @@ rg_facts rg_call_facts(const rg_call *call) {
                       .features = features_of(call),
                       .wanted_arrays = call->wanted_arrays,
                       .layout_class = rg_strided_tensor(call) ? RG_STRIDED : RG_ALIGNED,
+                      .allows_tf32 =
+                          p->flags & REGARD_ALLOW_TF32 && p->q.dtype == REGARD_F32 && p->device_type == REGARD_CUDA,
                       .size_class = (int32_t)size_class_of(p),
                       .band_class = (int32_t)band_class_of(p),
                       .short_tokens = short_tokens_of(p),
+                      .may_have_mask = may_have_mask(p),
                       .function = compiles ? rg_digest_function(&p->score) : (rg_digest){{0}},
                       .is_extreme = compiles && !rg_is_modest(p)};
 }

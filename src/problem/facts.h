@@ -52,10 +52,13 @@ typedef struct {
     uint32_t features;      /* rg_feature bits */
     uint32_t wanted_arrays; /* as in rg_call */
     int32_t layout_class;
+    int32_t allows_tf32; /* REGARD_ALLOW_TF32 is set, and q is f32 on a GPU */
 
     /* These guide tuning alone: a plan must be right for every value. */
     int32_t size_class, band_class;
     int32_t short_tokens; /* in a large batch of short sequences 16, 32 or 64, whichever first holds them; else 0 */
+    int32_t
+        may_have_mask; /* on a GPU, its float bias is shaped like a mask, and the call is large enough to find out */
 
     /* Of a score function on a GPU, where it is compiled; see function/form.h. Otherwise zeros. */
     rg_digest function;

@@ -11,7 +11,7 @@
 #include "problem/sized.h"
 #include "problem/validate.h"
 
-enum { KNOWN_FLAGS = 2 * REGARD_BATCH_INVARIANT - 1 };
+enum { KNOWN_FLAGS = 2 * REGARD_ALLOW_TF32 - 1 };
 
 regard_status rg_check_size(const char *name, int64_t size, int least) {
     if (size >= least && size <= REGARD_MAX_SIZE) return REGARD_OK;

@@ -13,11 +13,11 @@ static void test_constants(void) {
                           REGARD_E5M2,   REGARD_BOOL, REGARD_F64, REGARD_I32,  REGARD_I64};
     const int devices[] = {REGARD_CPU, REGARD_CUDA};
     const int flags[] = {REGARD_CAUSAL,    REGARD_TOP_LEFT,      REGARD_HAS_WINDOW_LEFT, REGARD_HAS_WINDOW_RIGHT,
-                         REGARD_HAS_SCALE, REGARD_DETERMINISTIC, REGARD_BATCH_INVARIANT};
+                         REGARD_HAS_SCALE, REGARD_DETERMINISTIC, REGARD_BATCH_INVARIANT, REGARD_ALLOW_TF32};
     for (int i = 0; i < 5; i++) CHECK(statuses[i] == i);
     for (int i = 0; i < 10; i++) CHECK(dtypes[i] == i);
     for (int i = 0; i < 2; i++) CHECK(devices[i] == i);
-    for (int i = 0; i < 7; i++) CHECK(flags[i] == 1 << i);
+    for (int i = 0; i < 8; i++) CHECK(flags[i] == 1 << i);
     CHECK(REGARD_NO_MASK == 0 && REGARD_MASK_FUNCTION == 1 && REGARD_MASK_DENSE == 2 && REGARD_MASK_INTERVALS == 3);
     CHECK(REGARD_MASK_BLOCKS == 4 && REGARD_MASK_BY_BATCH == 1 && REGARD_MASK_BY_HEAD == 2);
     CHECK(REGARD_OP_BATCH == 0 && REGARD_OP_SQRT == 26); /* tests/harness/functions.py has all of their order */

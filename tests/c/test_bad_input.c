@@ -49,7 +49,7 @@ static void test_options(void) {
     BAD_FORWARD("target is 90; it must be 0, or with REGARD_CUDA", problem.target = 90);
     BAD_FORWARD("target is 90; it must be 0 except in an explain", problem.device_type = REGARD_CUDA,
                 problem.target = 90);
-    BAD_FORWARD("flags is 0x80", problem.flags = 128);
+    BAD_FORWARD("flags is 0x100", problem.flags = 256);
     BAD_FORWARD("engine is \"fast\"; it must be one of: ", problem.engine = "fast");
     BAD_FORWARD("window_left is -1; it must not be negative", problem.flags = REGARD_HAS_WINDOW_LEFT,
                 problem.window_left = -1);

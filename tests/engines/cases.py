@@ -193,6 +193,7 @@ def built_masks():
         yield f"masked-{mask.kind}-spilled", base.but(mask=mask.but(bitmaps=2), causal=True)
     masked = SMALL.but(mask=Masked(axes="b", pattern="neighbours"))
     yield "masked-bias", masked.but(bias="f32", d_bias=True, bias_axes="hsd", sinks=True, d_sinks=True, dropout=0.2)
+    yield "masked-wide-tf32", masked.but(dtype="f32", dim=200, dim_v=136, scale=-0.1, tf32=True)
     yield "masked-large-lse", masked.but(dtype="f32", data=Data(offset=1e4))
     yield "masked-packed", masked.but(q=RAGGED, kv=None, deterministic=True)
     yield "masked-paged", masked.but(q=3, kv=Paged((300, 70)), causal=False)

@@ -9,6 +9,8 @@ import torch
 from tests.harness.case import GRADIENTS
 from tests.harness.memory import TORCH_TYPES
 
+TF32_EPS = 2**-10
+
 
 def finite_max(values):
     """What overflowed counts for nothing: it would excuse every error."""
@@ -37,6 +39,7 @@ class Verdict:
             self.exact = expected.exact[name]
             self.yardstick = finite_max((expected.unfused[name] - self.exact).abs())
             eps = max(torch.finfo(torch.float32 if name == "lse" else TORCH_TYPES[problem.case.dtype]).eps, 1e-5)
+            eps = TF32_EPS if problem.has_tf32 and name != "lse" else eps
             floor = eps * largest_value(name, self.exact, expected.term_sizes.get(name)).clamp(min=1.0)
             self.allowed = (3 if name in GRADIENTS else 2) * self.yardstick + floor
             if self.side and self.side.has_padding:

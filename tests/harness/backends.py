@@ -83,6 +83,7 @@ class Backend:
 
     def routes(self, case):
         """What the library says of each pass, with the engine pinned."""
+        case = case.as_planned
         problem, args = describe(case, lay_out(case), target=self.target, **self.fields)
         return {which: shared_library().explain(problem, args[which]) for which in args}
 

@@ -11,6 +11,7 @@ BUILD = Path(os.environ.get("REGARD_BUILD") or ROOT / "build").resolve()
 OK, INVALID, UNSUPPORTED, DEVICE_ERROR = range(4)
 CPU, CUDA = range(2)
 CAUSAL, TOP_LEFT, HAS_LEFT, HAS_RIGHT, HAS_SCALE, DETERMINISTIC, BATCH_INVARIANT = (1 << bit for bit in range(7))
+ALLOW_TF32 = 1 << 7
 DTYPES = {"f32": 1, "f16": 2, "bf16": 3, "e4m3": 4, "e5m2": 5, "bool": 6, "f64": 7, "i32": 8, "i64": 9}
 MASK_KINDS = {"function": 1, "dense": 2, "intervals": 3, "blocks": 4}
 BY_BATCH, BY_HEAD = 1, 2

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 FP8 = ("e4m3", "e5m2")
 FORWARD_OUTPUTS = ("o", "lse", "out_amax")
 GRADIENTS = ("dq", "dk", "dv", "d_bias", "d_sinks")
+# Zeros, with runs of -inf or of the dtype's lowest value. The last has one other value too.
+FLOAT_MASKS = ("mask", "lowest_mask", "nearly_mask")
 
 record = dataclass(frozen=True, repr=False)
 
@@ -136,7 +138,7 @@ class Case(Record):
     softcap: float = 0.0
     bias: str | None = None  # its dtype
     bias_axes: str = "bhsd"  # those that do not broadcast; s is the query and d the key
-    bias_values: str = "normal"  # or "holes", "band", "runs", "low", "lowest_row"
+    bias_values: str = "normal"  # or "holes", "band", "runs", "low", "lowest_row", or one of FLOAT_MASKS
     alibi: str | None = None  # its axes: "h" or "bh"
     sinks: bool = False
     dropout: float = 0.0
@@ -150,6 +152,7 @@ class Case(Record):
     d_lse: bool = False
     deterministic: bool = False
     batch_invariant: bool = False
+    tf32: bool = False
     hints: tuple = (0, 0)  # max_seqlen_q and max_seqlen_kv
     lse: bool = True  # False leaves it out, and so the backward too
     empty_lse_positive: bool = False  # the backward gets +inf for the lse of empty rows
@@ -160,8 +163,13 @@ class Case(Record):
     fused: str | None = None  # "kv" or "qkv": these share a buffer, and so do their gradients
     data: Data = field(default=Data())
     only_finite: tuple = ()  # outputs of which no more is promised
+    plan_batch: int = 0  # the plans are made for a dense batch of this size, and so may take the paths for large calls
     threads: int = 2
     seed: int = 0
+
+    @property
+    def as_planned(self):
+        return self.but(batch=self.plan_batch) if self.plan_batch else self
 
     @property
     def keys(self):

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from tests.harness.case import Packed, Paged, tokens_of
+from tests.harness.case import FLOAT_MASKS, Packed, Paged, tokens_of
 from tests.harness.layout import DEVICE_DROPOUT_SHARE, leading_shape
+from tests.harness.memory import TORCH_TYPES
 
 
 def upload(array, device):
@@ -77,9 +78,22 @@ def hidden_in_runs(noise, row, key):
     return hidden | ((first > 0.5) & (key * rows > (row + 40) * keys)) | (noise > 3.9)
 
 
+def float_mask(case, noise, row, key):
+    """Under the lowest value a row without a zero makes it no mask, so only odd seeds have such rows."""
+    hidden, lowest = hidden_in_runs(noise, row, key), torch.finfo(TORCH_TYPES[case.bias]).min
+    if case.bias_values == "lowest_mask" and case.seed % 2 == 0:
+        hidden = hidden & (key != noise.shape[3] // 2)
+    values = torch.where(hidden, lowest if case.bias_values == "lowest_mask" else -torch.inf, noise * 0)
+    if case.bias_values == "nearly_mask":
+        values[torch.unravel_index(noise.argmax(), noise.shape)] = 4.0
+    return values
+
+
 def bias_values(case, noise, rows, keys):
     row = torch.arange(noise.shape[1], device=noise.device).view(1, -1, 1, 1)
     key = torch.arange(noise.shape[3], device=noise.device)
+    if case.bias_values in FLOAT_MASKS:
+        return float_mask(case, noise, row, key)
     if case.bias_values == "band":
         hidden = (row - key).abs() > 10
     elif case.bias_values == "runs":

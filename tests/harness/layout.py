@@ -161,6 +161,7 @@ def flags_of(case):
         binding.HAS_SCALE: case.scale is not None,
         binding.DETERMINISTIC: case.deterministic,
         binding.BATCH_INVARIANT: case.batch_invariant,
+        binding.ALLOW_TF32: case.tf32,
     }
     return sum(flag for flag, on in wanted.items() if on)
 

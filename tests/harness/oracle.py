@@ -100,10 +100,33 @@ def saturate(values, dtype):
     return values.clamp(info.min, info.max) if dtype in (*FP8, "f16") else values
 
 
+def to_tf32(values):
+    """A NaN may turn into 0, so there must be none."""
+    return ((values.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+
+class Tf32Product(torch.autograd.Function):
+    """A product whose operands are rounded to TF32, in both passes."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a := to_tf32(a), b := to_tf32(b))
+        return a @ b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (a, b), gradient = ctx.saved_tensors, to_tf32(gradient)
+        return gradient @ b.mT, a.mT @ gradient
+
+
 @dataclass
 class Precision:
     wide: torch.dtype
     rounds: bool
+    tf32: bool = False
+
+    def product(self, a, b):
+        return Tf32Product.apply(a, b) if self.tf32 else a @ b
 
     def round(self, values, dtype):
         """Autograd rounds the gradient at the same place."""
@@ -114,7 +137,7 @@ def scores(case, block, x, precision):
     def narrow(values):
         return values if case.dtype in FP8 else precision.round(values, case.dtype)
 
-    s = grouped(x["q"], case.kv_heads) @ x["k"].transpose(2, 3)
+    s = precision.product(grouped(x["q"], case.kv_heads), x["k"].transpose(2, 3))
     s = narrow(narrow(s.view(*x["q"].shape[:3], -1)) * case.real_scale)
     if case.softcap:
         s = narrow(case.softcap * torch.tanh(s / case.softcap))
@@ -142,7 +165,7 @@ def attend(case, block, x, precision):
     p = precision.round(weights[..., :keys], case.dtype)
     if case.dropout:
         p = precision.round(p * block.kept / (1 - case.dropout), case.dtype)
-    o = (grouped(p, case.kv_heads) @ x["v"]).view(*p.shape[:3], -1)
+    o = precision.product(grouped(p, case.kv_heads), x["v"]).view(*p.shape[:3], -1)
     if case.merged:
         o = o + weights[..., -1:] * x["other_o"]
     return o, lse, weights.detach()
@@ -282,7 +305,7 @@ def evaluate(problem, backward):
     case, device = problem.case, problem.tensors["q"].device
     exact = Evaluation(problem, Precision(torch.float64, rounds=False), backward)
     wide = torch.float64 if case.dtype == "f64" else torch.float32
-    unfused = Evaluation(problem, Precision(wide, rounds=True), backward)
+    unfused = Evaluation(problem, Precision(wide, rounds=True, tf32=problem.has_tf32), backward)
     for piece in split_into_blocks(case, problem.rows, problem.keys, BLOCK_SCORES[device.type]):
         block = Block(case, problem.rows, problem.keys, piece, problem.mask_source.seen if case.mask else None, device)
         exact.add(block)

@@ -33,6 +33,7 @@ class Problem:
         if trail := os.environ.get("REGARD_TEST_TRAIL"):  # outlives a process that hangs or crashes
             Path(trail).write_text(command_for(case, backend))
         self.case, self.backend, device = case, backend, backend.device
+        self.has_tf32 = case.tf32 and case.dtype == "f32" and bool(backend.target)
         self.places = lay_out(case)
         sizes = collections.defaultdict(int)
         for place in self.places.values():
@@ -72,7 +73,10 @@ class Problem:
 
     def prepare(self, which, plan=None):
         """Plans the pass, and gives it a workspace of NaN of exactly the size that it asks for."""
-        self.plans[which] = plan or self.backend.plan(self.struct, self.args[which])
+        struct, args, planned = self.struct, self.args, self.case.as_planned
+        if self.case.plan_batch:
+            struct, args = describe(planned, lay_out(planned), **self.backend.fields)
+        self.plans[which] = plan or self.backend.plan(struct, args[which])
         size = self.plans[which].workspace_size(self.struct)
         name = f"{which} workspace"
         self.buffers[name] = Buffer(WORKSPACE_OFFSET + size, self.backend.device)

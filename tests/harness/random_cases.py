@@ -7,7 +7,7 @@ draws a bounded number. Everything else is drawn afresh for each problem.
 import random
 from dataclasses import dataclass, field
 
-from tests.harness.case import FP8, Case, Data, Masked, Packed, Padded, Paged, View, tokens_of
+from tests.harness.case import FLOAT_MASKS, FP8, Case, Data, Masked, Packed, Padded, Paged, View, tokens_of
 from tests.harness.layout import MAIN_TENSORS
 from tests.harness.masks import PATTERNS
 
@@ -15,6 +15,7 @@ TILES = (16, 32, 64, 96, 112, 128, 192, 256)
 FORMS = ("dense", "padded", "packed")
 ATTEMPTS = 200
 LARGE_BATCH_HEADS = 128
+HUGE_BATCH = 2**22  # makes any call large enough for the floats path
 SHORT_OPTIONS = frozenset(("dim_v", "bias", "dropout"))
 
 
@@ -32,6 +33,7 @@ class Kind:
         default=False, repr=False
     )  # a boolean bias that hides whole cells, with the options of its path
     learned: bool = field(default=False, repr=False)  # a bias that can be staged, with its gradient
+    floats: bool = field(default=False, repr=False)  # a float bias that is a mask or nearly one, planned for its path
 
 
 KINDS = {
@@ -46,6 +48,7 @@ KINDS = {
     "short": Kind(("dense",), masked=0.0, trains=True, short=True),
     "bools": Kind(("dense", "dense", "padded"), masked=0.0, bools=True),
     "learned": Kind(("dense",), masked=0.0, trains=True, learned=True),
+    "floats": Kind(("dense",), masked=0.0, trains=True, floats=True),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
 }
 
@@ -87,6 +90,10 @@ def draw_profile(rng, support, kind):
         options["bias"] = "bool"
     if kind.learned:
         options |= {"bias": dtype, "d_bias": True}
+    if kind.floats:
+        options["bias"] = rng.choice(("f32", dtype, dtype))
+    if kind.dtype == "f32":  # few profiles must bound its kernels, so they also say which problems have a mask
+        options |= {"tf32": chance(rng, 0.3), "mask": Masked() if chance(rng, 0.35) else None}
     if chance(rng, kind.fp8) and support.options & {"fp8", "fp8_cache"}:
         options |= draw_fp8(rng, options, support, kind)
     return Case(**options)
@@ -266,6 +273,17 @@ def with_staged_bias(rng, case):
     return case.but(heads_kv=None, left=None) if chance(rng, 0.75) else case
 
 
+def with_float_mask(rng, case):
+    """Shared by the queries, or by four heads. It has mostly no band, under which only -inf would hide."""
+    axes = rng.choice(("bsd", "bsd", "sd", "bd", "bd", "bhd", "bs"))
+    if "s" in axes and case.heads < 4:
+        case = case.but(heads=4, heads_kv=rng.choice((None, 1, 2)))
+    if chance(rng, 0.7):
+        case = case.but(causal=False, left=None, right=None)
+    values = rng.choice((*FLOAT_MASKS, "mask", "lowest_mask", "holes"))
+    return case.but(bias_axes=axes, bias_values=values, sinks=False, d_sinks=False, plan_batch=HUGE_BATCH)
+
+
 def first_served(backend, kind, draw):
     """An engine may take two options and decline their mix, or take only its forward."""
     for _ in range(ATTEMPTS):
@@ -288,6 +306,8 @@ def random_case(backend, seed, kind="any", profiles=0):
     of_masks = random.Random(f"mask {seed}")  # apart, so that a mask changes no other draw
     if kind.short:
         support = support.but(dims=tuple(range(8, 129, 8)) + (16, 32, 64) * 4, options=SHORT_OPTIONS)
+    if kind.floats:
+        support = support.but(dims=(40, 64, 128), options=frozenset(("dropout",)))
     if kind.bools or kind.learned:
         support = support.but(options=frozenset(("dim_v", "dropout")))
     if kind.learned:
@@ -308,7 +328,9 @@ def random_case(backend, seed, kind="any", profiles=0):
             case = case.but(bias_values="runs")
         if case.bias and case.bias_values == "normal" and seed % 2:
             case = case.but(bias_values="lowest_row")
-        if "mask" in support.options and chance(of_masks, kind.masked):
+        if kind.floats:
+            case = with_float_mask(rng, case)
+        if profile.mask or ("mask" in support.options and chance(of_masks, kind.masked)):
             case = case.but(mask=draw_mask(of_masks))
             if chance(of_masks, 0.4):  # so that no narrow band hides what the mask does
                 case = case.but(left=None, right=None)

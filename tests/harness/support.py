@@ -84,8 +84,7 @@ def gpu_promises(engine, target, case, which):
     if "fp8" in options:
         return target >= 89 and options <= {"fp8", "dim_v", "softcap", "alibi"}
     if case.dtype == "f32":
-        lacking = options & {"any_view", "mask", "paged", "fp8_cache"}
-        return engine == "mma" and not lacking and max(case.dim, case.v_dim) <= 128
+        return engine == "mma" and not options & {"any_view", "paged", "fp8_cache"}
     if case.dtype not in ("bf16", "f16"):
         return False
     needs_decode = {"paged", "fp8_cache", *(["batch_invariant"] if engine == "hopper" and which == "forward" else [])}

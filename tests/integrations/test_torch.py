@@ -142,7 +142,7 @@ def test_the_switch_nests_and_turns_off():
 @on_devices
 def test_a_declined_call_goes_to_torch_with_one_warning(device):
     """No GPU takes fp32 at this dim. The CPU's takes every dense call, so there a refusal is put in its place."""
-    q, k, v = (torch.randn(1, heads, 9, 136, device=device, requires_grad=True) for heads in (4, 2, 2))
+    q, k, v = (torch.randn(1, heads, 9, 264, device=device, requires_grad=True) for heads in (4, 2, 2))
     call = partial(torch_attention, enable_gqa=True)
     expected = call(q, k, v)
     if device == "cuda":
@@ -166,7 +166,7 @@ def test_a_declined_call_goes_to_torch_with_one_warning(device):
 @on_devices
 @torch.no_grad()
 def test_a_declined_call_goes_to_torch_when_it_is_compiled(device):
-    x = torch.randn(1, 3, 9, 144, device=device)
+    x = torch.randn(1, 3, 9, 272, device=device)
     refusal = mock.patch("regard._ops.engine_checks.explain", partial(regard.explain, target=90))
     with refusal, regard.use_in_torch(), pytest.warns(match="(?s)Regard declines.*f32"):
         o = torch.compile(lambda x: torch_attention(x, x, x), backend="aot_eager", fullgraph=True)(x)

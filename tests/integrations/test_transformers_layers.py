@@ -193,13 +193,15 @@ def test_fp32_beside_bf16(device, wide):
 
 @pytest.fixture
 def no_engine(monkeypatch):
-    """The CPU engine takes every layer, so routing is asked about an H100, which takes no fp32."""
+    """The CPU engine takes every layer, so routing is asked about an H100's own, which takes no fp32."""
     explain = regard._C.explain
 
     def on_a_gpu(*call):
         gpu = {"device": torch.device("cuda", 0), "device_code": 0}
         at = len(regard._binding.call.Call._fields) + 2  # of the target
-        return explain(*(x._replace(**gpu) if hasattr(x, "device_code") else x for x in call[:at]), 90, *call[at + 1 :])
+        posed = [x._replace(**gpu) if hasattr(x, "device_code") else x for x in call[:at]]
+        posed[regard._binding.call.Call._fields.index("engine")] = "hopper"
+        return explain(*posed, 90, *call[at + 1 :])
 
     def refuse(*tensors, **options):
         raise NotImplementedError(str(regard.explain(*tensors, **options)))
@@ -253,7 +255,7 @@ def test_a_declined_layer_compiles_whole(no_engine):
 
 @pytest.mark.gpu
 def test_an_fp32_model_with_wide_heads_on_a_gpu():
-    ours, eager = (model.cuda() for model in build("mistral", "cpu", {"sliding_window": 7, "head_dim": 136})[:2])
+    ours, eager = (model.cuda() for model in build("mistral", "cpu", {"sliding_window": 7, "head_dim": 264})[:2])
     with pytest.warns(match="(?s)torch's own kernels.*f32") as caught:
         for kind in ("plain", "left", "packed"):
             inputs = batch(kind, "cuda")

@@ -63,6 +63,6 @@ if __name__ == "__main__":
         check(case)
     assert ctypes.c_int.in_dll(shim, "streams_given").value == sum(len(case.passes) for case in cases)
 
-    q = np.zeros((1, 8, 2, 256), np.float32)
-    with pytest.raises(NotImplementedError, match="dim_qk is 256"):
+    q = np.zeros((1, 8, 2, 264), np.float32)
+    with pytest.raises(NotImplementedError, match="dim_qk is 264"):
         regard.jax.attention(q, q, q)

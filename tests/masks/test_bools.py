@@ -24,6 +24,7 @@ def test_which_calls_it_gets(name):
     backend = BACKENDS[name]
     for names in variants(BASE, backend) + variants(BASE.but(dropout=0.1), backend):
         assert "gpu.pack_mask" in names and "bias" not in names and "build_mask" not in names
+    assert name == "sim-hopper" or all("gpu.pack_mask" in names for names in variants(BASE.but(dtype="f32"), backend))
     assert "gpu.decode" in variants(BASE.but(q=1), backend)[0]
     for changes in ({"bias": "bf16"}, {"mask": Masked()}, {"alibi": "h"}, {"views": {"q": View(offset=1)}}):
         assert not any("pack_mask" in names for names in variants(BASE.but(**changes), backend))

@@ -87,6 +87,7 @@ def arguments(problem):
         "out_dtype": TORCH_TYPES[case.o_type] if case.dtype in FP8 else None,
         "deterministic": case.deterministic,
         "batch_invariant": case.batch_invariant,
+        "allow_tf32": case.tf32,
         "return_lse": case.lse,
     }
 

@@ -29,8 +29,8 @@ RARER = {"f16", "softcap", "bias", "alibi", "dropout", "mask"}  # every other ho
 
 # By default these families are compiled for one chip of each kind, within a budget of their own.
 FEW_TARGETS = {80, 90, 120}
-ON_FEW_TARGETS = re.compile(r"\w+\.(short_\w+|\w+_f32|batch_dbias|sum_bias|pack_mask)\b")
-MAX_PAIRS_ON_FEW_TARGETS = 36
+ON_FEW_TARGETS = re.compile(r"\w+\.(short_\w+|\w+_f32|batch_dbias|sum_bias|pack_mask|pack_floats)\b")
+MAX_PAIRS_ON_FEW_TARGETS = 43
 
 
 class Pair(NamedTuple):

@@ -145,6 +145,25 @@ def wide_heads(engine, device):
 
 
 @scene
+def fp32(engine, device):
+    """Only mma takes it. The function is NaN wherever a pair is past the end."""
+    seen, slopes = normal(2, 1, 70, 200, grad=False) > 0, leaf(normal(4).abs() / 30)
+    seen[..., 64:128] = False
+
+    def fn(s, b, h, q, k):
+        hides = ((200 - k).clamp(max=1) * (70 - q).clamp(max=1)).float()
+        return (s * GAIN + TABLE[h, bucket(q, k)]) * hides.sqrt() / hides
+
+    options = {"seen": seen, "alibi_slopes": slopes, "bias": normal(4, 70, 200), "dropout_p": 0.3}
+    check(*inputs(2, 70, 200, 4, 2, 40), fn, [TABLE, GAIN], ["mma"], device=device, **options)
+
+
+@scene
+def fp32_wide_heads(engine, device):
+    check(*inputs(1, 70, 90, 2, 1, 256), lambda s, b, h, q, k: s.sin() * 2, (), ["mma"], device=device, causal=True)
+
+
+@scene
 def other_features(engine, device):
     """Only mma takes all at once."""
     options = {"softcap": 3.0, "bias": normal(4, 70, 133), "alibi_slopes": leaf(normal(4) / 30)}

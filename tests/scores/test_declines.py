@@ -112,6 +112,12 @@ def test_wide_heads_with_dropout_have_their_backward_on_mma():
     assert "score (a function)" in next(line for line in str(route).splitlines() if "hopper: declines" in line)
 
 
+def test_fp32_has_the_gradients_of_arrays_up_to_head_dim_128():
+    narrow, wide = (regard.explain(*inputs(1, 9, 9, dim=dim), target=90, **FUNCTION) for dim in (128, 136))
+    assert (narrow.engine, narrow.backward_engine, wide.engine, wide.backward_engine) == ("mma", "mma", "mma", None)
+    assert "in f32 above head dim 128, it has no gradient for" in str(wide)
+
+
 def test_too_many_numbers_for_a_gpu_are_declined():
     def fn(score, b, h, q, k):
         for number in range(300):

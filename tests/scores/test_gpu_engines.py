@@ -14,7 +14,7 @@ from tests.scores.posing import over_scenes, run_on
 # Every function has kernels of its own, so the simulator takes all scenes only from a scale of 2 on.
 SAMPLES = {
     "sim-hopper": ["sums_by_row_column_diagonal_and_pair", "key_terms", "ramps", "paged", "deterministic"],
-    "sim-mma-80": ["sums_by_row_column_diagonal_and_pair"],
+    "sim-mma-80": ["sums_by_row_column_diagonal_and_pair", "fp32"],
     "sim-mma-120": ["slopes_and_largest_logit_alone"],
 }
 

@@ -73,6 +73,7 @@ typedef struct {
     X(OUT_DTYPE,       "out_dtype",       .kind = RG_DTYPE, RG_OPTIONAL) \
     X(DETERMINISTIC,   "deterministic",   .kind = RG_FLAG, RG_OPTIONAL, .flag = REGARD_DETERMINISTIC) \
     X(BATCH_INVARIANT, "batch_invariant", .kind = RG_FLAG, .initial = "False", .flag = REGARD_BATCH_INVARIANT) \
+    X(ALLOW_TF32,      "allow_tf32",      .kind = RG_FLAG, RG_OPTIONAL, .flag = REGARD_ALLOW_TF32, .added = 3) \
     X(ENGINE,          "engine",          .kind = RG_NAME, RG_OPTIONAL, RG_FIELD(engine)) \
     X(MASK_SHAPE,      "mask_shape",      .kind = RG_MASK_SHAPE, RG_OPTIONAL, .added = 2) \
     /* The inputs end here. */ \

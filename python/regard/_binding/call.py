@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from regard import _torch_internals as internals
 from regard._arguments import INPUTS, TENSORS, window_bounds
 
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # of q, k, v, bias and sinks
@@ -41,6 +42,7 @@ class Call(NamedTuple):
     out_dtype: torch.dtype | None = None
     deterministic: bool | None = None
     batch_invariant: bool = False
+    allow_tf32: bool | None = None
     engine: str | None = None
     mask_shape: Sequence[int] | None = None
     return_lse: bool = False
@@ -68,6 +70,16 @@ def make_call(q: Tensor, k: Tensor, v: Tensor, window: Any = None, **options: An
     """From the keywords of `regard.attention`."""
     left, right = window_bounds(window)
     return Call(q, k, v, window_left=left, window_right=right, **options)
+
+
+@internals.constant_while_compiling  # torch.compile guards each graph on the setting
+def _torch_allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def tf32_by_default(q: Any) -> bool | None:
+    """`allow_tf32` for a caller who gives none. It goes into the call, so that the backward has the forward's."""
+    return (getattr(q, "dtype", None) == torch.float32 and _torch_allows_tf32()) or None
 
 
 def tensors_of(call: Call) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from regard._arguments import window_bounds
-from regard._binding.call import Call
+from regard._binding.call import Call, tf32_by_default
 from regard._C import try_forward
 from regard._function.score import ScoreFunction, trace_score
 from regard._mask.mask import Mask, mask_fields
@@ -46,6 +46,7 @@ def attention(
     out: Tensor | None = None,
     deterministic: bool | None = None,
     batch_invariant: bool = False,
+    allow_tf32: bool | None = None,
     return_lse: bool = False,
     return_max_logit: bool = False,
     engine: str | None = None,
@@ -77,6 +78,7 @@ def attention(
         out: Receives o, in its own layout.
         deterministic: The same gradient bits on every run. None follows `torch.use_deterministic_algorithms`.
         batch_invariant: A sequence's o and lse have the same bits whatever else is in the batch.
+        allow_tf32: A GPU may round fp32 operands to TF32. None follows torch's setting for matrix products.
         return_lse: Also return each row's log-sum-exp, [batch, heads, tokens] or [heads, tokens].
         return_max_logit: Also return each row's largest logit, in lse's shape, with no gradient.
         engine: Pins an engine by name.
@@ -91,12 +93,14 @@ def attention(
     """
     left, right = window_bounds(window)
     mask_data, mask_shape = (None, None) if mask is None else mask_fields(mask)
+    if allow_tf32 is None:
+        allow_tf32 = tf32_by_default(q)
     # The fields of a Call, which would take as long to construct as the rest of this function.
     fields = (
         q, k, v, bias, sinks, alibi_slopes, seqlens_q, seqlens_kv, cu_seqlens_q, cu_seqlens_kv, page_table,
         q_descale, k_descale, v_descale, out_scale, None, mask_data, causal, left, right, align, scale, softcap,
-        dropout_p, max_seqlen_q, max_seqlen_kv, out_dtype, deterministic, batch_invariant, engine, mask_shape,
-        return_lse, out, out_amax,
+        dropout_p, max_seqlen_q, max_seqlen_kv, out_dtype, deterministic, batch_invariant, allow_tf32, engine,
+        mask_shape, return_lse, out, out_amax,
     )  # fmt: skip
     if score is not None or return_max_logit is not False:
         if not isinstance(return_max_logit, bool):

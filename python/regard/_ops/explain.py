@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from regard import _C
-from regard._binding.call import Call, Extras, make_call, with_readable_arrays
+from regard._binding.call import Call, Extras, make_call, tf32_by_default, with_readable_arrays
 from regard._binding.launch import has_odd_dims, padded_dim
 from regard._binding.layout import StandIn, example_of, stand_in, stand_ins
 from regard._function.graph import Program
@@ -82,6 +82,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, target: int | None = None, **opt
     wants = [x is not None and x.requires_grad for x in (options.get("bias"), options.get("sinks"))]
     if call.deterministic is None:
         call = call._replace(deterministic=torch.are_deterministic_algorithms_enabled())
+    if call.allow_tf32 is None:
+        call = call._replace(allow_tf32=tf32_by_default(q))
     described: Any = Call._make(stand_ins(call))
     _C.layout(*described)  # judges the call as it was given
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from regard._arguments import window_bounds
-from regard._binding.call import make_call, with_readable_arrays
+from regard._binding.call import make_call, tf32_by_default, with_readable_arrays
 from regard._binding.layout import empty_outputs
 from regard._ops.attention import attention as _local_attention
 from regard._ops.autograd import attention_backward
@@ -221,6 +221,7 @@ def attention(
     """
     rank, ranks = _place(group)
     options = {"scale": scale, "softcap": softcap, "deterministic": deterministic, "engine": engine}
+    options["allow_tf32"] = bool(tf32_by_default(q))  # the backward must have the forward's
     call = with_readable_arrays(make_call(q, k, v, window, causal=causal, sinks=sinks, **options))
     tensors = [(tuple(x.shape), x.dtype) for x in (q, k, v, sinks) if x is not None]
     tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks))

@@ -2,6 +2,7 @@
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/bools.h"
+#include "gpu/mask/floats.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
 #include "problem/error.h"
@@ -56,15 +57,21 @@ static const rg_path general = {
 };
 
 static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
-    return rg_bools_choose(&general, facts, device, state);
+    return rg_choose_packed(&general, facts, device, state);
 }
 
-static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
+static const rg_path bools = {RG_BOOLS_PATH(RG_HALF_DTYPES), .choose = choose_for_bools};
+
+static regard_status choose_for_floats(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_floats_choose(&general, facts, device, state);
+}
+
+static const rg_path floats = {RG_FLOATS_PATH(RG_HALF_DTYPES), .choose = choose_for_floats};
 
 const rg_engine rg_hopper_engine = {
     .name = "hopper",
     .min_target = 90,
     .max_target = 90,
-    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &rg_decode_path, &general),
+    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &floats, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

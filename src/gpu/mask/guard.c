@@ -17,7 +17,7 @@ const rg_family rg_guard_mask_family = {.engine = "gpu",
                                         .cta.threads = GUARD_THREADS};
 
 regard_status rg_add_mask_guard(rg_gpu_plan *plan, const rg_facts *facts) {
-    if (!(facts->features & RG_MASK) || plan->under_bools) return REGARD_OK; /* packed bools have no faults */
+    if (!(facts->features & RG_MASK) || plan->masked_path) return REGARD_OK; /* packed bools have no faults */
     /* No run launches the builder. A build has no plan of its own, so this lets a caller load its kernel in advance. */
     RG_TRY(rg_add_stages(plan, &rg_build_mask_family, facts));
     return rg_add_stages(plan, &rg_guard_mask_family, facts);
@@ -54,7 +54,7 @@ static void add_outputs(GuardParams *params, const rg_call *call) {
 
 regard_status rg_guard_mask(const rg_gpu_plan *plan, const rg_call *call) {
     const regard_problem *p = &call->problem;
-    if (!p->mask.kind || plan->under_bools) return REGARD_OK;
+    if (!p->mask.kind || plan->masked_path) return REGARD_OK;
     BuiltMask mask = rg_built_mask(&p->mask);
     bool may_spill = mask.shape.slots < all_lines(&mask, &mask.by_query) * mask.by_key.line_count;
     if (!may_spill && rg_mask_covers_any_lengths(p)) return REGARD_OK;

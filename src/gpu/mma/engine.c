@@ -2,6 +2,7 @@
 #include "gpu/decode/decode.h"
 #include "gpu/fp8.h"
 #include "gpu/mask/bools.h"
+#include "gpu/mask/floats.h"
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
@@ -30,31 +31,38 @@ regard_status rg_mma_choose(const rg_facts *facts, const rg_device *device, void
 static const rg_path fp8 = {RG_FP8_PATH, .choose = rg_mma_choose, .workspace_size = rg_mma_workspace_size,
                             .run = rg_mma_run};
 
-enum {
-    FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK,
-    BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS | RG_D_ALIBI_SLOPES
-};
-
 static const rg_path general = {
     .name = "general",
-    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES,
-                                 .features = FEATURES | RG_BATCH_INVARIANT | RG_MAX_LOGIT, .layout_class = RG_STRIDED},
-    .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = BACKWARD_FEATURES,
+    .capabilities[RG_FORWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = RG_MMA_FORWARD_FEATURES,
+                                 .layout_class = RG_STRIDED},
+    .capabilities[RG_BACKWARD] = {RG_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = RG_MMA_BACKWARD_FEATURES,
                                   .layout_class = RG_STRIDED},
     .choose = rg_mma_choose,
     .workspace_size = rg_mma_workspace_size,
     .run = rg_mma_run,
 };
 
-static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
-    return rg_bools_choose(&general, facts, device, state);
+static const rg_path *general_for(const rg_facts *facts) {
+    return facts->q_dtype == REGARD_F32 ? &rg_mma_f32_path : &general;
 }
 
-static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
+static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_choose_packed(general_for(facts), facts, device, state);
+}
+
+enum { DTYPES = RG_HALF_DTYPES | RG_DTYPE_BIT(REGARD_F32) };
+
+static const rg_path bools = {RG_BOOLS_PATH(DTYPES), .choose = choose_for_bools};
+
+static regard_status choose_for_floats(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_floats_choose(general_for(facts), facts, device, state);
+}
+
+static const rg_path floats = {RG_FLOATS_PATH(DTYPES), .choose = choose_for_floats};
 
 const rg_engine rg_mma_engine = {
     .name = "mma",
     .min_target = 80,
-    .paths = RG_PATHS(&fp8, &rg_mma_f32_path, &rg_short_path, &bools, &rg_decode_path, &general),
+    .paths = RG_PATHS(&fp8, &rg_short_path, &bools, &floats, &rg_mma_f32_path, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

@@ -1,6 +1,8 @@
 /* The path for fp32: its shapes, and its backward. Its forward is launched as any other. */
 #include "gpu/dbias.h"
+#include "gpu/mask/guard.h"
 #include "gpu/mma/mma.h"
+#include "gpu/score_pass.h"
 #include "gpu/scores.h"
 #include "problem/error.h"
 
@@ -15,12 +17,14 @@ static const rg_variant forward_shapes[] = {
     {RG_DIMS(64, 64), .warp_rows = 16, .block_n = 32, .stages = 2},
     {RG_DIMS(96, 96), .warp_rows = 16, .block_n = 32, .stages = 2},
     {RG_DIMS(128, 128), .warp_rows = 16, .block_n = 32, .stages = 2},
+    {RG_DIMS(256, 256), .warp_rows = 16, .block_n = 32, .stages = 1},
 };
 
 const rg_family rg_mma_f32_forward_family = {
     RG_KERNEL(mma, forward_f32, "mma/forward.cu", "regard_mma_forward"),
     .axes = {&rg_f32_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &warp_rows_axis, &rg_block_n_axis, &stages_axis,
-             &scores_axis},
+             &scores_axis, &rg_mask_axis, &rg_tf32_axis},
+    RG_TAKES_FUNCTION(MmaForwardParams, call),
     RG_SHAPES(forward_shapes),
     .cta_of = rg_mma_forward_cta,
 };
@@ -31,6 +35,7 @@ static const rg_variant backward_shapes[] = {
     {RG_DIMS(64, 64), .stages = 2},   {RG_DIMS(64, 64), .stages = 2, .makes_dq = 1, .second = true},
     {RG_DIMS(96, 96), .stages = 2},   {RG_DIMS(96, 96), .stages = 2, .makes_dq = 1, .second = true},
     {RG_DIMS(128, 128), .stages = 1}, {RG_DIMS(128, 128), .stages = 1, .makes_dq = 1, .second = true},
+    {RG_DIMS(256, 256), .stages = 1}, {RG_DIMS(256, 256), .stages = 1, .makes_dq = 1, .second = true},
 };
 
 static rg_cta backward_cta(const rg_variant *v) {
@@ -39,12 +44,20 @@ static rg_cta backward_cta(const rg_variant *v) {
 
 const rg_family rg_mma_f32_backward_family = {
     RG_ENGINE_KERNEL(mma, gradients_f32),
-    .axes = {&rg_f32_axis, &dim_axis, &stages_axis, &makes_dq_axis, &scores_axis},
+    .axes = {&rg_f32_axis, &dim_axis, &stages_axis, &makes_dq_axis, &scores_axis, &rg_mask_axis, &rg_tf32_axis},
+    RG_TAKES_FUNCTION(GradientsF32Params, stats.call),
     RG_SHAPES(backward_shapes),
     .cta_of = backward_cta,
 };
 
 static bool is_for(const rg_facts *facts) { return facts->q_dtype == REGARD_F32; }
+
+static const char *declines(const rg_facts *facts, const rg_device *device) {
+    (void)device;
+    bool sums_gradients = facts->wanted_arrays || facts->features & RG_D_ALIBI_SLOPES;
+    if (!sums_gradients || (facts->dim_qk <= 128 && facts->dim_v <= 128)) return NULL;
+    return "in f32 above head dim 128, it has no gradient for alibi_slopes or a score function's arrays";
+}
 
 static regard_status choose(const rg_facts *facts, const rg_device *device, void *plan) {
     if (facts->pass == RG_FORWARD) return rg_mma_choose(facts, device, plan);
@@ -76,23 +89,21 @@ static regard_status run_pass(const void *plan, const rg_call *call) {
     RG_TRY(launch_tiles(&run, &c, false));
     RG_TRY(launch_tiles(&run, &c, true));
     RG_TRY(rg_run_dbias(&run, &c, (BiasParts){0}));
-    return rg_finish_sinks(&run, &c);
+    RG_TRY(rg_finish_sinks(&run, &c));
+    RG_TRY(rg_run_score_pass(&run));
+    return rg_guard_mask(plan, call);
 }
 
-enum {
-    FEATURES = (RG_SCORE_FEATURES & ~RG_SCORE_FUNCTION) | RG_SINKS | RG_PADDED | RG_PACKED,
-    BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS
-};
-
 #define LIMITS                                                                                                         \
-    .q_dtypes = RG_DTYPE_BIT(REGARD_F32), .kv_dtypes = RG_DTYPE_BIT(REGARD_F32), .dim_qk = {8, 128},                   \
-    .dim_v = {8, 128}, .layout_class = RG_ALIGNED
+    .q_dtypes = RG_DTYPE_BIT(REGARD_F32), .kv_dtypes = RG_DTYPE_BIT(REGARD_F32), .dim_qk = {8, 256},                   \
+    .dim_v = {8, 256}, .layout_class = RG_ALIGNED
 
 const rg_path rg_mma_f32_path = {
     .name = "fp32",
-    .capabilities[RG_FORWARD] = {LIMITS, .features = FEATURES | RG_BATCH_INVARIANT},
-    .capabilities[RG_BACKWARD] = {LIMITS, .features = BACKWARD_FEATURES},
+    .capabilities[RG_FORWARD] = {LIMITS, .features = RG_MMA_FORWARD_FEATURES},
+    .capabilities[RG_BACKWARD] = {LIMITS, .features = RG_MMA_BACKWARD_FEATURES},
     .is_for = is_for,
+    .declines = declines,
     .choose = choose,
     .workspace_size = workspace_size,
     .run = run_pass,

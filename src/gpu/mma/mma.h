@@ -5,7 +5,16 @@
 #define RG_MMA_H
 
 #include "gpu/prologue.h"
+#include "gpu/scores.h"
 #include "mma/spec.h"
+
+/* Of the general path, and of that for fp32. */
+enum {
+    RG_MMA_FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK,
+    RG_MMA_FORWARD_FEATURES = RG_MMA_FEATURES | RG_BATCH_INVARIANT | RG_MAX_LOGIT,
+    RG_MMA_BACKWARD_FEATURES =
+        RG_MMA_FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS | RG_D_ALIBI_SLOPES
+};
 
 extern const rg_family rg_mma_forward_family, rg_mma_fp8_family, rg_mma_dqdkdv_family, rg_mma_convert_family,
     rg_mma_f32_forward_family, rg_mma_f32_backward_family;

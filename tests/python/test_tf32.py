@@ -1,0 +1,63 @@
+"""How torch's setting for fp32 matrix products reaches a call."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import regard
+from regard._binding import launch
+
+MATMUL = torch.backends.cuda.matmul
+SETTERS = {
+    "allow_tf32": lambda: setattr(MATMUL, "allow_tf32", True),
+    "fp32_precision": lambda: setattr(MATMUL, "fp32_precision", "tf32"),
+    "all_backends": lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    "matmul_precision": lambda: torch.set_float32_matmul_precision("high"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _restore_the_setting():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.fp32_precision = MATMUL.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+def inputs(dtype=torch.float32):
+    return [torch.ones(1, 9, 2, 16, dtype=dtype, requires_grad=True) for _ in range(3)]
+
+
+def rounds(dtype=torch.float32, **options):
+    return ".tf32" in str(regard.explain(*inputs(dtype), target=90, **options).variants)
+
+
+@pytest.mark.parametrize("setter", SETTERS)
+def test_each_of_torchs_settings_is_followed(setter):
+    assert not rounds() and rounds(allow_tf32=True)
+    SETTERS[setter]()
+    assert rounds() and not rounds(allow_tf32=False) and not rounds(torch.bfloat16)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_the_backward_has_the_forwards_setting(allowed):
+    MATMUL.allow_tf32 = allowed
+    o = regard.attention(*inputs())
+    MATMUL.allow_tf32 = not allowed
+    with mock.patch.object(launch, "backward", wraps=launch.backward) as backward:
+        o.sum().backward()
+    assert bool(backward.call_args.args[0].allow_tf32) == allowed
+
+
+def test_a_graph_is_traced_again_under_another_setting():
+    settings = []
+
+    def note(graph, _):
+        settings.extend(node.args[-1] for node in graph.graph.nodes if "regard.attention" in str(node.target))
+        return graph
+
+    compiled = torch.compile(lambda *qkv: regard.attention(*qkv), backend=note, fullgraph=True)
+    compiled(*inputs())
+    MATMUL.fp32_precision = "tf32"
+    compiled(*inputs())
+    assert settings == [None, True]
