@@ -13,15 +13,13 @@ import importlib
 import io
 import json
 import math
-import multiprocessing
-import multiprocessing.connection
-import os
 import random
 import re
 import sys
 import time
 import traceback
 import types
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -29,10 +27,10 @@ import pytest
 import torch
 
 from regard import flash_attn
+from tests.integrations.suite_workers import CONTEXT, USUAL_JOBS, run_workers, settle_gpu, take_next, with_room
 
 LEAST_OF_EACH_TEST = 4
 SPARE_DRAWS = 3  # for each case that is wanted, since the tests skip many
-KEPT_BYTES = 1 << 30  # of the GPU's memory, by a process between its cases
 
 
 def install_module(name, **attributes):
@@ -113,8 +111,7 @@ def work(tests, cases, taken, finished, options):
     torch.set_num_threads(1)
     with options.log.open("a", buffering=1) as log:
         while finished.value < options.cases:
-            with taken.get_lock():
-                index, taken.value = taken.value, taken.value + 1
+            index = take_next(taken)
             if index >= len(cases):
                 return
             name, arguments = cases[index]
@@ -122,40 +119,12 @@ def work(tests, cases, taken, finished, options):
             log.write(
                 json.dumps(case | {"status": "unfinished", "kind": "crashed, or time ran out"}, default=str) + "\n"
             )
-            result = run_case(tests[name], arguments)
-            if "OutOfMemoryError" in result.get("kind", ""):  # the other processes may be on large cases too
-                torch.cuda.empty_cache()
-                time.sleep(1)
-                result = run_case(tests[name], arguments)
+            result = with_room(partial(run_case, tests[name], arguments))
             log.write(json.dumps(case | result, default=str) + "\n")
             with finished.get_lock():
                 finished.value += result["status"] != "skipped"
             if options.device == "cuda":
-                torch.cuda.synchronize()
-                if torch.cuda.memory_reserved() > KEPT_BYTES:
-                    torch.cuda.empty_cache()
-
-
-def run_workers(tests, cases, options):
-    context = multiprocessing.get_context("fork")
-    arguments = tests, cases, context.Value("i"), context.Value("i"), options
-    deadline, workers = time.monotonic() + options.seconds, {}
-
-    def start():
-        worker = context.Process(target=work, args=arguments, daemon=True)
-        worker.start()
-        workers[worker.sentinel] = worker
-
-    for _ in range(options.jobs):
-        start()
-    while workers and time.monotonic() < deadline:
-        for sentinel in multiprocessing.connection.wait(list(workers), deadline - time.monotonic()):
-            worker = workers.pop(sentinel)
-            worker.join()
-            if worker.exitcode:
-                start()
-    for worker in workers.values():
-        worker.kill()
+                settle_gpu()
 
 
 def report(log):
@@ -179,7 +148,7 @@ def main():
     add("--seed", type=int, default=0)
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--longest", type=int, default=sys.maxsize, metavar="TOKENS", help="leave out longer sequences")
-    add("--jobs", type=int, default=min(16, len(os.sched_getaffinity(0))))
+    add("--jobs", type=int, default=USUAL_JOBS)
     add("--seconds", type=float, default=600, help="when to stop and report (default: %(default)s)")
     add("--log", type=Path, default=Path("flash_attn_suite.jsonl"), help="each case, and what a failed one printed")
     options = parser.parse_args()
@@ -193,7 +162,8 @@ def main():
     if not tests:
         parser.error(f"--tests is {options.tests}, which matches no test")
     options.log.write_text("")
-    run_workers(tests, draw_cases(tests, SPARE_DRAWS * options.cases, options.longest, options.seed), options)
+    cases = draw_cases(tests, SPARE_DRAWS * options.cases, options.longest, options.seed)
+    run_workers(work, (tests, cases, CONTEXT.Value("i"), CONTEXT.Value("i"), options), options.jobs, options.seconds)
     passed, ran = report(options.log)
     print(f"{passed} of {ran} cases passed in {time.monotonic() - start:.0f} s; the details are in {options.log}")
     return passed < max(ran, options.cases)
