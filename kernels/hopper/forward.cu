@@ -17,7 +17,11 @@
 
 enum {
     RUN_BLOCKS = (RUN_KEYS(BLOCK_N) + BLOCK_N - 1) / BLOCK_N,
-    EARLY_KEYS = CONSUMERS == 2 && !SKIPS_SLICES ? 32 : 0 /* of a block; their P is made while P V still runs */
+
+    /* Of a block; their P is made while P V still runs. More of them hide the loads of a function's tables. */
+    EARLY_KEYS = CONSUMERS == 3 || SKIPS_SLICES                           ? 0
+                 : SCORES & SCORE_FUNCTION && !HAS_RAMP && BLOCK_N == 128 ? 64
+                                                                          : 32
 };
 
 /* Whether a tile's last P V may wait for the next tile's first Q K^T. Unless o has room of its own, the next Q comes

@@ -22,15 +22,15 @@ from tests.runtime.machine_code import (
 )
 from tests.runtime.programs import COMMAND, TARGETS, entries, nvrtc_file, other_nvrtc, probe, run, skip_if_nvrtc_lacks
 
-MAX_PAIRS = 240
+MAX_PAIRS = 250
 COMMON_TARGETS = [80, 89, 90, 100, 120]
 RUNS = [("usual", target) for target in TARGETS] + [("newest", target) for target in [*COMMON_TARGETS, 107]]
 RARER = {"f16", "softcap", "bias", "alibi", "dropout", "mask"}  # every other hopper variant is compiled
 
 # By default these families are compiled for one chip of each kind, within a budget of their own.
 FEW_TARGETS = {80, 90, 120}
-ON_FEW_TARGETS = re.compile(r"\w+\.(short_\w+|\w+_f32|batch_dbias|sum_bias|pack_mask)\b")
-MAX_PAIRS_ON_FEW_TARGETS = 36
+ON_FEW_TARGETS = re.compile(r"\w+\.(short_\w+|\w+_f32|batch_dbias|sum_bias|align_bias|pack_mask|pack_floats)\b")
+MAX_PAIRS_ON_FEW_TARGETS = 47
 
 
 class Pair(NamedTuple):

@@ -21,7 +21,7 @@ SAMPLES = {
         "paged",
         "deterministic",
     ],
-    "sim-mma-80": ["sums_by_row_column_diagonal_and_pair"],
+    "sim-mma-80": ["sums_by_row_column_diagonal_and_pair", "fp32"],
     "sim-mma-120": ["slopes_and_largest_logit_alone"],
 }
 
@@ -29,7 +29,8 @@ SAMPLES = {
 def scenes(backend):
     if backend.device != "cuda" and SCALE < 2:
         return ["+".join(SAMPLES[backend.name])]
-    return [*SCENES, *map(str, range(int((30 if backend.device == "cuda" else 3) * SCALE)))]
+    count = int((20 if backend.device == "cuda" else 3) * SCALE)
+    return [*SCENES, *map(str, range(backend.engine == "mma", 2 * count, 2))]
 
 
 @over_scenes(scenes)

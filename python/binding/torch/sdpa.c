@@ -5,7 +5,7 @@
 
 #include "common/plans.h"
 
-enum { QUERY, KEY, VALUE, ATTN_MASK, IS_CAUSAL, SCALE, DROPOUT_P, SHARED_ARGS };
+enum { QUERY, KEY, VALUE, ATTN_MASK, IS_CAUSAL, SCALE, DROPOUT_P, ALLOW_TF32, SHARED_ARGS };
 enum { ENABLE_GQA = SHARED_ARGS, DRAW_STATE, FORWARD_ARGS };
 enum { STATE = SHARED_ARGS, O, LSE, D_O, WANT_D_BIAS, BACKWARD_ARGS };
 
@@ -18,6 +18,7 @@ static void spread(PyObject *const *given, PyObject **args) {
     args[ARG_CAUSAL] = given[IS_CAUSAL];
     args[ARG_ALIGN] = rg_py_torch.top_left;
     args[ARG_SCALE] = given[SCALE];
+    args[ARG_ALLOW_TF32] = given[ALLOW_TF32];
 }
 
 static bool read_call(PyObject *const *args, int count, rg_py_request *request) {

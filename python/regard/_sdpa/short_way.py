@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from regard import _C
-from regard._binding.call import Call
+from regard._binding.call import Call, tf32_by_default
 from regard._binding.launch import BackwardArgs
 from regard._ops.autograd import backward_of, draw_dropout_state
 from regard._torch_internals import may_have_saving_hooks
+
+_OPTIONS = ("causal", "scale", "dropout_p", "allow_tf32")
 
 
 class RegardAttention(torch.autograd.Function):
@@ -36,10 +38,8 @@ class RegardAttention(torch.autograd.Function):
                 return *gradients, None
 
         q, k, v, o, d_o = (x.transpose(1, 2) for x in (q, k, v, o, d_o))
-        causal, scale, dropout_p = ctx.options
-        call = Call(
-            q, k, v, bias, dropout_state=state, causal=causal, align="top_left", scale=scale, dropout_p=dropout_p
-        )
+        options = dict(zip(_OPTIONS, ctx.options, strict=True))
+        call = Call(q, k, v, bias, dropout_state=state, align="top_left", **options)
         dq, dk, dv, d_bias, _ = backward_of(call, BackwardArgs(want_d_bias, False, o, lse, d_o))
         return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), d_bias, None, None
 
@@ -68,7 +68,7 @@ def try_attention(
     """
     if may_have_saving_hooks() or torch.are_deterministic_algorithms_enabled():
         return None
-    options = is_causal, scale, dropout_p
+    options = is_causal, scale, dropout_p, tf32_by_default(query)
     results = _C.try_sdpa(query, key, value, attn_mask, *options, enable_gqa, _draw_for)
     o: Tensor | None = _record(query, key, value, attn_mask, options, results) if type(results) is tuple else results
     return o
