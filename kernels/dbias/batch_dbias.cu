@@ -201,7 +201,7 @@ KERNEL(regard_batch_dbias, THREADS, 1, DbiasParams) {
     if (seen.begin < tile.key + TILE && seen.end > tile.key) add_sequences(sums, &params, &tile);
 
     /* The band is the same in every sequence, so it is applied to the sums. */
-    const View *out = params.parts.sums.data ? &params.parts.sums : &call->d_bias;
+    const View *out = &call->d_bias;
     int dtype = params.parts.sums.data ? DTYPE_F32 : call->bias_dtype;
     UNROLL for (int t = 0; t < STRIPS; t++) {
         ScorePlace at = strip_place(&tile, t);

@@ -81,7 +81,7 @@ INLINE Range summed(i64 stride, int first, int size, int count) {
     return range;
 }
 
-INLINE void add_sequence(float *sums, const OgradParams *p, const View *out, Place own, int sequence, Dropout dropout) {
+INLINE void add_sequence(float *sums, const OgradParams *p, Place own, int sequence, Dropout dropout) {
     const Call *call = &p->call;
     if (sequence_is_bad(&call->queries, &call->keys, sequence)) {
         UNROLL for (int i = 0; i < SCORES_EACH; i++) sums[i] = float_of_bits(SPOILT_BITS);
@@ -89,9 +89,9 @@ INLINE void add_sequence(float *sums, const OgradParams *p, const View *out, Pla
     }
     Place at = {sequence, 0, 0, 0, sequence_span(&call->queries, sequence), sequence_span(&call->keys, sequence)};
     Band band = band_make(call->window, at.q.length, at.kv.length);
-    Range heads = summed(out->head, own.head, 1, call->heads_q);
-    Range rows = summed(out->token, own.row, TILE, band.rows);
-    Range keys = summed(out->dim, own.key, TILE, band.keys);
+    Range heads = summed(call->d_bias.head, own.head, 1, call->heads_q);
+    Range rows = summed(call->d_bias.token, own.row, TILE, band.rows);
+    Range keys = summed(call->d_bias.dim, own.key, TILE, band.keys);
     if (keys.begin >= keys.end) return;
     Range seeing = band_rows(band, keys.begin, keys.end);
     rows.end = min_int(rows.end, seeing.end);
@@ -104,9 +104,10 @@ INLINE void add_sequence(float *sums, const OgradParams *p, const View *out, Pla
     }
 }
 
-KERNEL(regard_dbias, DBIAS_THREADS, DBIAS_CTAS(IN_DTYPE), DbiasParams) {
+/* From sm_100 on, a third CTA would leave too few registers. */
+KERNEL(regard_dbias, DBIAS_THREADS, TARGET >= 100 ? 2 : DBIAS_CTAS(IN_DTYPE), DbiasParams) {
     const Call *call = &params.stats.call;
-    const View *out = params.parts.sums.data ? &params.parts.sums : &call->d_bias;
+    const View *out = &call->d_bias;
     u32 key_tiles = dbias_tiles(out->dim, call->keys.tokens, TILE), row = cta_index() / key_tiles;
     u32 query_tiles = dbias_tiles(out->token, call->queries.tokens, TILE), head = row / query_tiles;
     u32 heads = dbias_tiles(out->head, call->heads_q, 1), key = cta_index() % key_tiles;
@@ -115,7 +116,7 @@ KERNEL(regard_dbias, DBIAS_THREADS, DBIAS_CTAS(IN_DTYPE), DbiasParams) {
     float sums[SCORES_EACH];
     floats_clear(sums, SCORES_EACH);
     NO_UNROLL for (int b = own.sequence; b < call->batch; b += params.parts.teams)
-        add_sequence(sums, &params.stats, out, own, b, dropout);
+        add_sequence(sums, &params.stats, own, b, dropout);
     BiasTile tile = {view_row(out, own.sequence, own.row, own.head) + own.key * out->dim,
                      out->token,
                      out->dim,

@@ -18,8 +18,8 @@ typedef struct {
 } BiasParts;
 
 typedef struct {
-    BiasParts parts; /* where d_bias has the batch's axis, each sequence is a team */
-    OgradParams stats;
+    BiasParts parts;   /* where d_bias has the batch's axis, each sequence is a team */
+    OgradParams stats; /* where there are parts, its d_bias is those */
 } DbiasParams;
 
 /* ---- dbias: IN_DTYPE, SCORES, MASKED, STRIDED. It has a CTA for each tile and team. ---- */

@@ -17,7 +17,7 @@
 #define SKIPS_SLICES (MASKED && DIM_V <= 64)
 
 #define TAKES_RAMP (HAS_RAMP && !SKIPS_SLICES)
-#define ASKED_KEYS (CONSUMERS == 2 ? 32 : 16) /* of a function's tables, as the registers allow */
+#define ASKED_KEYS (CONSUMERS == 2 ? 32 : 8) /* of a function's tables, as the registers allow */
 #define READS_TILE_EARLY (SCORES & SCORE_FUNCTION)
 
 enum { Q_WORDS = 4 * DIM_QK / PRODUCT_K, P_WORDS = 4 * BLOCK_N / PRODUCT_K };

@@ -36,13 +36,13 @@ INLINE Findings gather_findings(Findings own, int warps) {
 INLINE void give_verdict(const PackParams *p) {
     Findings own = {0, 0, 0};
     i64 lines = plane_count(&p->mask.shape) * p->by_query.lines;
-    NO_UNROLL for (i64 line = thread_index(); line < lines; line += PACK_THREADS) {
+    NO_UNROLL for (i64 line = thread_index(); line < lines; line += (i64)32 * p->warps) {
         Findings whole = {0, 0, 0};
         for (int i = 0; i < p->by_query.records; i++)
             whole = join_findings(whole, p->findings[line * p->by_query.records + i]);
         own.has_others |= (u32)is_no_mask(whole);
     }
-    u32 verdict = gather_findings(own).has_others ? IS_NO_MASK : IS_MASK;
+    u32 verdict = gather_findings(own, p->warps).has_others ? IS_NO_MASK : IS_MASK;
     if (thread_index() < VERDICTS) p->verdict[thread_index()] = thread_index() == verdict;
 }
 #endif

@@ -22,7 +22,7 @@ const rg_family rg_dbias_family = {
 const rg_family rg_dbias_f32_family = {
     RG_KERNEL(gpu, dbias_f32, "dbias/dbias.cu", "regard_dbias"),
     .axes = {&rg_f32_axis, &scores_axis, &rg_mask_axis, &rg_tf32_axis},
-    RG_TAKES_FUNCTION(OgradParams, call),
+    RG_TAKES_FUNCTION(DbiasParams, stats.call),
     .cta = {DBIAS_THREADS, DBIAS_SHARED},
 };
 
@@ -63,8 +63,9 @@ BiasParts rg_lay_out_bias_parts(rg_arena *arena, const regard_problem *p, int te
     return (BiasParts){{sums, head * p->heads_q, row, head, element}, teams};
 }
 
-/* Of `tile` queries by as many keys, in one sequence's d_bias or one team's part. */
-static double count_tiles(const Call *c, const View *out, int tile) {
+/* Of `tile` queries by as many keys, in one sequence's d_bias. */
+static double count_tiles(const Call *c, int tile) {
+    const View *out = &c->d_bias;
     return (double)dbias_tiles(out->dim, c->keys.tokens, tile) * dbias_tiles(out->token, c->queries.tokens, tile) *
            dbias_tiles(out->head, c->heads_q, 1);
 }
@@ -78,7 +79,7 @@ BiasParts rg_fit_bias_parts(BiasParts parts, const regard_tensor *d_bias) {
 regard_status rg_sum_bias_parts(const rg_gpu_plan *plan, const Call *c, BiasParts parts, void *stream) {
     if (!parts.sums.data) return REGARD_OK;
     SumBiasParams params = {*c, parts};
-    double ctas = (count_tiles(c, &c->d_bias, 1) + SUM_BIAS_THREADS - 1) / SUM_BIAS_THREADS;
+    double ctas = (count_tiles(c, 1) + SUM_BIAS_THREADS - 1) / SUM_BIAS_THREADS;
     return rg_launch_stage(plan, rg_stage_of(plan, &rg_sum_bias_family), (uint32_t)ctas, true, stream, &params);
 }
 
@@ -128,8 +129,8 @@ regard_status rg_run_dbias(const rg_run *run, const Call *c, BiasParts parts) {
     DbiasParams params = {c->d_bias.batch ? (BiasParts){.teams = c->batch}
                                           : rg_fit_bias_parts(parts, &run->call->d_bias),
                           rg_stats_params(run, c)};
-    const View *out = params.parts.sums.data ? &params.parts.sums : &c->d_bias;
-    double tiles = count_tiles(c, out, by_batch ? BATCH_DBIAS_TILE : DBIAS_TILE) * params.parts.teams;
+    if (params.parts.sums.data) params.stats.call.d_bias = params.parts.sums;
+    double tiles = count_tiles(&params.stats.call, by_batch ? BATCH_DBIAS_TILE : DBIAS_TILE) * params.parts.teams;
     if (tiles >= 0x1p30)
         return rg_fail(REGARD_UNSUPPORTED, "d_bias has %.0f tiles; a GPU call must have fewer than 2^30", tiles);
     const rg_family *family = by_batch ? &rg_batch_dbias_family : general_family(run->call->problem.q.dtype);

@@ -17,7 +17,7 @@ def test_only_fp32_on_a_gpu_has_kernels_for_it():
     def names(case):
         return [name for route in BACKENDS["sim-mma-80"].routes(case).values() for name in route.variants.split()]
 
-    assert all(b".tf32" in name for name in names(CASE.but(bias="f32", d_bias=True)))
+    assert [name for name in names(CASE.but(bias="f32", d_bias=True)) if b".tf32" not in name] == [b"gpu.sum_bias.f32"]
     assert not any(b".tf32" in name for name in names(CASE.but(tf32=False)))
     assert names(CASE.but(dtype="bf16")) == names(CASE.but(dtype="bf16", tf32=False))
     check(CASE, BACKENDS["cpu-plain"])

@@ -78,6 +78,7 @@ WITHOUT_A_SHAPE = {
     "work/schedule.cu",
     "dbias/sum_bias.cu",
     "mask/pack_mask.cu",
+    "score/align_bias.cu",
     "score/sum_sinks.cu",
     "hopper/sum_parts.cu",
     "hopper/order_items.cu",
