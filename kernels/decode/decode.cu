@@ -96,6 +96,9 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
 /* Beside the widest o, addresses that were kept across the loop would leave no registers to load K and V ahead. */
 INLINE int lane_again(int lane) { return DIM > 128 ? (int)(thread_index_anew() % 32) : lane; }
 
+/* From sm_90 on a plain CTA has room for those of V, and is faster with them. */
+#define KEEPS_VALUE_ADDRESSES (TARGET >= 90 && WORKER_WARPS > 1 && !SCORES && !MASKED && !KV_DTYPE)
+
 /* Softmax keeps its reference until a logit exceeds it by HEADROOM, so most blocks need no shuffle and no rescaling.
  * The reference is subtracted before the change of base, which is exact however large the logits are. */
 INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split *split, const Queries *queries,
@@ -120,7 +123,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     float sums[2] = {-0.0f, -0.0f}; /* to which adding costs nothing */
     exponentiate(weights, sums, &at_zero, s, 0, KEYS, 1, 1);
     UNROLL for (int r = 0; r < 2; r++) rows->sum[r] += sums[r];
-    multiply_by_values(o, weights, block, lane_again(lane));
+    multiply_by_values(o, weights, block, KEEPS_VALUE_ADDRESSES ? lane : lane_again(lane));
 }
 
 INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {

@@ -7,6 +7,7 @@ RuntimeError. Paths are those of `pkgutil.resolve_name`: a module, a colon, and 
 import importlib
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -75,12 +76,7 @@ TRACER_PROBES = (
 has_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _perhaps)
 has_pre_dispatch_mode = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatch", _perhaps)
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", _perhaps)
-_saving_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", _perhaps)
-
-
-def may_have_saving_hooks() -> bool:
-    return bool(_saving_hooks(True))
-
+saving_hooks = partial(_find("torch._C:_autograd._top_saved_tensors_default_hooks", _perhaps), True)
 
 # The level changes, so it is read at each call, here and by the C extension.
 _has_level = _find("torch.autograd.forward_ad:_current_level", None) is not None

@@ -281,7 +281,8 @@ def with_float_mask(rng, case):
     if chance(rng, 0.7):
         case = case.but(causal=False, left=None, right=None)
     values = rng.choice((*FLOAT_MASKS, "mask", "lowest_mask", "holes"))
-    return case.but(bias_axes=axes, bias_values=values, sinks=False, d_sinks=False, plan_batch=HUGE_BATCH)
+    batch = HUGE_BATCH // max(case.q // 128, case.keys // 128, 1)  # as large, with strides that TMA takes
+    return case.but(bias_axes=axes, bias_values=values, sinks=False, d_sinks=False, plan_batch=batch)
 
 
 def first_served(backend, kind, draw):

@@ -164,6 +164,17 @@ def test_a_declined_call_goes_to_torch_with_one_warning(device):
     torch.testing.assert_close(torch.autograd.grad(o.sum(), k), torch.autograd.grad(expected.sum(), k))
 
 
+@pytest.mark.gpu
+def test_wide_float32_stays_with_torch():
+    narrow, wide = (torch.randn(1, 2, 9, dim, device="cuda") for dim in (160, 168))
+    with regard.use_in_torch(), switched_calls() as calls:
+        with pytest.warns(match="torch's backward is faster"):
+            torch_attention(wide, wide, wide)
+        assert not calls
+        torch_attention(narrow, narrow, narrow)
+        assert len(calls) == 1
+
+
 @on_devices
 @torch.no_grad()
 def test_a_declined_call_goes_to_torch_when_it_is_compiled(device):

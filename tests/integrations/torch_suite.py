@@ -27,6 +27,7 @@ from unittest import mock
 import torch
 
 import regard
+from regard._binding.call import tf32_by_default
 from regard._sdpa import use_in_torch as switch
 from tests.integrations.suite_workers import CONTEXT, USUAL_JOBS, run_workers, settle_gpu, take_next, with_room
 
@@ -86,12 +87,13 @@ def run_case(cls, method, file):
 
 def run_switched(cls, method, file):
     """Adds what became of the case's calls: how many Regard served, and why the others stayed with torch."""
-    calls, dropouts = collections.Counter(), []
-    serve, short_way, find_exception = switch._dense, switch._short_way, switch._better_in_torch
+    calls, dropouts, roundings = collections.Counter(), [], []
+    serve, short_way, find_exception = switch._dense, switch.try_attention, switch._better_in_torch
 
     def noted_exception(*args, **keywords):
         reason = find_exception(*args, **keywords)
         calls[reason or "it has a tensor subclass"] += 1  # unless it reaches noted_serve
+        roundings.append(not reason and tf32_by_default(args[0]))
         return reason
 
     def noted_serve(arguments):
@@ -106,18 +108,20 @@ def run_switched(cls, method, file):
         dropouts.append(arguments["dropout_p"])
         return o
 
-    def noted_short_way(args, keywords):
-        o = short_way(args, keywords)
+    def noted_short_way(*args, **keywords):
+        o = short_way(*args, **keywords)
         if o is not None:
             calls.update({"it has a tensor subclass": -1, "served": 1})
             dropouts.extend(args[switch._DROPOUT_P :][:1])
         return o
 
-    spies = {"_dense": noted_serve, "_short_way": noted_short_way, "_better_in_torch": noted_exception}
+    spies = {"_dense": noted_serve, "try_attention": noted_short_way, "_better_in_torch": noted_exception}
     with mock.patch.multiple(switch, **spies), regard.use_in_torch():
         result = run_case(cls, method, file)
     if "kind" in result and any(dropouts):
         result["kind"] += ", with dropout"
+    elif "kind" in result and any(roundings):
+        result["kind"] += ", where torch's setting allows TF32"
     return result | {"calls": +calls}
 
 

@@ -13,7 +13,7 @@ from regard import _C
 from regard._binding.call import Call, tf32_by_default
 from regard._binding.launch import BackwardArgs
 from regard._ops.autograd import backward_of, draw_dropout_state
-from regard._torch_internals import may_have_saving_hooks
+from regard._torch_internals import saving_hooks
 
 _OPTIONS = ("causal", "scale", "dropout_p", "allow_tf32")
 
@@ -66,7 +66,7 @@ def try_attention(
 
     A checkpoint must save the same tensors both times, so under its hooks every call goes the long way.
     """
-    if may_have_saving_hooks() or torch.are_deterministic_algorithms_enabled():
+    if saving_hooks() or torch.are_deterministic_algorithms_enabled():
         return None
     options = is_causal, scale, dropout_p, tf32_by_default(query)
     results = _C.try_sdpa(query, key, value, attn_mask, *options, enable_gqa, _draw_for)

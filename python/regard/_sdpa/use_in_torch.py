@@ -30,6 +30,7 @@ _TRACED_TYPES = (internals.FakeTensor, internals.FunctionalTensor)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, *_TRACED_TYPES)
 _CACHE_TAG = "+regard"
 _DROPOUT_P = 4  # its place among the arguments
+_SLOW_F32 = 161, 256  # head dims
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -79,14 +80,6 @@ def _dense(arguments: dict[str, Any]) -> Tensor:
     return restore(o, leading)
 
 
-def _short_way(args: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor | None:
-    """The dispatcher has applied autocast, and leaves out the last arguments if they have their defaults."""
-    o = try_attention(*args, **keywords)
-    if o is not None and len(args) > _DROPOUT_P and args[_DROPOUT_P]:
-        note_dropout()
-    return o
-
-
 def _varlen(arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     """The operator gains arguments with each version of torch, so they are taken by name."""
     rest = dict(arguments)
@@ -121,20 +114,32 @@ def _better_in_torch(query: Tensor, has_backends: bool) -> str | None:
     fused = flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
     if has_backends and not fused and flags.math_sdp_enabled():
         return "only the MATH backend is enabled, as for a double backward, which Regard does not have"
-    if query.dtype == torch.float64:
+    dtype = query.dtype
+    if dtype is torch.float64:
         return "it is in float64, for which Regard has only its slow reference engine"
+    if (
+        dtype is torch.float32
+        and has_backends
+        and query.is_cuda
+        and query.ndim
+        and _SLOW_F32[0] <= query.shape[-1] <= _SLOW_F32[1]
+    ):
+        return "it is in float32 with a wide head, where torch's backward is faster"
     return None
 
 
 def _kernel(operator: Any, key: str, name: str, ours: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
     theirs = torch.library.get_kernel(operator, key)
-    defaults = internals.argument_defaults(operator)
+    defaults, is_dense = internals.argument_defaults(operator), ours is _dense
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(_thread, "in_torch", False):
             return theirs.call_boxed(keys, *args, **kwargs)
-        exception = _better_in_torch(args[0], has_backends=ours is _dense)
-        if ours is _dense and not exception and (o := _short_way(args, kwargs)) is not None:
+        exception = _better_in_torch(args[0], is_dense)
+        # The dispatcher has applied autocast, and leaves out the last arguments if they have their defaults.
+        if is_dense and not exception and (o := try_attention(*args, **kwargs)) is not None:
+            if len(args) > _DROPOUT_P and args[_DROPOUT_P]:
+                note_dropout()
             return o
         arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         try:
@@ -193,7 +198,8 @@ class use_in_torch:  # it reads as a function, like torch.set_grad_enabled
 
     It takes effect when called. As a context manager it restores the earlier state on exit, and as a decorator
     it holds only while the function runs. A call that no engine takes runs on torch's own kernels, as do those in
-    float64, under torch.func, or with only the MATH backend enabled. The first of each kind warns with the reason.
+    float64, under torch.func, with only the MATH backend enabled, or on a GPU in float32 above head dim 160. The first
+    of each kind warns with the reason.
     """
 
     def __init__(self, enabled: bool = True) -> None:
