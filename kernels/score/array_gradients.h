@@ -6,6 +6,7 @@
 #ifndef SCORE_ARRAY_GRADIENTS_H
 #define SCORE_ARRAY_GRADIENTS_H
 
+#include "score/delta_error.h"
 #include "score/function.h"
 #include "score/gradient.h"
 #include "score/pass.h"
@@ -184,40 +185,66 @@ INLINE void ask_for_tile(const Call *call, const PassWalk *walk) {
     ask_for_keys(1, call, &call->v, walk, call->dim_v);
 }
 
+/* To the first tile from `key` on that is among `tiles`. */
+INLINE void walk_among(PassWalk *walk, const OgradParams *p, int key, u32 tiles) {
+    NO_UNROLL
+    do {
+        walk_to(walk, p, key);
+        key = walk->at.key + PASS_TILE;
+    } while (has_tile(walk) && !(tiles & tile_bit(walk->at.key)));
+}
+
+/* The first sweep takes every tile. The second takes back from the heavy ones what the deltas' errors have added. */
 INLINE void walk_keys(const PassParams *p, PassWalk walk) {
     if (!has_tile(&walk)) return;
     const Call *call = &p->rows.call;
     Dropout dropout = call_dropout(call);
     Sums sums = {p, score_head(call, walk.at.sequence, walk.at.head, walk.band.rows, walk.band.keys), {{0, 0}}};
-    float s[OWN_SCORES], ds[OWN_SCORES], logits[OWN_SCORES], given[OWN_SCORES], deltas[2] = {0, 0};
+    float s[OWN_SCORES], ds[OWN_SCORES], weights[OWN_SCORES], given[OWN_SCORES], deltas[2] = {0, 0};
     HeldRows q, d_o;
     RowWeight rows[2];
     UNROLL for (int r = 0; r < 2; r++) rows[r] =
         row_stats(&deltas[r], &p->rows, &walk.at, query_of_score(warp_place(&walk), 2 * r));
     hold_rows(q, 0, &call->q, &walk.at, call->dim_qk);
     hold_rows(d_o, 1, &call->d_o, &walk.at, call->dim_v);
+    DeltaError error = {{0, 0}, {0, 0}, 0};
+    u32 tiles = ~0u;
+    int first_key = walk.at.key, is_second = 0;
     ask_for_tile(call, &walk);
     NO_UNROLL while (has_tile(&walk)) {
         /* S = Q K^T and dP = dO V^T. The next keys then come during the arithmetic. */
         PassWalk tile = walk;
         ScorePlace at = warp_place(&tile);
-        walk_to(&walk, &p->rows, walk.at.key + PASS_TILE);
+        walk_among(&walk, &p->rows, walk.at.key + PASS_TILE, tiles);
         finish_loads(PASS_THREADS);
         multiply_by_tile(s, q, 0);
-        multiply_by_tile(ds, d_o, 1);
+        floats_clear(ds, OWN_SCORES);
+        if (!is_second) multiply_by_tile(ds, d_o, 1);
         sync_cta();
         ask_for_tile(call, &walk);
 
-        /* dS = P (dP - delta) */
+        /* P, and dS = P (dP - delta) */
         UNROLL for (int i = 0; i < OWN_SCORES; i++) given[i] =
             uses(call, SCORE_SOFTCAP) ? capped_score(call, &sums.head, s[i]) : s[i];
-        make_tile_logits(logits, s, call, &sums.head, at);
+        make_tile_logits(weights, s, call, &sums.head, at);
         u64 kept = kept_scores(call, dropout, &sums.head, at);
         UNROLL for (int i = 0; i < OWN_SCORES; i++) {
-            ds[i] = score_gradient(call, weight_in_row(rows[i / 2 % 2], logits[i]), ds[i], deltas[i / 2 % 2], kept, i);
+            weights[i] = weight_in_row(rows[i / 2 % 2], weights[i]);
+            ds[i] = score_gradient(call, weights[i], ds[i], deltas[i / 2 % 2], kept, i);
         }
         hide_scores(ds, &p->rows, &tile, 0);
+        hide_scores(weights, &p->rows, &tile, 0);
+        note_tile(&error, weights, ds, tile.at.key);
         add_terms(&sums, given, ds, at);
+
+        /* Between the sweeps. In fp32, o is as precise as they are. */
+        if (IN_IS_F32 || is_second || has_tile(&walk)) continue;
+        is_second = 1;
+        tiles = heavy_tiles(&error);
+        UNROLL for (int r = 0; r < 2; r++) deltas[r] =
+            delta_correction(&error, call, &walk.at, query_of_score(at, 2 * r), r, rows[r], deltas[r]);
+        if (tiles) walk_among(&walk, &p->rows, first_key, tiles);
+        ask_for_tile(call, &walk);
     }
     add_row_sums(&sums, warp_place(&walk));
 }

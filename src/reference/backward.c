@@ -52,8 +52,8 @@ static double probability(double score, row_terms terms) {
 }
 
 typedef struct {
-    double weight;         /* of v in o */
-    double d_score, d_dot; /* the gradients by the score and by dot(q, k) */
+    double probability, weight; /* the second is that of v in o */
+    double d_score, d_dot;      /* the gradients by the score and by dot(q, k) */
 } score_terms;
 
 /* False if the key has no part in the row. */
@@ -64,15 +64,30 @@ static bool differentiate(const rg_ref *ref, const rg_ref_row *row, row_terms te
     int64_t dim = ref->problem->dim_v;
     double p = probability(score.value, terms), factor = rg_ref_dropout_factor(ref, row, key);
     double d_score = p * (factor * rg_ref_dot(ref->d_o, ref->v + key * dim, dim) - terms.delta);
-    *result = (score_terms){p * factor, d_score,
+    *result = (score_terms){p, p * factor, d_score,
                             ref->score.count ? rg_chain(d_score, score.derivative) : d_score * score.derivative};
     return true;
+}
+
+/* What the rounding of o has taken from delta, if this call has all of the row's keys. A function's derivative may
+ * magnify that. */
+static double delta_correction(const rg_ref *ref, const rg_ref_row *row, row_terms terms) {
+    int64_t dim = ref->problem->dim_v;
+    double weight = ref->problem->sinks ? probability(ref->problem->sinks[row->head], terms) : 0, dot = 0;
+    for (int64_t key = row->first_key; key < row->end_key; key++) {
+        score_terms score;
+        if (!differentiate(ref, row, terms, key, &score)) continue;
+        weight += score.probability;
+        dot += score.weight * rg_ref_dot(ref->d_o, ref->v + key * dim, dim);
+    }
+    return fabs(weight - 1) < 0x1p-12 ? dot / weight - rg_ref_dot(ref->d_o, ref->o, dim) : 0;
 }
 
 /* Stores the row's dq, and adds to the other sums. */
 static void backward_row(const rg_ref *ref, const rg_ref_row *row) {
     const regard_problem *p = ref->problem;
     row_terms terms = load_row(ref, row);
+    double correction = ref->call->wanted_arrays ? delta_correction(ref, row, terms) : 0;
     memset(ref->dq, 0, (size_t)p->dim_qk * sizeof(double));
     for (int64_t key = row->first_key; key < row->end_key; key++) {
         score_terms score;
@@ -82,7 +97,7 @@ static void backward_row(const rg_ref *ref, const rg_ref_row *row) {
         rg_ref_add(ref->dv + key * p->dim_v, score.weight, ref->d_o, p->dim_v);
         ref->d_alibi_slopes[row->sequence->index * p->heads_q + row->head] -=
             score.d_score * fabs((double)(row->diagonal - key));
-        if (ref->call->wanted_arrays) rg_ref_add_array_gradients(ref, score.d_score);
+        if (ref->call->wanted_arrays) rg_ref_add_array_gradients(ref, score.d_score - score.probability * correction);
     }
     rg_ref_store(&ref->call->dq, rg_ref_row_offset(&ref->call->dq, row), p->dim_qk, 1, ref->dq);
     if (p->sinks && !isinf(terms.top)) ref->d_sinks[row->head] -= probability(p->sinks[row->head], terms) * terms.delta;

@@ -5,6 +5,7 @@ A number stands for the random function of that seed.
 
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +61,17 @@ def mask_and_lengths(engine, device):
         return 3 * torch.tanh(s / 3) + slopes[h] * (k - q) / 16 + TABLE[h, k]
 
     check(*wide(2, 70, 200, 2, 1, 128, torch.float16), fn, [TABLE], [engine], device=device, **options)
+
+
+@scene
+def a_heavy_key_in_a_later_block(engine, device):
+    """Its P is rounded in Hopper's forward, and the deltas have that error. This dropout then shows it in an array."""
+    state = torch.tensor([2587325067873095356, 506404347853300918])
+    with (
+        mock.patch("regard._ops.autograd.draw_dropout_state", state.to),
+        mock.patch("tests.scores.support.draw_dropout_state", state.to),
+    ):
+        check_seed(194, (torch.bfloat16, torch.float16), engines=[engine], device=device)
 
 
 @scene

@@ -58,9 +58,20 @@ def plain(q, k, v, fn, exact=True, *, softcap=None, bias=None, alibi_slopes=None
     return (weights.to(narrow) @ v).transpose(1, 2), lse, logits.amax(3).detach()
 
 
+def given_gradients(o, lse):
+    return normal(*o.shape, seed=3, grad=False).bfloat16(), normal(*lse.shape, seed=4, grad=False)
+
+
+def sink_term_sizes(exact, sinks):
+    """The largest sum of the magnitudes of a head's terms, each of which is the sink's weight times a row's delta."""
+    d_o, d_lse = given_gradients(exact["o"], exact["lse"])
+    deltas = (exact["o"] * d_o.double()).sum(3).transpose(1, 2) - d_lse
+    return float(((sinks.detach()[:, None] - exact["lse"]).exp() * deltas.abs()).sum((0, 2)).max())
+
+
 def with_gradients(o, lse, max_logit, leaves):
     results = {"o": o, "lse": lse, "max_logit": max_logit}
-    d_o, d_lse = normal(*o.shape, seed=3, grad=False).bfloat16(), normal(*lse.shape, seed=4, grad=False)
+    d_o, d_lse = given_gradients(o, lse)
     found = torch.autograd.grad(
         (o, lse), list(leaves.values()), (d_o.to(o.dtype), d_lse.to(lse.dtype)), materialize_grads=True
     )
@@ -111,7 +122,7 @@ def check(
         state, tokens = draw_dropout_state(torch.device(device)).tolist(), (range(q.shape[1]), range(k.shape[1]))
         expected["kept"] = philox.kept(p, *state, torch.arange(len(q)), q.shape[2], *tokens).double() / (1 - p)
     exact = with_gradients(*plain(q, k, v, oracle or fn, **expected), leaves)
-    term_sizes = terms()
+    term_sizes = terms() | ({"d_sinks": sink_term_sizes(exact, options["sinks"])} if "d_sinks" in leaves else {})
     unfused = with_gradients(*plain(q, k, v, oracle or fn, False, **expected), leaves)
     if "seen" in options:
         options["mask"] = regard.Mask.from_dense(options.pop("seen").to(device))

@@ -15,6 +15,7 @@ from tests.scores.posing import over_scenes, run_on
 SAMPLES = {
     "sim-hopper": [
         "sums_by_row_column_diagonal_and_pair",
+        "a_heavy_key_in_a_later_block",
         "key_terms",
         "ramps",
         "steep_ramps",

@@ -35,13 +35,11 @@ def check_seed(seed, dtypes=(torch.float32,) * 3 + (torch.bfloat16,), **more):
     check(q, k, v, fn, fn.learned, oracle=fn.on_pairs, terms=fn.term_sizes, **options, **more)
 
 
-# With 3 queries and 2 keys in bf16, the rounding of o alone puts one array's gradient at 1.05 of its bound.
-ROUNDED_O = pytest.param(
-    176, marks=pytest.mark.xfail(reason="the backward is given a rounded o", raises=AssertionError)
-)
+# In this one's 3 queries and 2 keys, an array's gradient would miss the rule by the rounding of o alone.
+ROUNDED_O = 176
 
 
-@pytest.mark.parametrize("seed", [ROUNDED_O if seed == 176 else seed for seed in range(COUNT)])
+@pytest.mark.parametrize("seed", sorted({*range(COUNT), ROUNDED_O}))
 def test_a_random_function_meets_the_rule(seed):
     check_seed(seed)
 
