@@ -134,10 +134,6 @@ static bool allocate_d_sinks(const rg_py_request *request, PyObject **owner, flo
 
 /* Whether dO's layout alone keeps the call from the kernels that it would otherwise get. */
 static bool d_o_costs_speed(const regard_problem *problem, const regard_backward_args *args, regard_tensor dense) {
-    const regard_tensor *d_o = &args->d_o;
-    if (d_o->batch_stride == dense.batch_stride && d_o->token_stride == dense.token_stride &&
-        d_o->head_stride == dense.head_stride && d_o->dim_stride == dense.dim_stride && (uintptr_t)d_o->data % 16 == 0)
-        return false;
     regard_backward_args ideal = *args;
     ideal.d_o = dense;
     regard_key key, ideal_key;
