@@ -288,6 +288,9 @@ INLINE void weigh(u32 *packed, float *s, float *lse, ScoreState *state, Range un
     (void)unmasked;
     if (!state->takes_ramp) {
         ask_for_features(state);
+#elif SKIPS_SLICES && !(SCORES & ~SCORE_DROPOUT)
+    /* Spelled out: through the function, ptxas lays the branches out in the other order, and spills. */
+    if (large || state->step.row < unmasked.begin || state->step.row >= unmasked.end || state->cell != CELL_FULL) {
 #else
     if (!is_plain_step(state, unmasked, large)) {
 #endif
