@@ -5,6 +5,7 @@
 #define DECODE_CACHE_H
 
 #include "decode/shape.h"
+#include "decode/widen.h"
 
 enum {
     CHUNKS = ROW_BYTES / 16,        /* of K, and of V */
@@ -86,22 +87,6 @@ INLINE int column_of_pair(int j) { return KV_DTYPE ? j / 2 * 16 + j % 2 * 2 : j 
 
 /* Where the accumulator holds element i of that pair, for row r. */
 INLINE int index_in_o(int j, int r, int i) { return KV_DTYPE ? j / 2 * 8 + 4 * i + 2 * r + j % 2 : 4 * j + 2 * r + i; }
-
-/* What widen's results must be multiplied by. */
-#define WIDEN_FACTOR (KV_DTYPE == DTYPE_E4M3 && TARGET < 89 ? 256.0f : 1.0f)
-
-/* Four of FP8 to two pairs of f16. e5m2 is the upper byte of an f16. So is e4m3, one bit lower, but for its NaN. */
-INLINE void widen(u32 *pairs, u32 four) {
-#if KV_DTYPE == DTYPE_E4M3 && TARGET >= 89
-    unpack_fp8(pairs, four);
-#else
-    UNROLL for (int i = 0; i < 2; i++) {
-        u32 bytes = permute_bytes(four, 0, i ? 0x3424 : 0x1404), size = bytes >> 1 & 0x3f803f80;
-        u32 nan = (size + 0x00800080) & 0x40004000;
-        pairs[i] = KV_DTYPE == DTYPE_E5M2 ? bytes : (bytes & 0x80008000) | size | nan;
-    }
-#endif
-}
 
 /* s[16 x KEYS] = q K^T. q is an A operand for each 16 columns. */
 INLINE void multiply_by_keys(float *s, const u32 *q, u32 block, int lane) {

@@ -1,11 +1,11 @@
 /* The forward over a KV cache. spec.h explains items, workers and splits. */
 #include "decode/cache.h"
-#include "decode/faults.h"
-#include "decode/rows.h"
-#include "score/hook.h"
+#include "decode/logits.h"
+#include "decode/results.h"
+#include "decode/start.h"
 #include "sum/rows_carry.h"
 #if MASKED
-#include "decode/masked.h"
+#include "decode/arrivals.h"
 #endif
 
 #define HEADROOM 6.0f
@@ -18,35 +18,15 @@ STATIC_ASSERT(RUN <= RUN_KEYS(KEYS) && (RUN & (RUN - 1)) == 0, "a run is short e
 
 typedef struct {
     u32 q[DIM / 4];
-    float scale[2]; /* if MAKES_LOGITS the hook's descale, and otherwise from a score to its logit */
+    float scale[2]; /* see make_row_logits */
 } Queries;
-
-/* Only the hook and masked blocks need a thread's two head values and two tokens, so those wait here and not in
- * registers. */
-INLINE u32 row_notes(void) { return shared_address(shared_memory()) + NOTES_OFFSET + thread_index() / 4 * 16; }
-
-/* Turns row r of q from bf16 into f16, with its largest element near 2^14. That is exact down to 2^-31 of the largest.
- * Returns the power of two that undoes the scaling. */
-INLINE float convert_row(u32 *q, int r) {
-    float largest = 0;
-    UNROLL for (int i = r; i < DIM / 4; i += 2) {
-        largest = max_float(
-            largest, max_float(abs_float(float_of_bits(q[i] << 16)), abs_float(float_of_bits(q[i] & 0xffff0000u))));
-    }
-    u32 exponent = (u32)clamp_int((int)(bits_of_float(quad_max(largest)) >> 23), 15, 254);
-    float factor = float_of_bits((2 * 127 + 14 - exponent) << 23);
-    UNROLL for (int i = r; i < DIM / 4; i += 2) {
-        q[i] = pack_pair(float_of_bits(q[i] << 16) * factor, float_of_bits(q[i] & 0xffff0000u) * factor);
-    }
-    return float_of_bits((exponent - 14) << 23);
-}
 
 INLINE void load_queries(Queries *queries, const DecodeParams *p, const Split *split, int head_kv, int first_row,
                          int count, int lane) {
     const Call *call = &p->call;
     const Sequence *sequence = &split->sequence;
     float scale = MAKES_LOGITS ? 1 : call->scale, notes[4] = {0, 0, 0, 0};
-    if (KV_DTYPE) scale *= head_value(&p->k_descale, sequence->index, head_kv, 1) * WIDEN_FACTOR;
+    if (KV_DTYPE) scale *= scale_of_keys(p, sequence, head_kv);
     UNROLL for (int r = 0; r < 2; r++) {
         UNROLL for (int j = 0; j < DIM / 8; j++) queries->q[2 * j + r] = 0;
         queries->scale[r] = scale;
@@ -63,35 +43,11 @@ INLINE void load_queries(Queries *queries, const DecodeParams *p, const Split *s
     }
     shared_store_floats(row_notes(), notes);
     if (MMA_DTYPE != IN_DTYPE) {
-        UNROLL for (int r = 0; r < 2; r++) queries->scale[r] *= convert_row(queries->q, r);
+        UNROLL for (int r = 0; r < 2; r++) queries->scale[r] *= convert_row(queries->q, DIM, r);
     }
 }
 
 /* ---- One block of keys ---- */
-
-/* A thread's two rows differ in head, and may share a token. So each goes through the hook by itself. */
-INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split, const Queries *queries, int key,
-                            int lane) {
-    const Call *call = &p->call;
-    Band band = split->sequence.band;
-    float notes[4] = {0, 0, 0, 0};
-    if (MAKES_LOGITS) shared_load_floats(notes, row_notes());
-    UNROLL for (int r = 0; r < 2; r++) {
-        int index = (int)(thread_index() / 32 % WORKER_WARPS) * 16 + lane / 4 + 8 * r;
-        ScoreHead head = {split->sequence.index, row_of(p, split, index).head, band.rows, band.keys, notes[r],
-                          queries->scale[r]};
-        if (SCORES & SCORE_FUNCTION) head.head = min_int(head.head, call->heads_q - 1); /* of a row that is not real */
-        float row[KEYS / 4], scale = MAKES_LOGITS ? logit_scale(call) : queries->scale[r];
-        UNROLL for (int j = 0; j < KEYS / 4; j++) row[j] = s[score_index(r, j)];
-        make_logits(row, row, call, &head, place_of(QUAD_ROW, (int)bits_of_float(notes[2 + r]), key, KEYS, lane));
-        UNROLL for (int j = 0; j < KEYS / 4; j++) s[score_index(r, j)] = multiply_rounded(row[j], scale);
-    }
-    if (band_covers(band, split->token, min_int(p->division.tile_tokens, band.rows - split->token), key, KEYS)) return;
-    shared_load_floats(notes, row_notes());
-    UNROLL for (int r = 0; r < 2; r++) {
-        keep_scores(s, KEYS, r, visible_keys(band, (int)bits_of_float(notes[2 + r]), key, lane), MINUS_INFINITY);
-    }
-}
 
 /* Beside the widest o, addresses that were kept across the loop would leave no registers to load K and V ahead. */
 INLINE int lane_again(int lane) { return DIM > 128 ? (int)(thread_index_anew() % 32) : lane; }
@@ -105,7 +61,7 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
 
     /* S = Q K^T, and from it masked logits */
     multiply_by_keys(s, queries->q, block, lane_again(lane));
-    make_row_logits(s, p, split, queries, key, lane);
+    make_row_logits(s, p, split, queries->scale, key, lane);
 #if MASKED
     UNROLL for (int r = 0; r < 2; r++) keep_scores(s, KEYS, r, visible >> 16 * r, MINUS_INFINITY);
 #endif
@@ -137,9 +93,8 @@ INLINE void store_row(const float *o, const Rows *rows, int r, const DecodeParam
                       float v_scale, int lane) {
     const Call *call = &p->call;
     int sequence = split->sequence.index, token = split->sequence.q.start + row.token, is_whole = split->count == 1;
-    float sink = call->sinks && is_whole && row.is_real ? call->sinks[row.head] : MINUS_INFINITY, lse;
-    float factor = row_finish(&lse, rows, r, sink) * v_scale;
-    Weight weight = {rows->top[r], quad_sum(rows->sum[r]) * (float)(1 << P_SHIFT)};
+    RowResult result = result_of_row(call, rows, r, row, is_whole, v_scale);
+    float factor = result.factor;
     if (!row.is_real) return;
 
     if (is_whole) {
@@ -149,19 +104,16 @@ INLINE void store_row(const float *o, const Rows *rows, int r, const DecodeParam
             u32 pair = MMA_DTYPE == IN_DTYPE ? pack_pair(x, y) : pack_bf16_pair(x, y);
             if (column_of_pair(j) < call->dim_v) *(u32 *)(to + column_of_pair(j)) = pair;
         }
-        if (lane % 4 == 0 && call->lse.data) *(float *)view_row(&call->lse, sequence, token, row.head) = lse;
+        if (lane % 4 == 0 && call->lse.data) *(float *)view_row(&call->lse, sequence, token, row.head) = result.lse;
     } else {
         float *to = p->partials.o + (u64)row.partial * DIM + column_of_lane(lane);
         UNROLL for (int j = 0; j < DIM / 8; j++) {
             FloatPair pair = {o[index_in_o(j, r, 0)] * factor, o[index_in_o(j, r, 1)] * factor};
             *(FloatPair *)(to + column_of_pair(j)) = pair;
         }
-        if (lane % 4 == 0) p->partials.weights[row.partial] = weight;
+        if (lane % 4 == 0) p->partials.weights[row.partial] = result.weight;
     }
-    if (lane % 4 == 0 && split->is_first && p->partials.rows) {
-        RowPartials made = {row.partial, row.partial + p->division.split_step, split->count, 0};
-        p->partials.rows[index_of_row(call, sequence, token, row.head)] = made;
-    }
+    list_partials(p, split, row, token, lane);
 }
 
 /* ---- A split ---- */
@@ -268,7 +220,7 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
     /* The worker has met since its last copy began, so every warp sees the mark. */
     int is_marked = warp_any(*mark == sequence->index);
     if (is_marked) rows.sum[0] = rows.sum[1] = float_of_bits(SPOILT_BITS);
-    float v_scale = KV_DTYPE ? head_value(&p->v_descale, sequence->index, head_kv, 1) * WIDEN_FACTOR : 1;
+    float v_scale = KV_DTYPE ? scale_of_values(p, sequence, head_kv) : 1;
     UNROLL for (int r = 0; r < 2; r++) {
         if (own_rows > 8 * r)
             store_row(o, &rows, r, p, split, row_of(p, split, 16 * own + lane / 4 + 8 * r), v_scale, lane);
@@ -276,22 +228,28 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
     if (__builtin_expect(is_marked, 0) && own == 0) answer_for_pages(p, split);
 }
 
+/* A share waits in shared memory during a split, so as to leave its registers to the hot loop. */
+INLINE Share *share_aside(int warp) { return (Share *)((char *)shared_memory() + WAYS_OFFSET) + warp; }
+
+INLINE void set_share_aside(const Share *share, int warp) {
+    sync_warp();
+    *share_aside(warp) = *share;
+}
+
 KERNEL(regard_decode, THREADS, DECODE_CTAS(DIM), DecodeParams) {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    u32 sector = cta_index() + thread_index() * cta_count();
-    if (sector < params.table_sectors) prefetch_sector(params.pages.table + 8 * (u64)sector);
-    if (sector < params.q_sectors) prefetch_sector(params.call.q.data + 32 * (u64)sector);
+    u32 sector = own_sector();
+    ask_for_inputs(&params, sector);
     int warp = warp_uniform((int)(thread_index() / 32)), worker = (int)cta_index() * WORKERS + warp / WORKER_WARPS;
     Share share = find_share(&params, worker);
-    int spoils = spoils_of_call();
-    global_store_word_if(params.partials.spoils && sector == 0, params.partials.spoils, (u32)spoils);
+    int spoils = judge_lengths(&params, sector);
     if (__builtin_expect(spoils, 0)) {
         if (params.answers_for_lengths) answer_for_lengths(&params, spoils);
         if (spoils == SPOILS_CALL) return;
     }
     *mark_of(warp / WORKER_WARPS) = -1;
-    int kept_blocks = share.size < params.division.long_share ? 0 : params.division.kept_blocks;
+    int kept_blocks = kept_blocks_of(&params.division, &share);
     Split split = {0};
     NO_UNROLL while (next_split(&params, &share, &split)) {
         set_share_aside(&share, warp);

@@ -45,6 +45,13 @@ INLINE void answer_for_lengths(const DecodeParams *p, int spoils) {
 
 INLINE int *mark_of(int worker) { return (int *)shared_memory() + MARKS_OFFSET / 4 + worker; }
 
+/* spoils_of_call, once work has begun. A wide kernel has no room to keep the sums, and leaves it after its one mark. */
+#ifdef RESULT
+INLINE int spoils_later(void) { return *mark_of(1); }
+#else
+INLINE int spoils_later(void) { return spoils_of_call(); }
+#endif
+
 /* The first bad page among some keys of a sequence. */
 INLINE Fault first_page_fault(const Pages *pages, int sequence, Range keys) {
     const int *table = pages->table + sequence * pages->table_stride;
@@ -75,7 +82,7 @@ INLINE int has_earlier_page_fault(const DecodeParams *p, int sequence, int key) 
 /* For the first warp of a worker, after a split of a marked sequence. Of all the splits that read a key, the one of
  * item 0 in the first tile of tokens answers for it. */
 INLINE void answer_for_pages(const DecodeParams *p, const Split *split) {
-    if (split->item > 0 || spoils_of_call()) return;
+    if (split->item > 0 || spoils_later()) return;
     Range keys = split->keys;
     if (split->token > 0) keys.begin = max_int(keys.begin, band_keys(split->sequence.band, 0, split->token).end);
     Fault fault = first_page_fault(&p->pages, split->sequence.index, keys);

@@ -1,10 +1,13 @@
-/* What follows from the constants of a variant of the decode kernel. */
+/* What follows from the constants of a variant of the decode kernel, or of a wide kernel over a cache. */
 #ifndef DECODE_SHAPE_H
 #define DECODE_SHAPE_H
 
 #include "decode/spec.h"
 #include "ptx/ptx.h"
 
+#ifdef RESULT
+#include "wide/shape.h"
+#else
 enum {
     ROW_BYTES = DECODE_ROW_BYTES(DIM, KV_DTYPE),
     KEYS = DECODE_KEYS(ROW_BYTES, DIM, WORKER_WARPS),
@@ -27,5 +30,6 @@ STATIC_ASSERT(KEYS / WORKER_WARPS <= 32, "a lane looks up the page of at most on
 STATIC_ASSERT((MASKED ? DECODE_MASKED_SHARED(ROW_BYTES, DIM, WORKER_WARPS)
                       : DECODE_SHARED(ROW_BYTES, DIM, WORKER_WARPS)) <= DECODE_SHARED_LIMIT,
               "too much shared memory");
+#endif
 
 #endif

@@ -160,14 +160,6 @@ INLINE int take_split(const DecodeParams *p, Share *share, Split *split) {
     return first < end;
 }
 
-/* A share waits in shared memory during a split, so as to leave its registers to the hot loop. */
-INLINE Share *share_aside(int warp) { return (Share *)((char *)shared_memory() + WAYS_OFFSET) + warp; }
-
-INLINE void set_share_aside(const Share *share, int warp) {
-    sync_warp();
-    *share_aside(warp) = *share;
-}
-
 /* `split` is the last one, or at first all zeros. This is one flat loop: in nested ones the compiler lifts all of a
  * split's addresses ahead of its first load. */
 INLINE int next_split(const DecodeParams *p, Share *share, Split *split) {

@@ -118,7 +118,7 @@ typedef struct {
     RowPartials *rows; /* by sequence, token and head; NULL if no combine follows */
     int *spoils;       /* what the lengths spoil; NULL unless a combine follows and there are offsets */
     u32 count;
-    int width; /* the decode kernels' DIM */
+    int width; /* the decode kernels' DIM, or a wide kernel's DIM_V */
 } Partials;
 
 typedef struct {

@@ -29,6 +29,11 @@ INLINE void mbarrier_arrive_expect(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+/* Arrives once all that this thread has started by copy_async has landed. The thread goes on at once. */
+INLINE void mbarrier_arrive_after_copies(u32 barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 /* Waits while the open phase has this parity, 0 or 1. On a fresh barrier, 1 passes at once. */
 INLINE void mbarrier_wait(u32 barrier, u32 parity) {
     asm volatile("{ .reg .pred p;\n"

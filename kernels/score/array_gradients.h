@@ -77,7 +77,7 @@ INLINE void settle_sums(const PassParams *p) {
 /* ---- One tile's terms ---- */
 
 INLINE float *warp_terms(void) {
-    return (float *)((char *)shared_memory() + (i64)4 * PASS_TILE * DIM) + (i64)warp_row() * PASS_PITCH;
+    return (float *)((char *)shared_memory() + (i64)4 * PASS_TILE * PASS_COLUMNS(DIM)) + (i64)warp_row() * PASS_PITCH;
 }
 
 /* Each lane takes a column at a time, or with a slant of 1 a diagonal. */
@@ -203,8 +203,8 @@ INLINE void walk_keys(const PassParams *p, PassWalk walk) {
         ScorePlace at = warp_place(&tile);
         walk_to(&walk, &p->rows, walk.at.key + PASS_TILE);
         finish_loads(PASS_THREADS);
-        multiply_by_tile(s, q, 0);
-        multiply_by_tile(ds, d_o, 1);
+        multiply_by_tile(s, q, 0, call, &tile);
+        multiply_by_tile(ds, d_o, 1, call, &tile);
         sync_cta();
         ask_for_tile(call, &walk);
 

@@ -17,7 +17,7 @@ INLINE void walk_keys(const PassParams *p, PassWalk walk) {
         PassWalk tile = walk;
         walk_to(&walk, &p->rows, walk.at.key + PASS_TILE);
         finish_loads(PASS_THREADS);
-        multiply_by_tile(s, q, 0);
+        multiply_by_tile(s, q, 0, call, &tile);
         sync_cta();
         ask_for_keys(0, call, &call->k, &walk, call->dim_qk);
 

@@ -8,15 +8,16 @@
 #include "score/hook.h"
 #include "score/pass_spec.h"
 #include "score/row_stats.h"
+#include "wide/streamed.h"
 #if MASKED
 #include "mask/fault.h"
 #include "score/cell_mask.h"
 #endif
 
-STATIC_ASSERT(DIM % 32 == 0 && DIM <= 256, "unsupported head dim");
+STATIC_ASSERT(DIM % 32 == 0 && DIM <= 512, "unsupported head dim");
 STATIC_ASSERT(MAKES_LOGITS &&SCORES != SCORE_SOFTCAP, "the hook must leave whole logits");
 
-enum { OWN_SCORES = PASS_TILE / 2, FRAGMENT_WORDS = DIM / 4 };
+enum { OWN_SCORES = PASS_TILE / 2, FRAGMENT_WORDS = DIM / 4, STREAMS = DIM > PASS_COLUMNS(DIM) };
 
 typedef struct {
     Place at;
@@ -28,7 +29,7 @@ typedef struct {
 INLINE int warp_row(void) { return (int)(thread_index() / 32 * 16); }
 
 INLINE Matrix pass_matrix(u32 index) {
-    return matrix_at(shared_address(shared_memory()) + index * 2 * PASS_TILE * DIM, PASS_TILE, DIM);
+    return matrix_at(shared_address(shared_memory()) + index * 2 * PASS_TILE * PASS_COLUMNS(DIM), PASS_TILE, PASS_COLUMNS(DIM));
 }
 
 /* How far the call's faults reach, as in math/sequence.h. A mask's spoil all. All lanes must call it. */
@@ -75,6 +76,7 @@ INLINE int has_tile(const PassWalk *walk) { return walk->at.key < walk->end; }
 
 /* The warp's rows of Q or dO, by way of matrix `index`. */
 INLINE void hold_rows(u32 *fragments, u32 index, const View *view, const Place *at, int dim) {
+    if (STREAMS) return;
     matrix_load(pass_matrix(index), global_rows(view, at->sequence, at->q, at->row, at->head, dim), PASS_THREADS);
     finish_loads(PASS_THREADS);
     UNROLL for (int k = 0; k < DIM / 16; k++) fragment_load(&fragments[4 * k], pass_matrix(index), warp_row(), k);
@@ -84,14 +86,15 @@ INLINE void hold_rows(u32 *fragments, u32 index, const View *view, const Place *
 /* Starts to load the tile's rows of K or V, if there is a tile. */
 INLINE void ask_for_keys(u32 index, const Call *call, const View *view, const PassWalk *walk, int dim) {
     const Place *at = &walk->at;
-    if (!has_tile(walk)) return;
+    if (STREAMS || !has_tile(walk)) return;
     matrix_load(pass_matrix(index), global_rows(view, at->sequence, at->kv, at->key, kv_head_of(call, at->head), dim),
                 PASS_THREADS);
 }
 
-INLINE void multiply_by_tile(float *out, u32 *fragments, u32 index) {
+INLINE void multiply_by_tile(float *out, u32 *fragments, u32 index, const Call *call, const PassWalk *tile) {
     floats_clear(out, OWN_SCORES);
-    UNROLL for (int k = 0; k < DIM / 16; k++)
+    if (STREAMS) multiply_streamed(out, pass_matrix(index), call, &tile->at, (int)index, warp_row());
+    UNROLL for (int k = 0; !STREAMS && k < DIM / 16; k++)
         multiply_across(out, PASS_TILE, &fragments[4 * k], 1, pass_matrix(index), 0, k, 0);
 }
 

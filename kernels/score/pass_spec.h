@@ -10,9 +10,12 @@
 #define PASS_TILE 64
 #define PASS_PITCH (PASS_TILE + 8) /* of a tile of terms */
 
+/* Of a matrix in shared memory. Wider heads are streamed through it. */
+#define PASS_COLUMNS(dim) ((dim) < 256 ? (dim) : 256)
+
 /* K, and for gradients V and the terms. */
 #define PASS_SHARED(dim, sums_gradients)                                                                               \
-    (2 * PASS_TILE * (dim) + (sums_gradients) * (2 * PASS_TILE * (dim) + 4 * PASS_TILE * PASS_PITCH))
+    (2 * PASS_TILE * PASS_COLUMNS(dim) + (sums_gradients) * (2 * PASS_TILE * PASS_COLUMNS(dim) + 4 * PASS_TILE * PASS_PITCH))
 
 /* Those of the arrays, and then that of ALiBi's slopes. */
 enum { SLOPES_GRADIENT = MOST_ARRAYS, SUMMED_GRADIENTS };

@@ -19,14 +19,9 @@
 #define ROWS_CARRY_PIECES(count, stage) (2 + CARRY_PIECES(count, stage))
 enum { CARRIED_TOP, CARRIED_SUM, CARRIED_SUM_REST };
 
-/* Ends a run. After the last one the rows and o are those of all runs, and no reference has fallen.
- *
- * Before that the rows are left with no sum, with the lowest reference that the next run may have, and with what the
- * carry cannot hold in o. An FP8 result does not need that rest, and may begin afresh. */
-INLINE void rows_carry_add(Carried *carry, int stage, float *top, float *sum, int rows, float *o, int count,
-                           int is_first, int is_last) {
+/* The rows' part of rows_carry_add. Returns what carry_add needs for o. `carry` must have had hidden_zero added. */
+INLINE CarryFactors carry_rows(Carried *carry, float *top, float *sum, int rows, int is_first, int is_last) {
     CarryFactors factors;
-    carry += hidden_zero();
     UNROLL for (int r = 0; r < rows; r++) {
         Carried none = {{LOWEST_FLOAT, 0, 0, 0}}, *kept = &carry[r], row = is_first ? none : *kept;
         float *carried = row.values;
@@ -46,7 +41,17 @@ INLINE void rows_carry_add(Carried *carry, int stage, float *top, float *sum, in
             factors.of_rest[i] = reference_factor(joint, top[r]);
         }
     }
-    carry_add(carry + 2, stage, o, count, factors, is_first, is_last);
+    return factors;
+}
+
+/* Ends a run. After the last one the rows and o are those of all runs, and no reference has fallen.
+ *
+ * Before that the rows are left with no sum, with the lowest reference that the next run may have, and with what the
+ * carry cannot hold in o. An FP8 result does not need that rest, and may begin afresh. */
+INLINE void rows_carry_add(Carried *carry, int stage, float *top, float *sum, int rows, float *o, int count,
+                           int is_first, int is_last) {
+    carry += hidden_zero();
+    carry_add(carry + 2, stage, o, count, carry_rows(carry, top, sum, rows, is_first, is_last), is_first, is_last);
 }
 
 #endif

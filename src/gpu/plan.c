@@ -32,7 +32,12 @@ bool rg_has_variant(const rg_family *family, const rg_facts *facts) {
 }
 
 regard_status rg_add_stages(rg_gpu_plan *plan, const rg_family *family, const rg_facts *facts) {
+    return rg_add_stages_for(plan, family, facts, 0);
+}
+
+regard_status rg_add_stages_for(rg_gpu_plan *plan, const rg_family *family, const rg_facts *facts, int result) {
     rg_variant wanted = wanted_by(family, facts), chosen;
+    wanted.result = result;
     wanted.query_rows = plan->tiling.query_rows;
     if (family->call_end && plan->function.text) wanted.function = &plan->function;
     if (!rg_choose_variant(wanted, &chosen))

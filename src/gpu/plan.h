@@ -34,6 +34,9 @@ bool rg_has_variant(const rg_family *family, const rg_facts *facts);
 /* Adds the family's variant for these facts and the plan's tiling, and its second one if it has that. */
 regard_status rg_add_stages(rg_gpu_plan *plan, const rg_family *family, const rg_facts *facts);
 
+/* The same for a family with a variant for each result. */
+regard_status rg_add_stages_for(rg_gpu_plan *plan, const rg_family *family, const rg_facts *facts, int result);
+
 regard_status rg_load_stages(rg_gpu_plan *plan, int device_index);
 
 /* NULL if the plan has no such stage. rg_stage_of finds the one that is not `second`. */

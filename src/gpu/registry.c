@@ -14,6 +14,7 @@
 #include "gpu/schedule.h"
 #include "gpu/score_pass.h"
 #include "gpu/short/short.h"
+#include "gpu/wide/wide.h"
 #include "problem/error.h"
 
 const rg_family *const rg_families[] = {
@@ -36,6 +37,10 @@ const rg_family *const rg_families[] = {
     &rg_sum_bias_family,
     &rg_short_forward_family,
     &rg_short_backward_family,
+    &rg_hopper_wide_family,
+    &rg_hopper_wide_cache_family,
+    &rg_mma_wide_family,
+    &rg_mma_wide_cache_family,
     &rg_schedule_family,
     &rg_ograd_family,
     &rg_ograd_f32_family,

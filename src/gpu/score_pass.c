@@ -9,9 +9,11 @@ static const rg_variant shapes[] = {
     {RG_DIMS(64, 64), .sums_gradients = 1, .only_for = RG_BACKWARD_CALL},
     {RG_DIMS(128, 128), .sums_gradients = 1, .only_for = RG_BACKWARD_CALL},
     {RG_DIMS(256, 256), .sums_gradients = 1, .only_for = RG_BACKWARD_CALL},
+    {RG_DIMS(512, 512), .sums_gradients = 1, .only_for = RG_BACKWARD_CALL},
     {RG_DIMS(64, 64)},
     {RG_DIMS(128, 128)},
     {RG_DIMS(256, 256)},
+    {RG_DIMS(512, 512)},
 };
 
 static rg_cta cta_of(const rg_variant *v) { return (rg_cta){PASS_THREADS, PASS_SHARED(v->dim_qk, v->sums_gradients)}; }

@@ -28,7 +28,8 @@ typedef struct {
     /* The shape. It serves calls that need no more than its first four, where it has them. */
     int dim_qk, dim_v, query_rows, tokens;
     int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim, staged_bias;
-    int sums_gradients;
+    int sums_gradients, wgmma, cached, latent, held;
+    int result; /* of a wide kernel; only a call that asks for the same gets the shape */
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */
     int without;         /* it has none of these score features; SCORE_ANY stands for a function too */
@@ -64,7 +65,7 @@ typedef struct {
 /* Those that several families have. With rg_scores_axis one feature has a variant of its own, and several share the one
  * that asks the call. rg_logit_scores_axis is for kernels that take no bias or dropout, and rg_any_scores_axis for
  * those that always ask the call. With a score function, a variant has exactly the call's features on any of them. */
-extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis,
+extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_kv_dtype_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis,
     rg_scores_axis, rg_logit_scores_axis, rg_any_scores_axis, rg_strided_axis, rg_mask_axis;
 
 typedef struct {

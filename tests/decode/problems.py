@@ -15,11 +15,12 @@ from tests.harness.random_cases import (
     draw_views,
     first_served,
 )
-from tests.harness.support import GPU_DIMS, Support
+from tests.harness.support import GPU_DIMS, WIDE_DIMS, Support
 
 SUPPORT = Support(
     ("bf16", "f16"), (*GPU_DIMS, *(64, 128) * 12, 256, 256), frozenset(("dim_v", "softcap", "alibi", "batch_invariant"))
 )
+WIDE_SUPPORT = SUPPORT.but(dims=WIDE_DIMS)
 GROUPS = (1, 1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16, 17, 40, 71)
 PAGE_SIZES = (1, 2, 3, 7, 16, 16, 24, 64, 100, 256, 1000)
 
@@ -59,19 +60,28 @@ def is_affordable(case, on_gpu):
     return (rows <= 2**16 and pairs <= 2**24 and padded <= 2**25) if on_gpu else (rows <= 600 and pairs <= 2**17)
 
 
-def decode_case(backend, seed, profiles):
+def draw_wide_profile(rng, kind):
+    """Half are MLA's, and half are plain, since those have a kernel of their own on Hopper."""
+    profile = draw_profile(rng, WIDE_SUPPORT, kind)
+    if chance(rng, 0.5):
+        profile = profile.but(dim=rng.choice((576, 576, 576, 544, 520)), dim_v=rng.choice((512, 512, 512, 256, 496)))
+    return profile.but(softcap=0.0, alibi=None) if chance(rng, 0.5) else profile
+
+
+def decode_case(backend, seed, profiles, wide=False):
     """The seeds share `profiles` mixes of dtype, head dims and features, which bounds the kernels to compile."""
     rng, on_gpu, kind = random.Random(f"decode {seed}"), backend.device == "cuda", KINDS["paged"]
 
     def draw():
         shared = random.Random(f"decode profile {rng.randrange(profiles)}")
-        profile = draw_profile(shared, SUPPORT, kind).but(seed=seed)
+        profile = (draw_wide_profile(shared, kind) if wide else draw_profile(shared, SUPPORT, kind)).but(seed=seed)
         if chance(shared, 0.3) and (profile.dim | profile.v_dim) % 16 == 0:
             profile = profile.but(kv_dtype=shared.choice(FP8), descale=rng.choice((None, "", "bh")))
         while not is_affordable(case := draw_shape(rng, profile, on_gpu, seed), on_gpu):
             pass
         hints = rng.choice((0, 1, *[max(case.lengths(case.q))] * 2)), 0
         case = case.but(**draw_values(rng, case, SUPPORT) | {"hints": hints})
-        return case.but(**draw_views(rng, case))
+        case = case.but(**draw_views(rng, case))
+        return case.but(latent=wide and case.v_dim <= case.dim and not case.fused and chance(rng, 0.7))
 
     return first_served(backend, kind, draw)

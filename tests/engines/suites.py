@@ -40,12 +40,13 @@ SUITES = {
             "short": 300,
             "bools": 300,
             "learned": 300,
+            "wide": 300,
         },
         profiles=200,
     ),
     "gpu-mma": Suite(
         math.inf,
-        {"any": 1000, "paged": 100, "fp8": 100, "masked": 500, "bools": 100, "learned": 100, "f32": 400},
+        {"any": 1000, "paged": 100, "fp8": 100, "masked": 500, "bools": 100, "learned": 100, "f32": 400, "wide": 300},
         profiles=48,
     ),
     "sim-hopper": Suite(
@@ -60,11 +61,12 @@ SUITES = {
             "short": 10,
             "bools": 12,
             "learned": 10,
+            "wide": 3,
         },
         profiles=8,
     ),
     "sim-mma-80": Suite(2**24, {"any": 15, "masked": 6, "short": 6, "bools": 4, "learned": 3, "f32": 8}, profiles=6),
-    "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6}, profiles=6, first_seed=100),
+    "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6, "wide": 2}, profiles=6, first_seed=100),
 }
 
 # For the tests of streams, graphs, stale state and bad lengths.
@@ -109,6 +111,8 @@ def draws(backend):
 
 def drawn(backend, kind, seed):
     profiles = SUITES[backend.name].profiles
+    if kind == "wide":  # each profile has four large kernels
+        return random_case(backend, seed, kind, math.ceil(profiles / 8))
     is_narrow = KINDS[kind].needs or kind in ("short", "bools", "learned", "f32")
     return random_case(backend, seed, kind, math.ceil(profiles / 3) if is_narrow else profiles)
 

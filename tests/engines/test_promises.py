@@ -12,7 +12,7 @@ OPTIONS = {
     "f32": {"dtype": "f32"},
     "e4m3": {"dtype": "e4m3"},
     "e5m2-cache": {"kv_dtype": "e5m2"},
-    **{f"dim-{dim}": {"dim": dim} for dim in (8, 36, 72, 256, 264)},
+    **{f"dim-{dim}": {"dim": dim} for dim in (8, 36, 72, 256, 264, 576, 584)},
     "dim-v": {"dim_v": 176},
     "strided": {"views": {"q": View(offset=1)}},
     "softcap": {"softcap": 30.0},

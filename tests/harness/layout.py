@@ -132,6 +132,8 @@ def lay_out(case):
         fuse(case, places, list(case.fused))
         if "dq" in places:
             fuse(case, places, [f"d{name}" for name in case.fused])
+    if case.latent:
+        places["v"] = replace(places["k"], shape=places["v"].shape)
     return places
 
 

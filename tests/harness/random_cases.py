@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from tests.harness.case import FP8, Case, Data, Masked, Packed, Padded, Paged, View, tokens_of
 from tests.harness.layout import MAIN_TENSORS
 from tests.harness.masks import PATTERNS
+from tests.harness.support import GPU_DIMS, WIDE_DIMS
 
 TILES = (16, 32, 64, 96, 112, 128, 192, 256)
 FORMS = ("dense", "padded", "packed")
@@ -32,6 +33,7 @@ class Kind:
         default=False, repr=False
     )  # a boolean bias that hides whole cells, with the options of its path
     learned: bool = field(default=False, repr=False)  # a bias that can be staged, with its gradient
+    wide: bool = field(default=False, repr=False)  # a head dim above 256
 
 
 KINDS = {
@@ -46,6 +48,7 @@ KINDS = {
     "short": Kind(("dense",), masked=0.0, trains=True, short=True),
     "bools": Kind(("dense", "dense", "padded"), masked=0.0, bools=True),
     "learned": Kind(("dense",), masked=0.0, trains=True, learned=True),
+    "wide": Kind(FORMS, paged=0.15, fp8=0.08, masked=0.25, wide=True),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
 }
 
@@ -75,6 +78,8 @@ def draw_profile(rng, support, kind):
         options["q"] = rng.choice((16, 32, 64))
     if drawn("dim_v", 0.3):
         options["dim_v"] = dim_v
+    if kind.wide and "dim_v" in options and chance(rng, 0.5):
+        options[rng.choice(("dim", "dim_v"))] = rng.choice(GPU_DIMS)
     if drawn("any_view", 0.25):
         options["views"] = {rng.choice("qkv"): View(offset=rng.randint(1, 3))}
     for option, value in (("softcap", 30.0), ("alibi", "h"), ("dropout", 0.1)):
@@ -288,6 +293,8 @@ def random_case(backend, seed, kind="any", profiles=0):
     of_masks = random.Random(f"mask {seed}")  # apart, so that a mask changes no other draw
     if kind.short:
         support = support.but(dims=tuple(range(8, 129, 8)) + (16, 32, 64) * 4, options=SHORT_OPTIONS)
+    if kind.wide:
+        support = support.but(dims=WIDE_DIMS, options=support.options - {"fp8"})
     if kind.bools or kind.learned:
         support = support.but(options=frozenset(("dim_v", "dropout")))
     if kind.learned:
@@ -313,6 +320,8 @@ def random_case(backend, seed, kind="any", profiles=0):
             if chance(of_masks, 0.4):  # so that no narrow band hides what the mask does
                 case = case.but(left=None, right=None)
         case = case.but(**draw_views(rng, case))
+        if kind.wide and case.v_dim <= case.dim and not case.fused:
+            case = case.but(latent=chance(rng, 0.3))
         return with_staged_bias(rng, case) if kind.learned else case
 
     return first_served(backend, kind, draw)

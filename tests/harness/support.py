@@ -20,6 +20,7 @@ EXAMPLES = {
     "batch_invariant": (Case(batch_invariant=True),),
 }
 GPU_DIMS = range(8, 257, 8)
+WIDE_DIMS = (*range(264, 513, 8), *(512,) * 16)
 
 
 def is_aligned(place):
@@ -74,13 +75,24 @@ PROMISES = {
 }
 
 
+def wide_promises(engine, case, which):
+    options = options_of(case, which) - ({"batch_invariant"} if which == "backward" else set())
+    if case.dtype not in ("bf16", "f16") or case.dim > 576 or case.v_dim > 512:
+        return False
+    if case.dim > 512 or options & {"paged", "fp8_cache"} or options >= {"mask", "batch_invariant"}:
+        return which == "forward" and not options & {"any_view", "bias", "dropout"}
+    return engine == "mma" or "any_view" not in options
+
+
 def gpu_promises(engine, target, case, which):
     """docs/reference/support.md for hopper and mma, with the mixes of options that each of their kernels takes."""
     options = options_of(case, which)
     scores = options & {"softcap", "bias", "alibi", "dropout"}
     multiple = 16 if options & {"fp8", "fp8_cache"} else 8
-    if any(dim % multiple or dim > 256 for dim in (case.dim, case.v_dim)):
+    if case.dim % multiple or case.v_dim % multiple:
         return False
+    if max(case.dim, case.v_dim) > 256:
+        return wide_promises(engine, case, which)
     if "fp8" in options:
         return target >= 89 and options <= {"fp8", "dim_v", "softcap", "alibi"}
     if case.dtype == "f32":

@@ -49,6 +49,12 @@ def flux():
     return diffusers.FluxTransformer2DModel(pooled_projection_dim=16, **sizes), inputs
 
 
+def vae():
+    """Its middle blocks each have one head of 512."""
+    model = diffusers.AutoencoderKL(block_out_channels=(512,), layers_per_block=1, latent_channels=4)
+    return model, {"sample": torch.randn(1, 3, 9, 9)}
+
+
 def output_and_gradients(model, inputs):
     inputs = {name: x.to(model.device, model.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
     output, parameters = model(**inputs).sample, dict(model.named_parameters())
@@ -60,7 +66,7 @@ def output_and_gradients(model, inputs):
 
 
 @on_devices
-@pytest.mark.parametrize(("make", "layers", "masked"), [(unet, 8, 4), (dit, 2, 0), (flux, 2, 0)])
+@pytest.mark.parametrize(("make", "layers", "masked"), [(unet, 8, 4), (dit, 2, 0), (flux, 2, 0), (vae, 2, 0)])
 def test_outputs_and_gradients(device, make, layers, masked):
     model, inputs = make()
     model = model.eval().to(device, dtype_on(device))

@@ -52,5 +52,5 @@ def test_a_gpu_takes_every_order_of_strides_and_every_step_with_the_same_kernels
 @pytest.mark.parametrize("cache", [x for x in CACHE_DTYPES if x != "float16"])
 def test_it_refuses_the_head_sizes_that_a_gpu_cannot_read_in_place(cache):
     step = 16 if cache in FP8_DTYPES else 8
-    served = [dim for dim in range(4, 300, 4) if refusal(dim, torch.bfloat16, cache) is None]
-    assert served == list(range(step, 257, step))
+    served = [dim for dim in range(4, 600, 4) if refusal(dim, torch.bfloat16, cache) is None]
+    assert served == list(range(step, 513, step))

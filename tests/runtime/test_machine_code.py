@@ -25,12 +25,16 @@ from tests.runtime.programs import COMMAND, TARGETS, entries, nvrtc_file, other_
 MAX_PAIRS = 240
 COMMON_TARGETS = [80, 89, 90, 100, 120]
 RUNS = [("usual", target) for target in TARGETS] + [("newest", target) for target in [*COMMON_TARGETS, 107]]
-RARER = {"f16", "softcap", "bias", "alibi", "dropout", "mask"}  # every other hopper variant is compiled
+RARER = {"f16", "softcap", "bias", "alibi", "dropout", "any", "mask"}  # every other hopper variant is compiled
 
 # By default these families are compiled for one chip of each kind, within a budget of their own.
 FEW_TARGETS = {80, 90, 120}
 ON_FEW_TARGETS = re.compile(r"\w+\.(short_\w+|\w+_f32|batch_dbias|sum_bias|pack_mask)\b")
 MAX_PAIRS_ON_FEW_TARGETS = 36
+
+# So are these, within another.
+WIDE = re.compile(r"\w+\.wide")
+MAX_WIDE_PAIRS = 20
 
 
 class Pair(NamedTuple):
@@ -59,7 +63,8 @@ def all_pairs():
 
 
 def usual_pairs():
-    return [pair for pair in all_pairs() if pair.target in FEW_TARGETS or not ON_FEW_TARGETS.match(pair.name)]
+    pairs = [pair for pair in all_pairs() if pair.target in FEW_TARGETS or not WIDE.match(pair.name)]
+    return [pair for pair in pairs if pair.target in FEW_TARGETS or not ON_FEW_TARGETS.match(pair.name)]
 
 
 def cover_family(pairs, chosen):
@@ -131,7 +136,9 @@ def test_cover_is_small_and_complete():
     pairs = usual_pairs()
     chosen = cover(pairs)
     on_few_targets = sum(bool(ON_FEW_TARGETS.match(pair.name)) for pair in chosen)
-    assert 0 < len(chosen) - on_few_targets <= MAX_PAIRS
+    wide = sum(bool(WIDE.match(pair.name)) for pair in chosen)
+    assert 0 < wide <= MAX_WIDE_PAIRS
+    assert 0 < len(chosen) - on_few_targets - wide <= MAX_PAIRS
     assert 0 < on_few_targets <= MAX_PAIRS_ON_FEW_TARGETS
     for describe in (lambda pair: pair.tokens, lambda pair: {pair.target}):
         wanted, found = ({(pair.family, part) for pair in some for part in describe(pair)} for some in (pairs, chosen))

@@ -145,6 +145,17 @@ def wide_heads(engine, device):
 
 
 @scene
+def heads_above_256(engine, device):
+    """Also with few queries, which take the kernels for a cache."""
+    slopes = leaf(normal(2).abs() / 8)
+    q, k, v = wide(1, 70, 140, 2, 1, 392)
+    check(q, k, v, gated, [TABLE], [engine], device=device, window=(90, 20), alibi_slopes=slopes, dropout_p=0.2)
+    with torch.no_grad():
+        o = attention_on(device)(q[:, :3], k, v, score=gated, engine=engine)
+        torch.testing.assert_close(o.double(), plain(q[:, :3], k, v, gated)[0], rtol=0, atol=2**-6)
+
+
+@scene
 def other_features(engine, device):
     """Only mma takes all at once."""
     options = {"softcap": 3.0, "bias": normal(4, 70, 133), "alibi_slopes": leaf(normal(4) / 30)}

@@ -17,6 +17,11 @@ def test_mbarriers_pace_bulk_loads(hopper):
     assert_array_equal(hopper.run("tma.ring", x.shape, x.dtype, x, n=[11], threads=96, shared=272), x)
 
 
+def test_an_mbarrier_hears_of_copies(hopper):
+    x = noise(128)
+    assert_array_equal(hopper.run("tma.copies_arrive", x.shape, x.dtype, x, threads=64, shared=520), x)
+
+
 def test_bulk_stores_and_additions(hopper):
     x = np.random.default_rng(0).normal(size=64).astype(np.float32)
     expected = x + np.pad(x[:60], (4, 0))

@@ -57,6 +57,7 @@ def test_every_variant_fits_some_chip():
 @pytest.fixture(scope="module")
 def sweep():
     dims = [*((dim, dim) for dim in range(8, 257, 8)), *itertools.product((8, 64, 136, 256), repeat=2), (192, 128)]
+    dims += [(264, 264), (512, 512), (64, 320), (512, 8)]
     cases = [
         BASE.but(dim=dim, dim_v=dim_v, dtype="f16" if dim % 16 else "bf16", **features)
         for (dim, dim_v), features in itertools.product(dims, FEATURES)
@@ -110,7 +111,7 @@ def refusal(case, which, engine=None, change=lambda problem, args: None):
 
 @pytest.mark.parametrize("engine", [None, b"mma", b"hopper"])
 @pytest.mark.parametrize("which", ["forward", "backward"])
-@pytest.mark.parametrize(("dim", "rule"), [(264, "head dims up to"), (36, "multiples of 8")])
+@pytest.mark.parametrize(("dim", "rule"), [(584, "head dims up to"), (36, "multiples of 8"), (300, "multiples of 8")])
 def test_an_unsupported_head_dim_is_declined(engine, which, dim, rule):
     error = refusal(BASE.but(dim=dim), which, engine)
     assert error.status == binding.UNSUPPORTED
@@ -118,8 +119,8 @@ def test_an_unsupported_head_dim_is_declined(engine, which, dim, rule):
 
 
 def test_an_unsupported_head_dim_is_declined_with_pages():
-    error = refusal(Case(q=1, kv=Paged((300,)), dim=264), "forward")
-    assert error.status == binding.UNSUPPORTED and "head dims up to 256" in str(error)
+    error = refusal(Case(q=1, kv=Paged((300,)), dim=584, dim_v=512), "forward")
+    assert error.status == binding.UNSUPPORTED and "head dims up to 576" in str(error)
 
 
 def test_d_bias_without_a_bias_is_refused():

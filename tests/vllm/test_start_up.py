@@ -57,7 +57,7 @@ def test_what_it_declares(capability):
 
 REFUSED = {
     "multiple of 8": {"head_size": 100},
-    "256": {"head_size": 512},
+    "up to 512": {"head_size": 528},
     "multiples of 16": {"head_size": 72, "kv_cache_dtype": "fp8"},
     "dtype not supported": {"dtype": torch.float32},
     "nvfp4": {"kv_cache_dtype": "nvfp4"},

@@ -15,6 +15,8 @@ enum { RG_DECODE_MOST_ROWS = 1 << 30 }; /* kernels number rows and partials in 3
 extern const rg_path rg_decode_path;
 extern const rg_family rg_decode_family, rg_combine_family;
 
+enum { RG_CACHE_FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_SCORE_FUNCTION };
+
 /* ---- division.c ---- */
 
 /* One launch of a decode kernel. */
@@ -28,6 +30,9 @@ typedef struct {
 
 /* The first launch is for sequences with many queries, and the second for those with few. Both come zeroed. */
 void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]);
+
+/* The columns of a partial result. */
+int rg_decode_width(const rg_gpu_plan *plan, const regard_problem *p);
 
 /* Sets the spread, row_warps and row_step from the fields before them. */
 void rg_decode_shape_combine(const rg_gpu_plan *plan, bool invariant, CombineParams *combine);

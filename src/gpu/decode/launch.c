@@ -32,7 +32,7 @@ static size_t lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
     if (l->partial_count || p->cu_seqlens_q || p->seqlens_q)
         l->rows = (uint64_t)((p->cu_seqlens_q ? 1 : p->batch) * p->seq_q * p->heads_q);
     l->partials.count = (u32)l->partial_count;
-    l->partials.width = rg_stage_of(plan, &rg_decode_family)->variant.dim_qk;
+    l->partials.width = rg_decode_width(plan, p);
     l->partials.o = rg_arena_take(&arena, l->partial_count, (size_t)l->partials.width * sizeof(float));
     l->partials.weights = rg_arena_take(&arena, l->partial_count, sizeof(Weight));
     if (l->rows) l->partials.rows = rg_arena_take(&arena, l->rows, sizeof(RowPartials));

@@ -1,6 +1,5 @@
 #include "gpu/mask/bools.h"
 
-#include "gpu/decode/decode.h"
 #include "gpu/gpu_call.h"
 #include "mask/pack_spec.h"
 #include "problem/built_mask.h"
@@ -18,12 +17,12 @@ bool rg_bools_is_for(const rg_facts *facts) {
            facts->layout_class == RG_ALIGNED;
 }
 
-regard_status rg_bools_choose(const rg_path *general, const rg_facts *facts, const rg_device *device,
+regard_status rg_bools_choose(const rg_path *decode, const rg_path *general, const rg_facts *facts, const rg_device *device,
                               rg_gpu_plan *plan) {
     rg_facts masked = *facts;
     masked.bias_dtype = 0;
     masked.features = (facts->features & ~(uint32_t)RG_BIAS) | RG_MASK;
-    plan->under_bools = rg_decode_path.is_for(&masked) ? &rg_decode_path : general;
+    plan->under_bools = decode->is_for(&masked) ? decode : general;
     RG_TRY(plan->under_bools->choose(&masked, device, plan));
     return rg_add_stages(plan, &rg_pack_mask_family, facts);
 }

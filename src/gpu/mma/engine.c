@@ -5,6 +5,7 @@
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
+#include "gpu/wide/wide.h"
 #include "problem/error.h"
 
 static const rg_family *forward_family(const rg_facts *facts) {
@@ -47,7 +48,8 @@ static const rg_path general = {
 };
 
 static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
-    return rg_bools_choose(&general, facts, device, state);
+    if (rg_is_wide(facts)) return rg_bools_choose(&rg_mma_wide_cache_path, &rg_mma_wide_path, facts, device, state);
+    return rg_bools_choose(&rg_decode_path, &general, facts, device, state);
 }
 
 static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
@@ -55,6 +57,6 @@ static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
 const rg_engine rg_mma_engine = {
     .name = "mma",
     .min_target = 80,
-    .paths = RG_PATHS(&fp8, &rg_mma_f32_path, &rg_short_path, &bools, &rg_decode_path, &general),
+    .paths = RG_PATHS(&fp8, &rg_mma_f32_path, &rg_short_path, &bools, &rg_mma_wide_cache_path, &rg_mma_wide_path, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

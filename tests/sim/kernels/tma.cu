@@ -35,6 +35,18 @@ TEST(ring, 96) {
     }
 }
 
+/* One warp copies 512 bytes, and another passes them on. */
+TEST(copies_arrive, 64) {
+    u32 full = shared_at(512), lane = thread_index() % 32;
+    init_barrier(full, 32);
+    if (thread_index() < 32) {
+        copy_async(shared_at(16 * lane), params.a + 4 * lane, 1);
+        mbarrier_arrive_after_copies(full);
+    }
+    mbarrier_wait(full, 0);
+    for (u32 i = lane; thread_index() >= 32 && i < 128; i += 32) params.out[i] = shared_words()[i];
+}
+
 /* Stores 64 floats and adds them again; then overwrites the source, and reads the result back. */
 TEST(bulk_stores, 32) {
     copy_words(shared_words(), params.a, 64, 32);

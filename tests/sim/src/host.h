@@ -60,6 +60,7 @@ bool read_environment(void);
 /* The last kernels to touch a stretch of a buffer, in the stream's count of kernels. */
 typedef struct {
     u64 read, written;
+    u64 written_parts; /* a bit for each 64th, that kernels which may still run have written */
 } Uses;
 
 typedef struct {

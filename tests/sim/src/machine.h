@@ -182,6 +182,9 @@ void check_global(const char *what, const void *address, u64 bytes, u32 alignmen
 /* Faults if a thread has written these bytes since the block's last fence_async_shared. */
 void check_fenced(const Block *block, const char *what, u32 address, u32 bytes);
 
+/* Of a list that was a thread's `copies`. */
+void land_copies(const List *copies);
+
 /* Where a swizzle of this width, 0 for none, puts the byte that would lie at `address`. */
 static inline u32 swizzled(u32 address, u32 width) {
     return width ? address ^ (address >> 7 & (width / 16 - 1)) << 4 : address;

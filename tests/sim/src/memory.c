@@ -65,6 +65,13 @@ static _Noreturn void fault_global(const char *what, const void *address, u64 by
 
 static bool may_still_run(u64 kernel) { return kernel > stream_order.finished && kernel < stream_order.latest; }
 
+/* Which 64ths of stretch `i` an access touches. */
+static u64 parts_touched(const Buffer *buffer, u64 i, uintptr_t address, u64 bytes) {
+    int bits = buffer->stretch_bits - 6;
+    u64 first = address >> bits, last = (address + bytes - 1) >> bits;
+    return (first >> 6 < i ? ~0ULL : ~0ULL << first % 64) & (last >> 6 > i ? ~0ULL : ~0ULL >> (63 - last % 64));
+}
+
 void check_global(const char *what, const void *address, u64 bytes, u32 alignment, bool writes) {
     Buffer *buffer = buffer_holding(address, bytes, writes);
     if (!buffer)
@@ -75,9 +82,11 @@ void check_global(const char *what, const void *address, u64 bytes, u32 alignmen
     for (u64 i = (uintptr_t)address >> buffer->stretch_bits; i << buffer->stretch_bits < (uintptr_t)address + bytes;
          i++) {
         Uses *uses = &buffer->uses[i - first];
-        if (is_early &&
-            (may_still_run(buffer->added) || may_still_run(uses->written) || (writes && may_still_run(uses->read))))
+        u64 parts = is_early || writes ? parts_touched(buffer, i, (uintptr_t)address, bytes) : 0;
+        bool is_being_written = may_still_run(uses->written) && uses->written_parts & parts;
+        if (is_early && (may_still_run(buffer->added) || is_being_written || (writes && may_still_run(uses->read))))
             fault_global(what, address, bytes, "comes before wait_for_previous_kernel, and an earlier kernel uses it");
+        if (writes) uses->written_parts = parts | (uses->written > stream_order.finished ? uses->written_parts : 0);
         *(writes ? &uses->written : &uses->read) = stream_order.latest;
     }
 }
@@ -209,6 +218,10 @@ void copy_wait(int pending) {
     size_t due = 0;
     while (due < thread->copies.count && copies[due].group + (u32)pending < thread->copy_groups) land(&copies[due++]);
     list_drop_first(&thread->copies, due, sizeof *copies);
+}
+
+void land_copies(const List *copies) {
+    for (size_t i = 0; i < copies->count; i++) land((Copy *)copies->items + i);
 }
 
 /* ---- Global memory ---- */

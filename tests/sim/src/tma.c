@@ -26,6 +26,8 @@ typedef struct {
     char *data; /* the box without its swizzle, once it has been read */
     bool committed;
     u64 due;
+    bool of_copies; /* a load of no bytes, which lands a thread's cp.async copies and then arrives */
+    List copies;
 } Transfer;
 
 static List transfers;
@@ -52,6 +54,11 @@ static void allocate_data(Transfer *transfer) {
 }
 
 static void land_load(Transfer *transfer) {
+    if (transfer->of_copies) {
+        land_copies(&transfer->copies);
+        mbarrier_count_arrival(transfer->block, transfer->barrier);
+        return;
+    }
     allocate_data(transfer);
     const Run *runs = transfer->runs.items;
     for (size_t i = 0; i < transfer->runs.count; i++)
@@ -82,6 +89,7 @@ static void write_global(Transfer *transfer) {
 static void discard(size_t index) {
     free(transfer_at(index)->runs.items);
     free(transfer_at(index)->data);
+    free(transfer_at(index)->copies.items);
     *transfer_at(index) = *transfer_at(--transfers.count);
 }
 
@@ -254,6 +262,13 @@ void tma_store(const TensorMap *map, const int *at, u32 from, u64 policy) {
 void bulk_load(u32 to, const void *from, u32 bytes, u32 barrier, u64 policy) {
     (void)policy;
     add_run(__func__, issue(__func__, LOAD, to, bytes, 16, barrier), from, 0, bytes);
+}
+
+void mbarrier_arrive_after_copies(u32 barrier) {
+    Transfer *transfer = issue(__func__, LOAD, SHARED_START, 0, 16, barrier);
+    transfer->of_copies = true;
+    transfer->copies = machine.thread->copies;
+    machine.thread->copies = (List){0};
 }
 
 void bulk_store(void *to, u32 from, u32 bytes) {

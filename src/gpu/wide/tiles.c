@@ -1,0 +1,104 @@
+/* The path for wide heads with many queries, and for their backward. It launches a kernel for each result. */
+#include "gpu/dbias.h"
+#include "gpu/hopper/hopper.h"
+#include "gpu/mask/guard.h"
+#include "gpu/score_pass.h"
+#include "gpu/scores.h"
+#include "gpu/wide/wide.h"
+#include "problem/error.h"
+
+/* The stages that make results come first in a plan, in the order of their launches: the longest items first. */
+static regard_status choose_from(const rg_family *family, const rg_facts *facts, rg_gpu_plan *plan) {
+    static const int gradients[] = {RESULT_DK, RESULT_DV, RESULT_DQ};
+    if (facts->pass == RG_FORWARD) RG_TRY(rg_add_stages_for(plan, family, facts, RESULT_O));
+    for (int i = 0; facts->pass == RG_BACKWARD && i < RG_COUNT(gradients); i++)
+        RG_TRY(rg_add_stages_for(plan, family, facts, gradients[i]));
+    RG_TRY(rg_add_dbias(plan, facts));
+    int rows = WIDE_ROWS(plan->stages[0].variant.wgmma);
+    return rg_add_prologue(plan, facts, (rg_tiling){.query_rows = rows, .key_rows = rows});
+}
+
+static regard_status choose_for_hopper(const rg_facts *facts, const rg_device *device, void *plan) {
+    (void)device;
+    return choose_from(&rg_hopper_wide_family, facts, plan);
+}
+
+static regard_status choose_for_mma(const rg_facts *facts, const rg_device *device, void *plan) {
+    (void)device;
+    return choose_from(&rg_mma_wide_family, facts, plan);
+}
+
+/* A cell that only rows past a sequence's end see could still move the end of a run of its sums. */
+static const char *declines(const rg_facts *facts, const rg_device *device) {
+    (void)device;
+    uint32_t both = RG_BATCH_INVARIANT | RG_MASK;
+    return (facts->features & both) == both ? "above head dim 256, a mask with batch_invariant rules out a bias, dropout, max_logit and a strided layout" : NULL;
+}
+
+static size_t workspace_size(const void *plan, const rg_call *call) {
+    return rg_arena_bytes(rg_start_run(plan, call).arena);
+}
+
+/* A section of key tiles fills the chip twice: see next_item in kernels/wide/tiles.h. */
+static WorkList key_sections(const rg_run *run) {
+    WorkList list = run->key_list;
+    list.section_keys = (u32)(2 * run->plan->device.multiprocessors * list.tile_size);
+    return list;
+}
+
+static regard_status map_walked(const Call *c, bool of_queries, TensorMap *maps) {
+    int heads = of_queries ? c->heads_q : c->heads_kv;
+    RG_TRY(rg_hopper_map(c, of_queries ? c->q : c->k, heads, c->dim_qk, WIDE_STEP(1), 0, &maps[0]));
+    return rg_hopper_map(c, of_queries ? c->d_o : c->v, heads, c->dim_v, WIDE_STEP(1), 0, &maps[1]);
+}
+
+/* `*leads` is true until a kernel has been launched. */
+static regard_status launch(const rg_run *run, const Call *c, const rg_stage *stage, bool *leads) {
+    bool owns_keys = WIDE_OWNS_KEYS(stage->variant.result);
+    WideParams p = {.list = owns_keys ? key_sections(run) : rg_query_sections(run, 3, 2),
+                    .ascends = owns_keys != rg_first_rows_first(&run->call->problem, BAND_UNBOUNDED),
+                    .leads = *leads,
+                    .stats = rg_stats_params(run, c)};
+    uint32_t ctas = rg_ctas_for(&p.list, owns_keys ? &c->keys : &c->queries);
+    if (ctas == 0) return REGARD_OK;
+    if (stage->variant.wgmma) RG_TRY(map_walked(c, owns_keys, p.walked));
+    *leads = false;
+    return rg_run_stage(run, stage, ctas, run->ticket != NULL, &p);
+}
+
+static regard_status run_kernels(const rg_run *run, const Call *c) {
+    const rg_stage *stages = run->plan->stages;
+    bool leads = true;
+    if (run->call->pass == RG_FORWARD && !c->q.data) return REGARD_OK;
+    RG_TRY(rg_run_prologue(run, c));
+    for (int i = 0; i < run->plan->stage_count && stages[i].variant.family == stages[0].variant.family; i++)
+        RG_TRY(launch(run, c, &stages[i], &leads));
+    RG_TRY(rg_run_dbias(run, c, (BiasParts){0}));
+    return rg_finish_sinks(run, c);
+}
+
+static regard_status run_pass(const void *plan, const rg_call *call) {
+    rg_run run = rg_start_run(plan, call);
+    Call c;
+    rg_gpu_call(call, &c);
+    RG_TRY(run_kernels(&run, &c));
+    RG_TRY(rg_run_score_pass(&run));
+    return rg_guard_mask(plan, call);
+}
+
+enum {
+    FEATURES = RG_SCORE_FEATURES | RG_SINKS | RG_PADDED | RG_PACKED | RG_MASK,
+    FORWARD_FEATURES = FEATURES | RG_BATCH_INVARIANT | RG_MAX_LOGIT,
+    BACKWARD_FEATURES = FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS | RG_D_ALIBI_SLOPES
+};
+
+#define WIDE_PATH(layout)                                                                                              \
+    .name = "wide",                                                                                                    \
+    .capabilities[RG_FORWARD] = {RG_WIDE_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = FORWARD_FEATURES,            \
+                                 .layout_class = (layout)},                                                            \
+    .capabilities[RG_BACKWARD] = {RG_WIDE_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = BACKWARD_FEATURES,          \
+                                  .layout_class = (layout)},                                                           \
+    .is_for = rg_is_wide, .declines = declines, .workspace_size = workspace_size, .run = run_pass
+
+const rg_path rg_hopper_wide_path = {WIDE_PATH(RG_ALIGNED), .choose = choose_for_hopper};
+const rg_path rg_mma_wide_path = {WIDE_PATH(RG_STRIDED), .choose = choose_for_mma};

@@ -1,0 +1,3 @@
+from tests.engines.conftest import started_gpu
+
+__all__ = ["started_gpu"]
