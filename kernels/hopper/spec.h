@@ -22,10 +22,6 @@
 #define MOST_GQA_SHIFT 3 /* so that a thread's two rows belong to one head */
 
 typedef struct {
-    u32 mark[2], draws;
-} TicketCounter;
-
-typedef struct {
     Call call;
     WorkList list;
     TicketCounter *counter; /* NULL gives the CTAs a static schedule */

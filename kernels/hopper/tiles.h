@@ -11,6 +11,7 @@
 
 #include "hopper/tile_extras.h"
 #include "io/ring.h"
+#include "work/counter.h"
 #include "work/walk.h"
 #if MASKED
 #include "hopper/tile_cells.h"
@@ -173,31 +174,9 @@ INLINE void ask_for_tile(const TileQueue *queue) { mbarrier_arrive(full_of(&queu
 
 /* ---- The scheduler ---- */
 
-/* A workspace may hold anything, and a kernel that only zeroed the counter would cost microseconds. So the first CTA
- * zeroes it and then sets a 64-bit mark, for which the others wait. The last draw takes the mark away again. */
-#define OPEN_LOW 0xffc5ff93u
-#define OPEN_HIGH 0x7fe97fb1u
-
-INLINE void set_mark(volatile TicketCounter *counter, u32 low, u32 high) {
-    counter->mark[0] = low;
-    counter->mark[1] = high;
-}
-
-INLINE void open_counter(TicketCounter *counter) {
-    if (cta_index() == 0) {
-        counter->draws = 0;
-        fence_gpu();
-        set_mark(counter, OPEN_LOW, OPEN_HIGH);
-        return;
-    }
-    while (load_acquire(&counter->mark[0]) != OPEN_LOW || load_acquire(&counter->mark[1]) != OPEN_HIGH) {
-    }
-}
-
 INLINE u32 next_ticket(TicketCounter *counter, u32 ticket, u32 tickets) {
     if (!counter) return static_ticket_after(ticket, cta_count());
-    u32 draws = atomic_add(&counter->draws, 1);
-    if (draws == tickets - 1) set_mark(counter, 0, 0);
+    u32 draws = draw_from(counter, tickets);
     return cta_count() + draws;
 }
 

@@ -17,8 +17,10 @@
 #if TARGET == 90
 #include "ptx/wgmma.h"
 #endif
-#if TARGET / 10 == 10
+#if TARGET == 90 || TARGET / 10 == 10
 #include "ptx/pair.h"
+#endif
+#if TARGET / 10 == 10
 #include "ptx/tcgen05.h"
 #endif
 

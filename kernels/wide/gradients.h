@@ -28,32 +28,30 @@ INLINE void begin_strip(Strip *strip, u32 *held, const Params *p, const Item *it
     (void)strip, (void)held, (void)p, (void)item;
 }
 
-/* A tile of stats has ROWS queries. */
 INLINE const char *stats_of(const Params *p, const Item *item, Step step) {
-    u32 tile = (item->work.first_query_tile + (u32)step.token / ROWS) * (u32)call_of(p)->heads_q + (u32)step.head;
-    return p->stats.stats + (u64)tile * STATS_BYTES(ROWS);
+    u32 tile = (item->work.first_query_tile + (u32)step.token / TILE) * (u32)call_of(p)->heads_q + (u32)step.head;
+    return p->stats.stats + (u64)tile * STATS_BYTES(TILE);
 }
 
-INLINE void ask_for_columns(float *own, const char *array, Step step) {
+INLINE void ask_for_columns(float *own, const char *array) {
     UNROLL for (int i = 0; i < STEP / 16; i++) {
-        u32 four[4];
-        global_load_words(four, array + (4 * ((u32)step.token % ROWS) + 64 * (u32)i + thread_index_anew() % 4 * 16));
-        UNROLL for (int j = 0; j < 4; j++) own[4 * i + j] = float_of_bits(four[j]);
+        FourFloats four = *(const FourFloats *)(array + (64 * (u32)i + thread_index_anew() % 4 * 16));
+        UNROLL for (int j = 0; j < 4; j++) own[4 * i + j] = four.values[j];
     }
 }
 
 INLINE void ask_for_step(Strip *strip, const Params *p, const Item *item, Step step) {
-    const char *stats = stats_of(p, item, step);
-    ask_for_columns(strip->lse, stats, step);
-    if (HAS_DP) ask_for_columns(strip->deltas, stats + STATS_DELTA_AT((i64)ROWS), step);
-    strip->is_large = large_rows_of(stats, ROWS)->count;
+    const char *stats = stats_of(p, item, step), *lse = stats + 4L * (step.token % TILE);
+    ask_for_columns(strip->lse, lse);
+    if (HAS_DP) ask_for_columns(strip->deltas, lse + STATS_DELTA_AT((i64)TILE));
+    strip->is_large = large_rows_of(stats, TILE)->count;
 }
 
 INLINE void exponentiate_logits(float *logits, Strip *strip, const Params *p, const Item *item, Step step) {
     if (!USUALLY(!warp_any(strip->is_large))) {
         take_references(logits, EACH, STEP, 1, strip->lse);
-        load_excess(strip->lse, STEP, large_rows_of(stats_of(p, item, step), ROWS),
-                    step.token % ROWS + 2 * (int)(thread_index_anew() % 4));
+        load_excess(strip->lse, STEP, large_rows_of(stats_of(p, item, step), TILE),
+                    step.token % TILE + 2 * (int)(thread_index_anew() % 4));
     }
     UNROLL for (int i = 0; i < EACH; i++) logits[i] = weight_of(logits[i], LOG2_E, strip->lse[column_of(i)]);
 }

@@ -11,12 +11,17 @@
  *     adders                add 0 ....                      add 1 ....
  *
  * A stage of either ring is one piece, and the pieces come in the order of their use. A latent stays until it has been
- * added: the far ring's stage is then the adders' three pieces, and the near ring's all other columns. */
+ * added: the far ring's stage is then the adders' three pieces, and the near ring's all other columns.
+ *
+ * A CTA's 64 rows get only 64 operations out of each byte from L2. So with PAIRED two CTAs take the same steps, and
+ * each loads one panel of every piece into both. A stage is then free when both have released it. */
 #include "hopper/matrix.h"
 #include "io/ring.h"
 #include "wide/strip.h"
 #if CACHED
 #include "wide/pages.h"
+#else
+#include "work/counter.h"
 #endif
 
 enum {
@@ -53,6 +58,8 @@ typedef struct {
     Slot item_slots[ITEMS], near_slots[NEAR_STAGES], far_slots[FAR_STAGES];
     Posted posted[ITEMS];
     Cursor cursor;
+    u64 mail; /* an mbarrier, for what the pair's other CTA sends */
+    u32 letter;
 } Control;
 
 STATIC_ASSERT(RINGS_OFFSET + sizeof(Control) <= WIDE_CONTROL_BYTES, "the spec's size is too small");
@@ -72,15 +79,60 @@ INLINE void await_stage(const Ring *ring) {
     if (CACHED) fence_async_shared();
 }
 
+/* By a whole warp, whose products are done with the stage. */
+INLINE void release_stage(u32 empty) {
+    if (PAIRED)
+        mbarrier_arrive_at_both(empty);
+    else
+        mbarrier_arrive_warp(empty);
+}
+
+/* Of a matrix of 64 rows. */
+INLINE u32 operand_at(u32 matrix) { return operand_of(address_within_cta(matrix), 64); }
+INLINE u32 fresh_operand_at(u32 offset) { return fresh_operand(address_within_cta(shared_at(offset)), 64); }
+
 /* ---- Items. `n` counts a CTA's. ---- */
+
+#if CACHED
+INLINE int find_item(const Params *p, Item *item, u32 n) {
+    const Item none = {0};
+    *item = n > 0 ? control()->posted[(n - 1) % ITEMS].item : none;
+    return next_item(p, &control()->cursor, item);
+}
+#else
+INLINE u32 await_letter(u32 n) {
+    mbarrier_wait_for_word(shared_address(&control()->mail), (n - 1) % 2);
+    return shared_load_word(shared_address(&control()->letter));
+}
+
+INLINE void send_letter(u32 word) {
+    send_to_peer(shared_address(&control()->letter), word, shared_address(&control()->mail));
+}
+
+/* The ticket of a later item. A pair's leader draws it, when the other has asked and so has read the last one. */
+INLINE u32 draw_ticket(const Params *p, u32 n) {
+    if (PAIRED && pair_rank()) {
+        send_letter(0);
+        return await_letter(n);
+    }
+    if (n == 1 && cta_index() > 0) open_counter(p->counter);
+    u32 ticket = (cta_count() >> PAIRED) + draw_from(p->counter, work_tickets(&p->list));
+    if (PAIRED) await_letter(n);
+    if (PAIRED) send_letter(ticket);
+    return ticket;
+}
+
+INLINE int find_item(const Params *p, Item *item, u32 n) {
+    Cursor ticket = n > 0 ? draw_ticket(p, n) : control()->cursor;
+    return next_item(p, &ticket, item);
+}
+#endif
 
 /* It works in shared memory, since a loader has few registers. */
 INLINE void post_item(const Params *p, u32 n) {
     Posted *posted = &control()->posted[n % ITEMS];
-    const Item none = {0};
     await(empty_of(&control()->item_slots[n % ITEMS]), n / ITEMS - 1);
-    if (CACHED) posted->item = n > 0 ? control()->posted[(n - 1) % ITEMS].item : none;
-    posted->exists = next_item(p, &control()->cursor, &posted->item);
+    posted->exists = find_item(p, &posted->item, n);
     posted->mark = -1;
     mbarrier_arrive(full_of(&control()->item_slots[n % ITEMS]));
 }
@@ -136,9 +188,13 @@ INLINE void load_pieces(Loader *l, const Params *p, int which, int first, int en
     NO_UNROLL for (int i = first; i < end; i++) {
         ring_wait_empty(&l->ring);
         mbarrier_arrive_expect(ring_full(&l->ring), PIECE_BYTES);
-        UNROLL for (int half = 0; half < 2; half++) {
-            int at[5] = {i * PIECE + 64 * half, origin.head, origin.row + l->step.token, origin.low, origin.high};
-            tma_load(stage_of(l, &l->ring) + (u32)half * PANEL_BYTES, &p->walked[which], at, ring_full(&l->ring), evict_normal());
+        UNROLL for (u32 each = 0; each < (PAIRED ? 1 : 2); each++) {
+            u32 half = PAIRED ? pair_rank() : each, to = stage_of(l, &l->ring) + half * PANEL_BYTES;
+            int at[5] = {i * PIECE + 64 * (int)half, origin.head, origin.row + l->step.token, origin.low, origin.high};
+            if (PAIRED)
+                tma_load_to_both(to, &p->walked[which], at, ring_full(&l->ring));
+            else
+                tma_load(to, &p->walked[which], at, ring_full(&l->ring), evict_normal());
         }
         ring_advance(&l->ring);
     }
@@ -231,8 +287,8 @@ INLINE void load_owned(const Params *p, const Item *item, int first) {
 /* out += so many panels of an owned matrix, from `panel` on, times the transpose of those at `walked`. */
 INLINE void start_scores(float *out, Scorer *c, int which, int panel, int panels, u32 walked) {
     int is_held = which == FOR_S && panel < 2 * HELD, owned = panel - 2 * HELD + (which == FOR_S ? 0 : PANELS(DIM_QK));
-    u32 b = operand_of(walked, STEP);
-    u32 a = is_held ? 0 : fresh_operand(shared_at(MATRICES_OFFSET + (u32)owned * PANEL_BYTES), ROWS);
+    u32 b = operand_at(walked);
+    u32 a = is_held ? 0 : fresh_operand_at(MATRICES_OFFSET + (u32)owned * PANEL_BYTES);
     UNROLL for (int k = 0; k < 4 * panels; k++) {
         if (is_held) {
             WGMMA_RS(64, out, panel + k > 0, &c->held[16 * panel + 4 * k], k_major(b, STEP, k), K_MAJOR);
@@ -254,7 +310,7 @@ INLINE void score_piece(float *s, float *dp, Scorer *c, int i) {
         start_scores(s, c, FOR_S, PANELS(DIM_V), PANELS(DIM_QK - DIM_V), near_stage(&c->near) + PIECE_BYTES);
     wgmma_commit();
     WGMMA_WAIT(1);
-    if (i == 0 ? c->owes : !LATENT) mbarrier_arrive_warp(c->in_use);
+    if (i == 0 ? c->owes : !LATENT) release_stage(c->in_use);
     if (LATENT) return;
     c->in_use = ring_empty(&c->near);
     ring_advance(&c->near);
@@ -273,7 +329,7 @@ INLINE void hand_over_weights(Scorer *c) {
 /* The first piece of the result += the last step's weights times that piece of its matrix. */
 INLINE void start_own_piece(Scorer *c) {
     if (!LATENT) await_stage(&c->near);
-    u32 b = operand_of(near_stage(&c->near), STEP);
+    u32 b = operand_at(near_stage(&c->near));
     pin_words(c->weights, EACH / 2);
     wgmma_fence();
     UNROLL for (int k = 0; k < STEP / 16; k++) WGMMA_RS(128, c->sums, 1, &c->weights[4 * k], mn_major(b, k), MN_MAJOR);
@@ -302,7 +358,7 @@ INLINE Step score_step(Scorer *c, const Params *p, const Item *item, Step step) 
     if (LATENT)
         ring_advance(&c->far);
     else
-        mbarrier_arrive_warp(c->in_use);
+        release_stage(c->in_use);
 
     /* The weights */
     c->order = make_weights(c->weights, s, dp, &c->strip, p, item, step, sight);
@@ -315,7 +371,7 @@ INLINE Step score_step(Scorer *c, const Params *p, const Item *item, Step step) 
 INLINE void finish_step(Scorer *c) {
     start_own_piece(c);
     WGMMA_WAIT(0);
-    mbarrier_arrive_warp(c->in_use);
+    release_stage(c->in_use);
     hand_over_weights(c);
 }
 
@@ -373,25 +429,25 @@ INLINE void run_scorer(const Params *p, Carried *carry, int warp) {
 
 /* The hot loop: the other pieces of the result += weights times those of the step's matrix. */
 INLINE void add_step(float *sums, Ring *far) {
-    u32 a = fresh_operand(shared_at(WEIGHTS_OFFSET), ROWS), in_use = 0;
+    u32 a = fresh_operand_at(WEIGHTS_OFFSET), in_use = 0;
     fence_async_shared();
     wgmma_fence();
     UNROLL for (int i = 0; i < FAR_PIECES; i++) {
         if (!LATENT) await_stage(far);
-        u32 b = operand_of(far_stage(far) + (u32)(LATENT * i) * PIECE_BYTES, STEP);
+        u32 b = operand_at(far_stage(far) + (u32)(LATENT * i) * PIECE_BYTES);
         UNROLL for (int k = 0; k < STEP / 16; k++) {
             WGMMA_SS(128, &sums[i * PIECE / 2], 1, k_major(a, ROWS, k), K_MAJOR, mn_major(b, k), MN_MAJOR);
         }
         wgmma_commit();
         if (!LATENT && i > 0) {
             WGMMA_WAIT(1);
-            mbarrier_arrive_warp(in_use);
+            release_stage(in_use);
         }
         in_use = ring_empty(far);
         if (!LATENT || i == FAR_PIECES - 1) ring_advance(far);
     }
     WGMMA_WAIT(0);
-    mbarrier_arrive_warp(in_use);
+    release_stage(in_use);
     sync_warp();
 }
 
@@ -425,8 +481,9 @@ KERNEL(regard_hopper_wide, THREADS, 1, Params) {
     int warp = warp_uniform((int)(thread_index() / 32));
     if (warp == 0 && elect_one()) {
         slots_init(control()->item_slots, ITEMS, 1, 4 + 2 * LOADERS);
-        slots_init(control()->near_slots, NEAR_STAGES, LOADERS, 4);
-        slots_init(control()->far_slots, FAR_STAGES, LOADERS, 4);
+        slots_init(control()->near_slots, NEAR_STAGES, LOADERS, 4 << PAIRED);
+        slots_init(control()->far_slots, FAR_STAGES, LOADERS, 4 << PAIRED);
+        mbarrier_init(shared_address(&control()->mail), 1);
         mbarrier_init_fence();
     }
 #if !CACHED
@@ -435,16 +492,21 @@ KERNEL(regard_hopper_wide, THREADS, 1, Params) {
     sync_warp();
     if (!begin_work(&params, &cursor)) return;
     if (thread_index() == 0) control()->cursor = cursor;
-    sync_cta();
+#if !CACHED
+    if (cta_index() == 0 && thread_index() == 32 && work_tickets(&params.list) > 0) open_counter(params.counter);
+#endif
+    sync_warp();
+    if (PAIRED)
+        sync_pair();
+    else
+        sync_cta();
 
     if (warp >= 8) {
-        int kept_blocks = kept_blocks_at(&params, &cursor);
+        int kept_blocks = kept_blocks_at(&params, &cursor), loads = CACHED || (warp % 2 == 0 && elect_one());
         REGISTERS_SHRINK_TO(40);
-        if (!CACHED && (warp % 2 || !elect_one())) return;
-        if (warp < 10)
-            run_loader(&params, 1, kept_blocks);
-        else
-            run_loader(&params, 0, kept_blocks);
+        if (loads && warp < 10) run_loader(&params, 1, kept_blocks);
+        if (loads && warp >= 10) run_loader(&params, 0, kept_blocks);
+        sync_warp();
     } else if (warp < 4) {
         REGISTERS_GROW_TO(240);
         run_scorer(&params, carry, warp);
@@ -453,4 +515,5 @@ KERNEL(regard_hopper_wide, THREADS, 1, Params) {
         REGISTERS_GROW_TO(224);
         run_adder(&params, carry, warp - 4);
     }
+    if (PAIRED) sync_pair(); /* the other CTA may still arrive at this one's mbarriers */
 }

@@ -14,6 +14,7 @@ enum { FOR_S, FOR_DP };
 enum {
     THREADS = WIDE_THREADS(WGMMA),
     ROWS = WIDE_ROWS(WGMMA),
+    TILE = ROWS << PAIRED, /* of a ticket, and of the stats */
     STEP = WIDE_STEP(WGMMA),
     EACH = STEP / 2,                           /* scores of a thread */
     ADDED = HAS_DP || LATENT ? FOR_S : FOR_DP, /* the walked matrix that the weights multiply */
@@ -38,6 +39,7 @@ enum {
 
 STATIC_ASSERT((DIM_QK == 512 || (DIM_QK == 576 && CACHED)) && DIM_V == 512, "unsupported head dim");
 STATIC_ASSERT(CACHED ? RESULT == RESULT_O : !LATENT, "only a forward reads a cache, and only a cache holds latents");
+STATIC_ASSERT(!PAIRED || (WGMMA && !CACHED && !MASKED), "a pair shares the loads of TMA, under a band alone");
 STATIC_ASSERT(SUMS_OFFSET + 8 * THREADS <= MATRICES_OFFSET, "the sums of the shares have their room");
 
 INLINE u32 shared_at(u32 offset) { return shared_address(shared_memory()) + offset; }

@@ -16,6 +16,7 @@
  *     WGMMA    the kernel is hopper.cu, and not mma.cu
  *     CACHED   its items are the splits of decode/shares.h, and it takes DecodeParams
  *     LATENT   v is the first columns of k, so a key is loaded once
+ *     PAIRED   with WGMMA, two CTAs own the halves of a tile, and each loads half of every step for both
  *     HELD     with WGMMA, so many pieces of the owned Q or K stay in registers */
 #ifndef WIDE_SPEC_H
 #define WIDE_SPEC_H
@@ -54,10 +55,12 @@
 #define WIDE_HOPPER_PANELS 27
 #define WIDE_HOPPER_SHARED (WIDE_MATRICES_AT(1) + WIDE_HOPPER_PANELS * 8192)
 
-/* Unless CACHED. A CTA takes one ticket, and more only in a packed batch of very short sequences. */
+/* Unless CACHED. With WGMMA the grid is persistent. Otherwise a CTA takes one ticket, and more only in a packed batch
+ * of very short sequences. */
 typedef struct {
     TensorMap walked[2]; /* with WGMMA: K and V, or Q and dO, in boxes of 64 rows */
     WorkList list;       /* of the side that the CTAs own */
+    TicketCounter *counter; /* with WGMMA */
     int ascends;         /* the first tiles are the longest */
     int leads;           /* it is the run's first wide kernel. The others need only what came before that one. */
     OgradParams stats;   /* a forward has only the call and the mask */

@@ -12,7 +12,7 @@
 #endif
 
 typedef WideParams Params;
-typedef u32 Cursor; /* the next ticket */
+typedef u32 Cursor; /* the next ticket, unless the kernel draws another */
 
 typedef struct {
     Work work;
@@ -36,7 +36,7 @@ INLINE const Call *call_of(const Params *p) { return &p->stats.call; }
 INLINE int begin_work(const Params *p, Cursor *cursor) {
     if (p->leads) wait_for_previous_kernel();
     let_next_kernel_start();
-    *cursor = cta_index();
+    *cursor = cta_index() >> PAIRED;
     return 1;
 }
 
@@ -58,11 +58,11 @@ INLINE int next_item(const Params *p, Cursor *cursor, Item *item) {
     const Call *call = call_of(p);
     Work work = work_of_ticket(call, &p->list, *cursor);
     Band band = band_of_work(call, &work);
-    int token = ROWS * tile_of_work(&work, p->ascends), heads = OWNS_KEYS ? call->group : 1;
-    Range met = OWNS_KEYS ? band_rows(band, token, token + ROWS) : band_keys(band, token, token + ROWS);
+    int token = TILE * tile_of_work(&work, p->ascends), heads = OWNS_KEYS ? call->group : 1;
+    Range met = OWNS_KEYS ? band_rows(band, token, token + TILE) : band_keys(band, token, token + TILE);
     Item made = {work,
                  band,
-                 token,
+                 token + (PAIRED ? (int)cta_index() % 2 * ROWS : 0),
                  met.begin & -STEP,
                  met.begin < met.end ? (met.end - 1) & -STEP : -STEP,
                  OWNS_KEYS && !MASKED && 2 * work.rank >= work.tiles ? STEP : -STEP,

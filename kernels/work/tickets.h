@@ -38,6 +38,11 @@ typedef struct {
     Span q, kv;
 } Work;
 
+/* See counter.h. */
+typedef struct {
+    u32 mark[2], draws;
+} TicketCounter;
+
 INLINE Band band_of_work(const Call *call, const Work *work) {
     return band_make(call->window, work->q.length, work->kv.length);
 }

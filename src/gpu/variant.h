@@ -12,8 +12,9 @@ enum { RG_MOST_AXES = 12, RG_NAME_BYTES = 160, RG_PARAMETER_BYTES = 4096 };
 
 #define RG_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
-/* Classes of calls that a shape may be meant for. The third has a bias of q's dtype. */
-enum { RG_NARROW_BAND = 1, RG_FEW_QUERIES = 2, RG_HALF_BIAS = 4, RG_EVERY_TUNING = 7, RG_BACKWARD_CALL = 8 };
+/* Classes of calls that a shape may be meant for. The third has a bias of q's dtype. The last is in neither of the
+ * first two, and its bits may depend on that. */
+enum { RG_NARROW_BAND = 1, RG_FEW_QUERIES = 2, RG_HALF_BIAS = 4, RG_EVERY_TUNING = 7, RG_BACKWARD_CALL = 8, RG_LONG_WALKS = 16 };
 
 typedef struct rg_family rg_family;
 
@@ -28,7 +29,7 @@ typedef struct {
     /* The shape. It serves calls that need no more than its first four, where it has them. */
     int dim_qk, dim_v, query_rows, tokens;
     int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim, staged_bias;
-    int sums_gradients, wgmma, cached, latent, held;
+    int sums_gradients, wgmma, cached, latent, held, paired;
     int result; /* of a wide kernel; only a call that asks for the same gets the shape */
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */

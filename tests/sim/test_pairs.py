@@ -27,6 +27,14 @@ def blackwell(request):
         yield device
 
 
+def test_hopper_s_pairs_load_for_each_other(hopper):
+    x = formats.noise(32, 32)
+    shape = rig.MapShape(hopper.upload(x).address, 4, 5, (32, 32, 1, 1, 1), (0, *[128] * 4), (32, 8, 1, 1, 1), 0)
+    options = {"map": hopper.encode("map", byref(shape)), "blocks": 2, "threads": 32, "shared": 2080, "cluster": 2}
+    result = hopper.run("pairs.pair_loads", (2, 1026), np.uint32, **options)
+    assert_array_equal(result, [[*x.flat, 71 - rank, 0] for rank in range(2)])
+
+
 def descriptor(row_bytes):
     return (8 * row_bytes // 16) << 32 | 1 << 46 | SWIZZLE_CODES[row_bytes] << 61
 

@@ -20,6 +20,7 @@ CASES = {
     "only-v-is-wide": WIDE.but(dim=64, dim_v=320, scale=-0.1),
     "packed": WIDE.but(q=Packed((65, 0, 1, 33), gaps=(0, 5, 0, 1)), kv=Packed((17, 9, 0, 129)), dim_v=8, causal=True),
     "rows-that-see-nothing": WIDE.but(q=150, kv=20, causal=True, fused="kv"),
+    "pairs": WIDE.but(q=530, kv=200, heads=1, heads_kv=None, causal=True, top_left=True, d_lse=True),
     "no-keys": WIDE.but(kv=0),
     "no-queries": WIDE.but(q=0),
     "rising-logits": WIDE.but(data=Data(slope=-0.2)),
@@ -42,6 +43,7 @@ def variants(case, backend, which="forward"):
     ("changes", "kernel"),
     [
         ({}, "hopper.wide.o"),
+        ({"q": 513}, ".pair"),
         ({"bias": "bool"}, ".mask"),
         ({"q": 16}, "hopper.wide_cache"),
         ({"kv": Paged((300,))}, "hopper.wide_cache"),

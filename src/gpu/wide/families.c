@@ -9,6 +9,7 @@ static const rg_axis dim_v_axis = RG_NUMBER_AXIS(DIM_V, dim_v, NULL, 1);
 static const rg_axis wgmma_axis = RG_NUMBER_AXIS(WGMMA, wgmma, NULL, 1);
 static const rg_axis cached_axis = RG_NUMBER_AXIS(CACHED, cached, NULL, 1);
 static const rg_axis latent_axis = RG_NUMBER_AXIS(LATENT, latent, "latent", 0);
+static const rg_axis paired_axis = RG_NUMBER_AXIS(PAIRED, paired, "pair", 0);
 static const rg_axis held_axis = RG_NUMBER_AXIS(HELD, held, "h", 1);
 
 /* The products hide the hook's arithmetic, so no feature needs a variant of its own. */
@@ -19,7 +20,7 @@ static const rg_axis no_scores_axis = RG_NAMED_AXIS(SCORES, scores, {0, ""});
 static const rg_axis no_mask_axis = RG_NAMED_AXIS(MASKED, masked, {0, ""});
 static const rg_axis no_kv_dtype_axis = RG_NAMED_AXIS(KV_DTYPE, kv_dtype, {0, ""});
 
-#define COMMON_AXES &rg_half_axis, &rg_dim_qk_axis, &dim_v_axis, &wgmma_axis, &cached_axis, &latent_axis
+#define COMMON_AXES &rg_half_axis, &rg_dim_qk_axis, &dim_v_axis, &wgmma_axis, &cached_axis, &latent_axis, &paired_axis
 #define HOPPER_KERNEL(name)                                                                                            \
     RG_KERNEL(hopper, name, "wide/hopper.cu", "regard_hopper_wide"), .min_target = 90, .max_target = 90,               \
                                                                      .cta = {WIDE_THREADS(1), WIDE_HOPPER_SHARED}
@@ -30,17 +31,25 @@ static const rg_axis no_kv_dtype_axis = RG_NAMED_AXIS(KV_DTYPE, kv_dtype, {0, ""
 
 #define ON_WGMMA(made) RG_DIMS(512, 512), .wgmma = 1, .result = (made)
 
+/* A pair halves the reads from L2, for a step more in each item that has a diagonal. A backward's three kernels share
+ * their tiles, so all or none are paired. */
+#define IN_PAIRS .paired = 1, .only_for = RG_LONG_WALKS, .without = SCORE_ANY
+
 static const rg_variant hopper_shapes[] = {
     {ON_WGMMA(RESULT_O), .held = 2, .masked = 1, .without = SCORE_ANY},
+    {ON_WGMMA(RESULT_O), .held = 3, IN_PAIRS},
     {ON_WGMMA(RESULT_O), .held = 3, .without = SCORE_ANY},
     {ON_WGMMA(RESULT_O), .held = 1},
     {ON_WGMMA(RESULT_DQ), .held = 1, .masked = 1, .without = SCORE_ANY},
+    {ON_WGMMA(RESULT_DQ), .held = 2, IN_PAIRS},
     {ON_WGMMA(RESULT_DQ), .held = 2, .without = SCORE_ANY},
     {ON_WGMMA(RESULT_DQ)},
     {ON_WGMMA(RESULT_DK), .masked = 1},
+    {ON_WGMMA(RESULT_DK), .held = 1, IN_PAIRS},
     {ON_WGMMA(RESULT_DK), .held = 1, .without = SCORE_ANY},
     {ON_WGMMA(RESULT_DK)},
     {ON_WGMMA(RESULT_DV), .held = 2, .masked = 1, .without = SCORE_ANY},
+    {ON_WGMMA(RESULT_DV), .held = 3, IN_PAIRS},
     {ON_WGMMA(RESULT_DV), .held = 3, .without = SCORE_ANY},
     {ON_WGMMA(RESULT_DV)},
 };

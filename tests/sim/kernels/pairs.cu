@@ -1,6 +1,40 @@
 #include "test.h"
 
-#if TARGET / 10 == 10
+#if TARGET == 90
+enum { BOX = 1024, FULL = 2 * BOX, EMPTY = FULL + 8, MAIL = FULL + 16, WORD = FULL + 24 };
+
+/* Twice, each CTA loads one box of eight rows for both. Each gives the four boxes, and then a word from the other. */
+TEST(pair_loads, 32) {
+    u32 rank = pair_rank(), *out = params.out + rank * (BOX + 2);
+    if (thread_index() == 0) {
+        mbarrier_init(shared_at(FULL), 1);
+        mbarrier_init(shared_at(EMPTY), 2);
+        mbarrier_init(shared_at(MAIL), 1);
+        mbarrier_init_fence();
+    }
+    sync_warp();
+    sync_pair();
+    for (u32 round = 0; round < 2; round++) {
+        int at[5] = {0, (int)(16 * round + 8 * rank), 0, 0, 0};
+        mbarrier_wait(shared_at(EMPTY), round ^ 1);
+        if (thread_index() == 0) {
+            mbarrier_arrive_expect(shared_at(FULL), 2 * BOX);
+            tma_load_to_both(shared_at(rank * BOX), &params.map, at, shared_at(FULL));
+        }
+        mbarrier_wait(shared_at(FULL), round);
+        copy_words(out + round * BOX / 2, shared_words(), BOX / 2, 32);
+        fence_async_shared();
+        sync_warp();
+        mbarrier_arrive_at_both(shared_at(EMPTY));
+    }
+    if (thread_index() == 0) send_to_peer(shared_at(WORD), 70 + rank, shared_at(MAIL));
+    mbarrier_wait_for_word(shared_at(MAIL), 0);
+    out[BOX] = shared_words()[WORD / 4];
+    out[BOX + 1] = address_within_cta(shared_at(0)) >> 18;
+    sync_warp();
+    sync_pair();
+}
+#elif TARGET / 10 == 10
 enum { A = 0, B = 16384, LOADED = 32768, STORED = LOADED + 8, DONE = LOADED + 16, RESULT = LOADED + 24 };
 enum { COLUMNS = 256, A_CELLS = 128 };
 

@@ -32,3 +32,18 @@ static void arrive_at_leader(Warp *warp) {
 void mbarrier_arrive_at_leader(u32 barrier) {
     warp_instruction(__func__, arrive_at_leader, (Operands){.value = barrier});
 }
+
+static void arrive_at_both(Warp *warp) {
+    require_same_value(warp);
+    for (u32 rank = 0; rank < 2; rank++)
+        mbarrier_count_arrival(block_of_pair(warp->instruction, warp->block, rank), warp->lanes[0].operands.value);
+}
+
+void mbarrier_arrive_at_both(u32 barrier) { warp_instruction(__func__, arrive_at_both, (Operands){.value = barrier}); }
+
+void send_to_peer(u32 address, u32 word, u32 barrier) {
+    Block *peer = block_of_pair(__func__, machine.thread->block, pair_rank() ^ 1);
+    memcpy(shared_for_writing(peer, __func__, address, 4, 4), &word, 4);
+    mbarrier_count_arrival(peer, barrier);
+    yield();
+}

@@ -254,6 +254,15 @@ void tma_load_for_pair(u32 to, const TensorMap *map, const int *at, u32 barrier)
     transfer_at(transfers.count - 1)->signalled = leader;
 }
 
+void tma_load_to_both(u32 to, const TensorMap *map, const int *at, u32 barrier) {
+    Block *peer = block_of_pair(__func__, machine.thread->block, pair_rank() ^ 1);
+    mbarrier_check(peer, barrier);
+    for (int copy = 0; copy < 2; copy++) issue_box(__func__, LOAD, to, map, at, barrier);
+    Transfer *second = transfer_at(transfers.count - 1);
+    second->block = second->signalled = peer;
+    memset(shared_pointer(peer, __func__, to, second->bytes, 128), POISON, second->bytes);
+}
+
 void tma_store(const TensorMap *map, const int *at, u32 from, u64 policy) {
     (void)policy;
     issue_box(__func__, STORE, from, map, at, 0);

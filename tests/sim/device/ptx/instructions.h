@@ -112,11 +112,18 @@ INSTRUCTION(void, wgmma_fence, void);
 INSTRUCTION(void, wgmma_start, const SimProduct *product);
 INSTRUCTION(void, wgmma_commit, void);
 INSTRUCTION(void, wgmma_wait, int pending);
+
+INSTRUCTION(void, mbarrier_arrive_at_both, u32 barrier);
+INSTRUCTION(void, tma_load_to_both, u32 to, const TensorMap *map, const int *at, u32 barrier);
+INSTRUCTION(void, send_to_peer, u32 address, u32 word, u32 barrier);
+#endif
+
+#if !defined(TARGET) || TARGET == 90 || TARGET / 10 == 10
+INSTRUCTION(u32, pair_rank, void);
+INSTRUCTION(void, sync_pair, void);
 #endif
 
 #if !defined(TARGET) || TARGET / 10 == 10
-INSTRUCTION(u32, pair_rank, void);
-INSTRUCTION(void, sync_pair, void);
 INSTRUCTION(void, mbarrier_arrive_at_leader, u32 barrier);
 INSTRUCTION(void, tma_load_for_pair, u32 to, const TensorMap *map, const int *at, u32 barrier);
 

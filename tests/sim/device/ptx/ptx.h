@@ -120,6 +120,8 @@ INLINE u64 evict_first(void) { return 0; }
 
 #if TARGET == 90
 INLINE void pin_floats(float *registers, int count) { (void)registers, (void)count; }
+INLINE u32 address_within_cta(u32 address) { return address; }
+INLINE void mbarrier_wait_for_word(u32 barrier, u32 parity) { mbarrier_wait(barrier, parity); }
 #endif
 
 #if TARGET / 10 == 10
