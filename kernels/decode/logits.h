@@ -25,8 +25,8 @@ INLINE void make_row_logits(float *s, const DecodeParams *p, const Split *split,
     if (MAKES_LOGITS) shared_load_floats(notes, row_notes());
     UNROLL for (int r = 0; r < 2; r++) {
         int index = (int)(thread_index() / 32 % WORKER_WARPS) * 16 + lane / 4 + 8 * r;
-        ScoreHead head = {split->sequence.index, row_of(p, split, index).head, band.rows, band.keys, notes[r],
-                          scales[r]};
+        ScoreHead head = {
+            split->sequence.index, row_of(p, split, index).head, band.rows, band.keys, notes[r], scales[r]};
         if (SCORES & SCORE_FUNCTION) head.head = min_int(head.head, call->heads_q - 1); /* of a row that is not real */
         float row[KEYS / 4], scale = MAKES_LOGITS ? logit_scale(call) : scales[r];
         UNROLL for (int j = 0; j < KEYS / 4; j++) row[j] = s[score_index(r, j)];

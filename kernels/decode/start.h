@@ -19,6 +19,8 @@ INLINE int judge_lengths(const DecodeParams *p, u32 sector) {
 }
 
 /* So many of a worker's first blocks stay in L2 as usual: see Division. */
-INLINE int kept_blocks_of(const Division *d, const Share *share) { return share->size < d->long_share ? 0 : d->kept_blocks; }
+INLINE int kept_blocks_of(const Division *d, const Share *share) {
+    return share->size < d->long_share ? 0 : d->kept_blocks;
+}
 
 #endif

@@ -29,7 +29,8 @@ typedef struct {
 INLINE int warp_row(void) { return (int)(thread_index() / 32 * 16); }
 
 INLINE Matrix pass_matrix(u32 index) {
-    return matrix_at(shared_address(shared_memory()) + index * 2 * PASS_TILE * PASS_COLUMNS(DIM), PASS_TILE, PASS_COLUMNS(DIM));
+    return matrix_at(shared_address(shared_memory()) + index * 2 * PASS_TILE * PASS_COLUMNS(DIM), PASS_TILE,
+                     PASS_COLUMNS(DIM));
 }
 
 /* How far the call's faults reach, as in math/sequence.h. A mask's spoil all. All lanes must call it. */

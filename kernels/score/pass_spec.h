@@ -15,7 +15,8 @@
 
 /* K, and for gradients V and the terms. */
 #define PASS_SHARED(dim, sums_gradients)                                                                               \
-    (2 * PASS_TILE * PASS_COLUMNS(dim) + (sums_gradients) * (2 * PASS_TILE * PASS_COLUMNS(dim) + 4 * PASS_TILE * PASS_PITCH))
+    (2 * PASS_TILE * PASS_COLUMNS(dim) +                                                                               \
+     (sums_gradients) * (2 * PASS_TILE * PASS_COLUMNS(dim) + 4 * PASS_TILE * PASS_PITCH))
 
 /* Those of the arrays, and then that of ALiBi's slopes. */
 enum { SLOPES_GRADIENT = MOST_ARRAYS, SUMMED_GRADIENTS };

@@ -10,7 +10,8 @@
 
 enum { STRIP_CARRY = 0 };
 
-/* It has the stats of the thread's queries: with OWNS_KEYS those of the step's columns, and otherwise of its two rows. */
+/* It has the stats of the thread's queries: with OWNS_KEYS those of the step's columns, and otherwise of its two rows.
+ */
 typedef struct {
     int first;
     Dropout dropout;

@@ -26,7 +26,8 @@
 
 enum {
     FAR_PIECES = DIM_V / PIECE - 1,
-    S_PIECES = LATENT ? DIM_V / PIECE : (DIM_QK + PIECE - 1) / PIECE, /* a latent's last columns go with its last piece */
+    S_PIECES =
+        LATENT ? DIM_V / PIECE : (DIM_QK + PIECE - 1) / PIECE, /* a latent's last columns go with its last piece */
     SCORED_PIECES = S_PIECES + HAS_DP * DIM_V / PIECE,
 
     /* In panels. With dP the near ring is short of room, and the adders can wait for their last piece. */
@@ -260,7 +261,7 @@ typedef struct {
     float sums[PIECE / 2];
     u32 weights[EACH / 2];
     Order order;
-    int owes; /* the adders lack the last step's weights and order, and its own piece is being added */
+    int owes;   /* the adders lack the last step's weights and order, and its own piece is being added */
     u32 in_use; /* the barrier that releases the stage of the last product */
     Strip strip;
     Ring near, far;
@@ -277,7 +278,8 @@ INLINE void load_owned(const Params *p, const Item *item, int first) {
             UNROLL for (int i = 0; i < (width_of(which) - begin) / 8; i += 4) {
                 int column = begin + 8 * (i + own);
                 u32 to = (u32)((panel + i / 8) * PANEL_BYTES + row * ROW_BYTES + ((i % 8 + own) ^ row % 8) * 16);
-                copy_async(shared_at(MATRICES_OFFSET + to), dim ? from + 2L * column : call_of(p)->q.data, column < dim);
+                copy_async(shared_at(MATRICES_OFFSET + to), dim ? from + 2L * column : call_of(p)->q.data,
+                           column < dim);
             }
         }
     }

@@ -37,7 +37,9 @@ INLINE Matrix walked(int which, u32 n) {
 }
 
 /* A thread's 16 bytes, which the same lane of another warp reads: of a strip's weights, and then of each half of dP. */
-INLINE u32 passed_at(int first, int part) { return shared_at(WEIGHTS_OFFSET + (u32)(96 * first + 512 * part)) + 16 * own_lane(); }
+INLINE u32 passed_at(int first, int part) {
+    return shared_at(WEIGHTS_OFFSET + (u32)(96 * first + 512 * part)) + 16 * own_lane();
+}
 
 INLINE int *own_mark(void) { return (int *)shared_memory() + MARKS_OFFSET / 4; }
 

@@ -121,7 +121,8 @@ INLINE void store_rounded(char *to, i64 stride, int room, const float *sums, int
     room -= own;
     UNROLL for (int i = 0; i < columns; i += 16) {
         const float *from = &sums[i / 2 + 2 * r];
-        u32 left = pack_result(from[0] * factor, from[1] * factor), right = pack_result(from[4] * factor, from[5] * factor);
+        u32 left = pack_result(from[0] * factor, from[1] * factor),
+            right = pack_result(from[4] * factor, from[5] * factor);
         u32 other = bits_of_float(warp_exchange(float_of_bits(odd ? left : right), 1));
         u32 pairs[2] = {odd ? other : left, odd ? right : other};
         if (!STRIDED) global_store_pair_if(i < room, to + 2L * i, pairs[0], pairs[1]);

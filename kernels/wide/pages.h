@@ -1,7 +1,7 @@
 /* Copies a step's keys from a paged or dense cache, by cp.async. Two warps do that, each for half of the keys.
  *
- * Shared memory holds them in 16 bits, as swizzled panels of 64 columns. Sixteen columns of FP8 land in the place of the
- * first eight, and the thread that has copied them widens them there. */
+ * Shared memory holds them in 16 bits, as swizzled panels of 64 columns. Sixteen columns of FP8 land in the place of
+ * the first eight, and the thread that has copied them widens them there. */
 #ifndef WIDE_PAGES_H
 #define WIDE_PAGES_H
 
@@ -29,7 +29,8 @@ INLINE void ask_for_page(Source *source, const Params *p, const Item *item, Step
     const Pages *pages = &p->pages;
     int key = own_key(step), sequence = item->sequence.index;
     int is_listed = pages->table && step.token >= 0 && key < item->keys.end;
-    source->next_page = is_listed ? pages->table[sequence * pages->table_stride + quotient(key, pages->size)] : sequence;
+    source->next_page =
+        is_listed ? pages->table[sequence * pages->table_stride + quotient(key, pages->size)] : sequence;
 }
 
 /* To the step whose page was asked for last. A bad page is marked, and the last good one is read in its place. */
@@ -64,19 +65,19 @@ INLINE void copy_pieces(const u32 *to, u32 wanted, u64 own, const Source *source
     int first = first_copied_row();
     u64 policy = copy_policy(source->kept_blocks < 0);
     NO_UNROLL for (int upper = 0; upper < WARP_KEYS; upper += KEYS_AT_ONCE) {
-    UNROLL for (int down = upper; down < upper + KEYS_AT_ONCE; down += 4) {
-        int row = down + lane / 8;
-        const char *from = (const char *)warp_read_wide(own, row) + lane % 8 * 16L;
-        int room = row < source->keys ? dim_of(&p->call, which) - column : 0;
-        UNROLL for (int i = 0; i < width; i += 8 * COPY_COLUMNS) {
-            if (!(wanted >> i / PIECE & 1) || (i + 8 * COPY_COLUMNS > width && i + column >= width)) continue;
-            u32 place = chunk_address_in(to[i / PIECE], first + row, column) + (u32)(i % PIECE / 64) * PANEL_BYTES;
-            if (WGMMA)
-                copy_async_with_policy(place, from + i * 16L / COPY_COLUMNS, i < room, policy);
-            else
-                copy_async(place, from + i * 16L / COPY_COLUMNS, i < room);
+        UNROLL for (int down = upper; down < upper + KEYS_AT_ONCE; down += 4) {
+            int row = down + lane / 8;
+            const char *from = (const char *)warp_read_wide(own, row) + lane % 8 * 16L;
+            int room = row < source->keys ? dim_of(&p->call, which) - column : 0;
+            UNROLL for (int i = 0; i < width; i += 8 * COPY_COLUMNS) {
+                if (!(wanted >> i / PIECE & 1) || (i + 8 * COPY_COLUMNS > width && i + column >= width)) continue;
+                u32 place = chunk_address_in(to[i / PIECE], first + row, column) + (u32)(i % PIECE / 64) * PANEL_BYTES;
+                if (WGMMA)
+                    copy_async_with_policy(place, from + i * 16L / COPY_COLUMNS, i < room, policy);
+                else
+                    copy_async(place, from + i * 16L / COPY_COLUMNS, i < room);
+            }
         }
-    }
     }
 }
 
@@ -86,7 +87,9 @@ INLINE void widen_columns(u32 matrix, int columns) {
     UNROLL for (int row = 0; KV_DTYPE && row < WARP_KEYS; row += 4) {
         UNROLL for (int i = 0; i < columns; i += 8 * COPY_COLUMNS) {
             if (i + 8 * COPY_COLUMNS > columns && i + column >= columns) continue;
-            u32 place = chunk_address_in(matrix + (u32)(i / 64 * PANEL_BYTES), first_copied_row() + row + lane / 8, column), pairs[8];
+            u32 place =
+                    chunk_address_in(matrix + (u32)(i / 64 * PANEL_BYTES), first_copied_row() + row + lane / 8, column),
+                pairs[8];
             float narrow[4], wide[8];
             shared_load_floats(narrow, place);
             UNROLL for (int j = 0; j < 4; j++) widen(&pairs[2 * j], bits_of_float(narrow[j]));

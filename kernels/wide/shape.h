@@ -53,7 +53,10 @@ INLINE const View *view_of_side(const Call *call, int of_keys, int which) {
 }
 
 INLINE const View *result_view(const Call *call) {
-    return RESULT == RESULT_O ? &call->o : RESULT == RESULT_DQ ? &call->dq : RESULT == RESULT_DK ? &call->dk : &call->dv;
+    return RESULT == RESULT_O    ? &call->o
+           : RESULT == RESULT_DQ ? &call->dq
+           : RESULT == RESULT_DK ? &call->dk
+                                 : &call->dv;
 }
 
 /* A scorer's row r, among the CTA's. `first` is that of its warp's strip of 16. */

@@ -58,12 +58,12 @@
 /* Unless CACHED. With WGMMA the grid is persistent. Otherwise a CTA takes one ticket, and more only in a packed batch
  * of very short sequences. */
 typedef struct {
-    TensorMap walked[2]; /* with WGMMA: K and V, or Q and dO, in boxes of 64 rows */
-    WorkList list;       /* of the side that the CTAs own */
+    TensorMap walked[2];    /* with WGMMA: K and V, or Q and dO, in boxes of 64 rows */
+    WorkList list;          /* of the side that the CTAs own */
     TicketCounter *counter; /* with WGMMA */
-    int ascends;         /* the first tiles are the longest */
-    int leads;           /* it is the run's first wide kernel. The others need only what came before that one. */
-    OgradParams stats;   /* a forward has only the call and the mask */
+    int ascends;            /* the first tiles are the longest */
+    int leads;              /* it is the run's first wide kernel. The others need only what came before that one. */
+    OgradParams stats;      /* a forward has only the call and the mask */
 } WideParams;
 
 #endif

@@ -46,7 +46,8 @@ INLINE int kept_blocks_at(const Params *p, const Cursor *start) {
     return 0;
 }
 
-/* So that a kernel's end stands for that of the one before it too. A waiting CTA keeps its SM, so only the last waits. */
+/* So that a kernel's end stands for that of the one before it too. A waiting CTA keeps its SM, so only the last waits.
+ */
 INLINE void end_work(void) {
     if (cta_index() + 1 == cta_count()) wait_for_previous_kernel();
 }
@@ -149,7 +150,8 @@ typedef struct {
 /* Of so many columns, from the step's column `column` on. */
 INLINE ScorePlace place_in_step(const Item *item, Step step, int first, int column, int columns) {
     int lane = (int)(thread_index_anew() % 32), own = item->token + first, other = step.token + column;
-    return OWNS_KEYS ? place_of(QUAD_COLUMNS, other, own, columns, lane) : place_of(QUAD_ROWS, own, other, columns, lane);
+    return OWNS_KEYS ? place_of(QUAD_COLUMNS, other, own, columns, lane)
+                     : place_of(QUAD_ROWS, own, other, columns, lane);
 }
 
 INLINE ScoreHead head_of_step(const Params *p, const Item *item, Step step) {
@@ -164,7 +166,8 @@ INLINE Sight look_at(const Params *p, const Item *item, Step step, int first) {
                              : band_covers(item->band, own, 16, step.token, STEP)};
 #if MASKED
     const BuiltMask *mask = &p->stats.mask;
-    sight.cell = cell_at(mask, OWNS_KEYS ? &mask->by_key : &mask->by_query, plane_of_step(p, item, step), own, step.token);
+    sight.cell =
+        cell_at(mask, OWNS_KEYS ? &mask->by_key : &mask->by_query, plane_of_step(p, item, step), own, step.token);
 #endif
     return sight;
 }

@@ -10,7 +10,8 @@
 #include "problem/words.h"
 
 static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
-    bool walks_far = facts->size_class == RG_LONG && facts->band_class != RG_NARROW && !(facts->features & RG_BATCH_INVARIANT);
+    bool walks_far =
+        facts->size_class == RG_LONG && facts->band_class != RG_NARROW && !(facts->features & RG_BATCH_INVARIANT);
     return (rg_variant){.family = family,
                         .in_dtype = facts->q_dtype,
                         .kv_dtype = rg_is_fp8(facts->kv_dtype) ? facts->kv_dtype : 0,
@@ -24,7 +25,8 @@ static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
                         .only_for = (facts->band_class == RG_NARROW ? RG_NARROW_BAND : 0) |
                                     (facts->size_class != RG_LONG ? RG_FEW_QUERIES : 0) |
                                     (facts->bias_dtype == facts->q_dtype ? RG_HALF_BIAS : 0) |
-                                    (facts->pass == RG_BACKWARD ? RG_BACKWARD_CALL : 0) | (walks_far ? RG_LONG_WALKS : 0)};
+                                    (facts->pass == RG_BACKWARD ? RG_BACKWARD_CALL : 0) |
+                                    (walks_far ? RG_LONG_WALKS : 0)};
 }
 
 bool rg_has_variant(const rg_family *family, const rg_facts *facts) {

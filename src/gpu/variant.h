@@ -14,7 +14,14 @@ enum { RG_MOST_AXES = 12, RG_NAME_BYTES = 160, RG_PARAMETER_BYTES = 4096 };
 
 /* Classes of calls that a shape may be meant for. The third has a bias of q's dtype. The last is in neither of the
  * first two, and its bits may depend on that. */
-enum { RG_NARROW_BAND = 1, RG_FEW_QUERIES = 2, RG_HALF_BIAS = 4, RG_EVERY_TUNING = 7, RG_BACKWARD_CALL = 8, RG_LONG_WALKS = 16 };
+enum {
+    RG_NARROW_BAND = 1,
+    RG_FEW_QUERIES = 2,
+    RG_HALF_BIAS = 4,
+    RG_EVERY_TUNING = 7,
+    RG_BACKWARD_CALL = 8,
+    RG_LONG_WALKS = 16
+};
 
 typedef struct rg_family rg_family;
 
@@ -66,8 +73,8 @@ typedef struct {
 /* Those that several families have. With rg_scores_axis one feature has a variant of its own, and several share the one
  * that asks the call. rg_logit_scores_axis is for kernels that take no bias or dropout, and rg_any_scores_axis for
  * those that always ask the call. With a score function, a variant has exactly the call's features on any of them. */
-extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_kv_dtype_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis,
-    rg_scores_axis, rg_logit_scores_axis, rg_any_scores_axis, rg_strided_axis, rg_mask_axis;
+extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_kv_dtype_axis, rg_dim_qk_axis, rg_dim_v_axis,
+    rg_block_n_axis, rg_scores_axis, rg_logit_scores_axis, rg_any_scores_axis, rg_strided_axis, rg_mask_axis;
 
 typedef struct {
     int threads, shared_bytes;

@@ -31,7 +31,8 @@ MODELS = {
     "mistral": {"sliding_window": 7},
     "gemma2": HYBRID | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16},
     "gemma3_text": HYBRID,
-    "gemma4_text": HYBRID | {"global_head_dim": 512, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8},
+    "gemma4_text": HYBRID
+    | {"global_head_dim": 512, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8},
     "gpt_oss": HYBRID | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "deepseek_v3": {
         **{"num_key_value_heads": 4, "first_k_dense_replace": LAYERS, "q_lora_rank": 16, "kv_lora_rank": 16},

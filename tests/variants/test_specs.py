@@ -77,7 +77,10 @@ ILLEGAL = {
         ("CACHED=1 LATENT=1 DIM_QK=576 HELD=2", SHARED),
         ("CACHED=1 MASKED=1", "its loaders neither widen a cache nor walk its mask"),
     ],
-    "wide/mma.cu": [("DIM_V=256", HEAD_DIM), ("CACHED=1 RESULT=1", "only a forward reads a cache, and only a cache holds latents")],
+    "wide/mma.cu": [
+        ("DIM_V=256", HEAD_DIM),
+        ("CACHED=1 RESULT=1", "only a forward reads a cache, and only a cache holds latents"),
+    ],
     "score/score_pass.cu": [("DIM=80", HEAD_DIM), ("SCORES=0", "the hook must leave whole logits")],
     "score/ograd_dot_o.cu": [("TILE_ROWS=48", "unsupported height of a tile of stats")],
 }

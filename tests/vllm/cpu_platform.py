@@ -1,14 +1,16 @@
 """Runs vLLM's CUDA wheel on a CPU: its scheduler, its GPU model runner, and its Triton kernels in the interpreter.
 
-The plug-in runs unchanged. What stands in is the choice of a backend, and the CUDA kernel that writes the cache.
+The plug-in runs unchanged. What stands in is the choice of a backend, and the CUDA kernels that write the cache.
 """
 
 import os
+from unittest import mock
 
 import torch
 
 FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 WRITE = "(Tensor key, Tensor value, Tensor(a!) k, Tensor(b!) v, Tensor slots, str dtype, Tensor ks, Tensor vs) -> ()"
+WRITE_LATENTS = "(Tensor c, Tensor pe, Tensor(a!) cache, Tensor slots, str dtype, Tensor scale, bool skip) -> ()"
 
 
 def write_cache(key, value, k, v, slots, dtype, k_scale, v_scale):
@@ -20,6 +22,11 @@ def write_cache(key, value, k, v, slots, dtype, k_scale, v_scale):
             largest = torch.finfo(FP8[dtype]).max
             new = (new.float() / scale).clamp(-largest, largest).to(FP8[dtype]).view(cache.dtype)
         cache[place] = new
+
+
+def write_latents(latent, rotary, cache, slots, dtype, scale, _skips_scale):
+    key = torch.cat([latent, rotary], -1)
+    write_cache(key, key, cache, cache, slots, dtype, scale, scale)
 
 
 def choose_backend(selected, attn_selector_config, num_heads=None):
@@ -34,11 +41,18 @@ def choose_backend(selected, attn_selector_config, num_heads=None):
     return selected.get_path()
 
 
+def choose_mla_prefill(_selector_config):
+    from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+
+    return MLAPrefillBackendEnum.REGARD.get_class()
+
+
 def run_vllm_on_the_cpu():
     os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1"}
     for name, schema, function in (
         ("_C::init_cpu_memory_env", "(int[] nodes) -> ()", lambda nodes: None),
         ("_C_cache_ops::reshape_and_cache_flash", WRITE, write_cache),
+        ("_C_cache_ops::concat_and_cache_mla", WRITE_LATENTS, write_latents),
     ):
         torch.library.define(name, schema)
         torch.library.impl(name, "default", function)
@@ -46,3 +60,7 @@ def run_vllm_on_the_cpu():
     from vllm.platforms.cpu import CpuPlatform
 
     CpuPlatform.get_attn_backend_cls = staticmethod(choose_backend)
+    CpuPlatform.get_mla_prefill_backend_cls = staticmethod(choose_mla_prefill)
+    # On a CPU without AMX it would turn off an MLA model's chunked prefill and prefix caching.
+    as_if_with_amx = mock.patch("torch.cpu._is_amx_tile_supported", lambda: True)
+    CpuPlatform.check_and_update_config = staticmethod(as_if_with_amx(CpuPlatform.check_and_update_config))

@@ -18,12 +18,14 @@ CHUNK = 32
 WINDOW = 20
 SIZES = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 GQA = SIZES | {"num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 128, "max_position_embeddings": 256}
+MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "q_lora_rank": 32}
 MODELS = {
     "llama": GQA,
     "mistral": GQA | {"sliding_window": WINDOW},
     "gemma2": GQA | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
     "granite_swa": GQA | {"sliding_window": WINDOW, "attention_multiplier": 0.2, "bos_token_id": 1, "eos_token_id": 2},
     "bloom": SIZES,
+    "deepseek_v3": SIZES | MLA | {"num_key_value_heads": 4, "intermediate_size": 128, "max_position_embeddings": 256},
 }
 # What each model is there for, and a planted fault in it.
 FAULTS = {

@@ -19,6 +19,7 @@ import regard.vllm
 from regard.vllm._backend import RegardBackend
 from regard.vllm._batch import RegardMetadataBuilder
 from regard.vllm._layer import RegardImpl
+from regard.vllm._mla import RegardMLABackend, RegardMLAPrefill
 from tests.vllm.test_layer import Step
 
 
@@ -37,10 +38,18 @@ def test_the_flag_selects_it():
     assert not AttentionBackendEnum.CUSTOM.is_overridden()  # which is left to other plug-ins
 
 
-def test_a_spawned_process_unpickles_the_choice_before_it_loads_plug_ins():
+def test_two_flags_select_it_for_mla():
+    flags = ["--attention-backend", "REGARD_MLA", "--attention-config.mla_prefill_backend", "REGARD"]
+    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+    assert AttentionConfig(backend=arguments.attention_backend).backend.get_class() is RegardMLABackend
+    assert arguments.attention_config.mla_prefill_backend.get_class() is RegardMLAPrefill
+
+
+@pytest.mark.parametrize("name", ["REGARD", "REGARD_MLA"])
+def test_a_spawned_process_unpickles_the_choice_before_it_loads_plug_ins(name):
     job = "import pickle, sys, regard.vllm; assert 'vllm' not in sys.modules; print(pickle.load(sys.stdin.buffer).name)"
-    choice = pickle.dumps(AttentionBackendEnum.REGARD)
-    assert subprocess.check_output([sys.executable, "-c", job], input=choice).split()[-1] == b"REGARD"
+    choice = pickle.dumps(AttentionBackendEnum[name])
+    assert subprocess.check_output([sys.executable, "-c", job], input=choice).split()[-1] == name.encode()
 
 
 def reasons(capability=(9, 0), **changes):

@@ -66,7 +66,11 @@ def test_which_kernel_a_call_gets(changes, kernel):
         ({"dim_v": 520}, "forward", "dim_v is 520, and it takes head dims up to 512"),
         ({"dim": 576, "dim_v": 512}, "backward", "dim_qk is 576, and it takes head dims up to 512"),
         ({"dim": 576, "dim_v": 512, "dropout": 0.1}, "forward", "does not support dropout"),
-        ({"mask": Masked(), "batch_invariant": True, "dropout": 0.1}, "forward", "a mask with batch_invariant rules out"),
+        (
+            {"mask": Masked(), "batch_invariant": True, "dropout": 0.1},
+            "forward",
+            "a mask with batch_invariant rules out",
+        ),
     ],
 )
 def test_what_lies_beyond_is_declined_by_name(name, changes, which, reason):

@@ -1,4 +1,4 @@
-"""Regard as an attention backend of vLLM: `vllm serve MODEL --attention-backend REGARD`.
+"""Regard as an attention backend of vLLM: `vllm serve MODEL --attention-backend REGARD`, or for MLA `REGARD_MLA`.
 
 Every process of vLLM calls `register`, whichever backend it uses. So that only names a class, and never fails.
 """
@@ -22,4 +22,20 @@ def register() -> Any:
         register_backend("REGARD", "regard.vllm._backend.RegardBackend")
         # A spawned engine unpickles its configuration before it loads any plug-in, and would not know this member.
         AttentionBackendEnum.REGARD.__reduce_ex__ = lambda _protocol: (register, ())
+        _register_mla()
     return AttentionBackendEnum.REGARD
+
+
+def _register_mla() -> None:
+    from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    register_backend("REGARD_MLA", "regard.vllm._mla.RegardMLABackend")
+    register_mla_prefill_backend("REGARD", "regard.vllm._mla.RegardMLAPrefill")
+    for member in AttentionBackendEnum.REGARD_MLA, MLAPrefillBackendEnum.REGARD:
+        member.__reduce_ex__ = lambda _protocol, member=member: (_registered, (type(member), member.name))
+
+
+def _registered(enum: Any, name: str) -> Any:
+    register()
+    return enum[name]

@@ -57,7 +57,8 @@ static const rg_path general = {
 };
 
 static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
-    if (rg_is_wide(facts)) return rg_bools_choose(&rg_hopper_wide_cache_path, &rg_hopper_wide_path, facts, device, state);
+    if (rg_is_wide(facts))
+        return rg_bools_choose(&rg_hopper_wide_cache_path, &rg_hopper_wide_path, facts, device, state);
     return rg_bools_choose(&rg_decode_path, &general, facts, device, state);
 }
 
@@ -67,6 +68,7 @@ const rg_engine rg_hopper_engine = {
     .name = "hopper",
     .min_target = 90,
     .max_target = 90,
-    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &rg_hopper_wide_cache_path, &rg_hopper_wide_path, &rg_decode_path, &general),
+    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &rg_hopper_wide_cache_path, &rg_hopper_wide_path,
+                      &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

@@ -17,8 +17,8 @@ bool rg_bools_is_for(const rg_facts *facts) {
            facts->layout_class == RG_ALIGNED;
 }
 
-regard_status rg_bools_choose(const rg_path *decode, const rg_path *general, const rg_facts *facts, const rg_device *device,
-                              rg_gpu_plan *plan) {
+regard_status rg_bools_choose(const rg_path *decode, const rg_path *general, const rg_facts *facts,
+                              const rg_device *device, rg_gpu_plan *plan) {
     rg_facts masked = *facts;
     masked.bias_dtype = 0;
     masked.features = (facts->features & ~(uint32_t)RG_BIAS) | RG_MASK;

@@ -15,15 +15,15 @@ enum {
 /* All fields of the path but `choose`, which calls rg_bools_choose with the engine's two paths for such head dims. */
 #define RG_BOOLS_PATH                                                                                                  \
     .name = "bools",                                                                                                   \
-    .capabilities[RG_FORWARD] = {RG_WIDE_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = RG_BOOLS_FEATURES,                \
+    .capabilities[RG_FORWARD] = {RG_WIDE_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = RG_BOOLS_FEATURES,           \
                                  .layout_class = RG_ALIGNED},                                                          \
-    .capabilities[RG_BACKWARD] = {RG_WIDE_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = RG_BOOLS_BACKWARD_FEATURES,      \
+    .capabilities[RG_BACKWARD] = {RG_WIDE_HALF_Q, .kv_dtypes = RG_HALF_DTYPES, .features = RG_BOOLS_BACKWARD_FEATURES, \
                                   .layout_class = RG_ALIGNED},                                                         \
     .is_for = rg_bools_is_for, .workspace_size = rg_bools_workspace_size, .run = rg_bools_run
 
 bool rg_bools_is_for(const rg_facts *facts);
-regard_status rg_bools_choose(const rg_path *decode, const rg_path *general, const rg_facts *facts, const rg_device *device,
-                              rg_gpu_plan *plan);
+regard_status rg_bools_choose(const rg_path *decode, const rg_path *general, const rg_facts *facts,
+                              const rg_device *device, rg_gpu_plan *plan);
 size_t rg_bools_workspace_size(const void *plan, const rg_call *call);
 regard_status rg_bools_run(const void *plan, const rg_call *call);
 

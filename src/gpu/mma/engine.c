@@ -57,6 +57,7 @@ static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
 const rg_engine rg_mma_engine = {
     .name = "mma",
     .min_target = 80,
-    .paths = RG_PATHS(&fp8, &rg_mma_f32_path, &rg_short_path, &bools, &rg_mma_wide_cache_path, &rg_mma_wide_path, &rg_decode_path, &general),
+    .paths = RG_PATHS(&fp8, &rg_mma_f32_path, &rg_short_path, &bools, &rg_mma_wide_cache_path, &rg_mma_wide_path,
+                      &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

@@ -35,7 +35,9 @@ static regard_status choose_for_mma(const rg_facts *facts, const rg_device *devi
 static const char *declines(const rg_facts *facts, const rg_device *device) {
     (void)device;
     uint32_t both = RG_BATCH_INVARIANT | RG_MASK;
-    return (facts->features & both) == both ? "above head dim 256, a mask with batch_invariant rules out a bias, dropout, max_logit and a strided layout" : NULL;
+    return (facts->features & both) == both ? "above head dim 256, a mask with batch_invariant rules out a bias, "
+                                              "dropout, max_logit and a strided layout"
+                                            : NULL;
 }
 
 static int count_kernels(const rg_run *run) { return run->call->pass == RG_FORWARD ? 1 : RG_COUNT(gradients); }
