@@ -3,6 +3,7 @@
 #define FUNCTION_VOCABULARY_H
 
 #include "function/tables.h"
+#include "math/variant.h"
 #include "ptx/ptx.h"
 
 #ifdef __CUDACC_RTC__
@@ -40,6 +41,7 @@ INLINE const FunctionWord *words_of_call(const Call *call) {
 /* ---- Arithmetic ---- */
 
 INLINE float quick_exp(float x) { return fast_exp2(multiply_rounded(x, LOG2_E)); }
+INLINE float quick_tanh(float x) { return IN_IS_F32 ? PRECISE(tanh)(x) : fast_tanh(x); }
 INLINE float quick_divide(float a, float b) { return multiply_rounded(a, fast_reciprocal(b)); }
 
 /* The GPU's own may be off in the last bit, and functions test whether a number is a power of 2 or 10. */

@@ -14,9 +14,9 @@
 #define PASS_COLUMNS(dim) ((dim) < 256 ? (dim) : 256)
 
 /* K, and for gradients V and the terms. */
-#define PASS_SHARED(dim, sums_gradients)                                                                               \
-    (2 * PASS_TILE * PASS_COLUMNS(dim) +                                                                               \
-     (sums_gradients) * (2 * PASS_TILE * PASS_COLUMNS(dim) + 4 * PASS_TILE * PASS_PITCH))
+#define PASS_SHARED(dtype, dim, sums_gradients)                                                                        \
+    ((1 + (sums_gradients)) * DTYPE_BYTES(dtype) * PASS_TILE * PASS_COLUMNS(dim) +                                     \
+     (sums_gradients)*4 * PASS_TILE * PASS_PITCH)
 
 /* Those of the arrays, and then that of ALiBi's slopes. */
 enum { SLOPES_GRADIENT = MOST_ARRAYS, SUMMED_GRADIENTS };

@@ -6,6 +6,7 @@ RuntimeError. Paths are those of `pkgutil.resolve_name`: a module, a colon, and 
 
 import importlib
 import pkgutil
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -74,6 +75,12 @@ TRACER_PROBES = (
 has_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _perhaps)
 has_pre_dispatch_mode = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatch", _perhaps)
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", _perhaps)
+_saving_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", _perhaps)
+
+
+def may_have_saving_hooks() -> bool:
+    return bool(_saving_hooks(True))
+
 
 # The level changes, so it is read at each call, here and by the C extension.
 _has_level = _find("torch.autograd.forward_ad:_current_level", None) is not None
@@ -126,6 +133,13 @@ def transform_stack() -> Any:
 
 
 # Tracing
+
+
+def constant_while_compiling(function: Callable[[], bool]) -> Callable[[], bool]:
+    """torch.compiler.assume_constant_result, whose imports take a second. Under another name the graph would break."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
 
 is_fake = _need("torch._subclasses.fake_tensor:is_fake", "FlopCounterMode's count of a packed or paged call")
 assert_async = _need("torch:_assert_async", "a graph of a model on regard.transformers")

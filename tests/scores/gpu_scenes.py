@@ -88,6 +88,23 @@ def ramps(engine, device):
 
 
 @scene
+def steep_ramps(engine, device):
+    """A corner of a step that needs no mask touches the diagonal."""
+    for slope in 5.5, 12345.6, 3.3e7:
+        slopes = torch.tensor([slope, 0.77 * slope])
+        check(*wide(1, 257, 256, 2, 2, 64, torch.float16), None, (), [engine], device=device, alibi_slopes=slopes)
+
+
+@scene
+def ramps_of_a_large_group(engine, device):
+    """A backward's lanes hold the slopes of 32 heads at a time. A slope of 0 does not show whether the term bends."""
+    slopes = torch.linspace(-0.02, 0.06, 33).clamp(min=0).flip(0)
+    q, k, v = halves(1, 130, 70, 33, 1)
+    check(q, k, v, lambda s, b, h, q, k: s - slopes[h] * (q - k).abs(), (), [engine], device=device)
+    check(q, k, v, None, (), [engine], device=device, alibi_slopes=slopes)
+
+
+@scene
 def ramps_under_a_mask(engine, device):
     slopes, seen = torch.tensor([0.03, -0.25]), torch.ones(1, 1, 200, 520, dtype=torch.bool)
     seen[..., 256:330] = False
@@ -153,6 +170,25 @@ def heads_above_256(engine, device):
     with torch.no_grad():
         o = attention_on(device)(q[:, :3], k, v, score=gated, engine=engine)
         torch.testing.assert_close(o.double(), plain(q[:, :3], k, v, gated)[0], rtol=0, atol=2**-6)
+
+
+@scene
+def fp32(engine, device):
+    """Only mma takes it. The function is NaN wherever a pair is past the end."""
+    seen, slopes = normal(2, 1, 70, 200, grad=False) > 0, leaf(normal(4).abs() / 30)
+    seen[..., 64:128] = False
+
+    def fn(s, b, h, q, k):
+        hides = ((200 - k).clamp(max=1) * (70 - q).clamp(max=1)).float()
+        return (9 * torch.tanh(s * GAIN / 9) + TABLE[h, bucket(q, k)]) * hides.sqrt() / hides
+
+    options = {"seen": seen, "alibi_slopes": slopes, "bias": normal(4, 70, 200), "dropout_p": 0.3}
+    check(*inputs(2, 70, 200, 4, 2, 40), fn, [TABLE, GAIN], ["mma"], device=device, **options)
+
+
+@scene
+def fp32_wide_heads(engine, device):
+    check(*inputs(1, 70, 90, 2, 1, 256), lambda s, b, h, q, k: s.sin() * 2, (), ["mma"], device=device, causal=True)
 
 
 @scene

@@ -1,4 +1,4 @@
-"""Head dims from 264 to 512. tests/engines draws the random problems with many queries, and test_mla.py those with few."""
+"""Head dims from 264 to 512. tests/engines draws random problems with many queries, and test_mla.py with few."""
 
 import pytest
 
@@ -10,10 +10,12 @@ from tests.engines.test_large_lse import HUGE, equal_logits, merged, with_zero_l
 from tests.harness.backends import BACKENDS
 from tests.harness.case import Case, Data, Masked, Packed, Paged, View
 from tests.harness.problem import Problem, check, run_and_judge_problem
+from tests.harness.random_cases import HUGE_BATCH
 from tests.sim import simulator
 
 ENGINES = ("gpu-hopper", "gpu-mma", "sim-hopper", "sim-mma-120")
 WIDE = Case(q=70, kv=140, heads=2, heads_kv=1, dim=512)
+FLOAT_MASK = WIDE.but(bias="bf16", bias_axes="bd", bias_values="mask", plan_batch=HUGE_BATCH)
 CASES = {
     "causal": WIDE.but(q=200, kv=None, causal=True, sinks=True, d_sinks=True, d_lse=True, deterministic=True),
     "window": WIDE.but(q=130, kv=260, dim=264, dim_v=392, left=70, right=5, views={"all": View("bhsd", gap=8)}),
@@ -31,6 +33,10 @@ GPU_CASES = {
     "vae": Case(q=9000, heads=1, dim=512, dtype="f16"),
     "bools": WIDE.but(q=300, kv=700, batch=2, bias="bool", bias_axes="bsd", bias_values="runs"),
     "bools-of-a-decode": WIDE.but(q=1, kv=700, batch=2, bias="bool", bias_axes="bd", bias_values="runs"),
+    "float-mask": FLOAT_MASK,
+    "nearly-a-float-mask": FLOAT_MASK.but(bias_values="nearly_mask"),
+    "float-mask-of-a-decode": FLOAT_MASK.but(q=1),
+    "shared-d-bias": WIDE.but(batch=5, bias="f32", bias_axes="hsd", d_bias=True),
     "more-items-than-ctas": WIDE.but(q=Packed((1, 2, 3) * 60 + (400,)), kv=None, causal=True),
 }
 

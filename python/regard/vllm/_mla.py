@@ -103,7 +103,7 @@ class RegardMLABackend(MLACommonBackend):
 
 
 class RegardMLAPrefill(MLAPrefillBackend):
-    """vLLM expands the latents into packed keys and values, a chunk of the context at a time, and merges the results."""
+    """vLLM expands the latents into packed keys and values, a chunk at a time, and merges the results."""
 
     @staticmethod
     def get_name() -> str:

@@ -39,7 +39,7 @@ static const char *const of_reals[OP_STEP_COUNT] = {
 };
 
 static const char *const quickly[OP_STEP_COUNT] = {
-    [OP_DIVIDE] = "quick_divide($A, $B)", [OP_EXP] = "quick_exp($A)", [OP_TANH] = "fast_tanh($A)"};
+    [OP_DIVIDE] = "quick_divide($A, $B)", [OP_EXP] = "quick_exp($A)", [OP_TANH] = "quick_tanh($A)"};
 
 const char *rg_c_type(int type) { return type == TYPE_F32 ? "float" : type == TYPE_I64 ? "i64" : "int"; }
 

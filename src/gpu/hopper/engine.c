@@ -2,8 +2,10 @@
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/bools.h"
+#include "gpu/mask/floats.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
+#include "gpu/staged_bias.h"
 #include "gpu/wide/wide.h"
 #include "problem/error.h"
 
@@ -31,6 +33,8 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
         RG_TRY(rg_add_stages(plan, &rg_hopper_key_gradients_family, facts));
         RG_TRY(rg_add_stages(plan, &rg_hopper_query_gradients_family, facts));
     }
+    if (plan->stages[plan->stage_count - 1].variant.staged_bias)
+        RG_TRY(rg_add_stages(plan, &rg_align_bias_family, facts));
     RG_TRY(rg_add_stages(plan, &rg_hopper_sum_parts_family, facts));
     if (facts->pass == RG_BACKWARD && facts->features & RG_MASK)
         RG_TRY(rg_add_stages(plan, &rg_hopper_order_items_family, facts));
@@ -56,19 +60,28 @@ static const rg_path general = {
     .run = rg_hopper_run,
 };
 
-static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
-    if (rg_is_wide(facts))
-        return rg_bools_choose(&rg_hopper_wide_cache_path, &rg_hopper_wide_path, facts, device, state);
-    return rg_bools_choose(&rg_decode_path, &general, facts, device, state);
+static rg_packed_paths paths_for(const rg_facts *facts) {
+    if (rg_is_wide(facts)) return (rg_packed_paths){&rg_hopper_wide_cache_path, &rg_hopper_wide_path};
+    return (rg_packed_paths){&rg_decode_path, &general};
 }
 
-static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
+static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_choose_packed(paths_for(facts), facts, device, state);
+}
+
+static const rg_path bools = {RG_BOOLS_PATH(RG_HALF_DTYPES), .choose = choose_for_bools};
+
+static regard_status choose_for_floats(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_floats_choose(paths_for(facts), facts, device, state);
+}
+
+static const rg_path floats = {RG_FLOATS_PATH(RG_HALF_DTYPES), .choose = choose_for_floats};
 
 const rg_engine rg_hopper_engine = {
     .name = "hopper",
     .min_target = 90,
     .max_target = 90,
-    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &rg_hopper_wide_cache_path, &rg_hopper_wide_path,
-                      &rg_decode_path, &general),
+    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &floats, &rg_hopper_wide_cache_path,
+                      &rg_hopper_wide_path, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

@@ -49,6 +49,7 @@ static TicketCounter *take_counter(rg_run *run) {
 static size_t workspace_size(const void *plan, const rg_call *call) {
     rg_run run = rg_start_run(plan, call);
     for (int i = 0; i < count_kernels(&run); i++) take_counter(&run);
+    rg_lay_out_dbias(&run);
     return rg_arena_bytes(run.arena);
 }
 
@@ -91,7 +92,7 @@ static regard_status run_kernels(rg_run *run, const Call *c) {
     if (run->call->pass == RG_FORWARD && !c->q.data) return REGARD_OK;
     RG_TRY(rg_run_prologue(run, c));
     for (int i = 0; i < count_kernels(run); i++) RG_TRY(launch(run, c, &run->plan->stages[i], &leads));
-    RG_TRY(rg_run_dbias(run, c, (BiasParts){0}));
+    RG_TRY(rg_run_dbias(run, c, rg_lay_out_dbias(run)));
     return rg_finish_sinks(run, c);
 }
 
