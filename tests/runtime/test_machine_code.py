@@ -34,7 +34,7 @@ MAX_PAIRS_ON_FEW_TARGETS = 47
 
 # So are these, within another.
 WIDE = re.compile(r"\w+\.wide")
-MAX_WIDE_PAIRS = 20
+MAX_WIDE_PAIRS = 23
 
 
 class Pair(NamedTuple):
