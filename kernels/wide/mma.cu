@@ -180,35 +180,46 @@ INLINE void run_helper(const Params *p, Cursor cursor, int first) {
 
 /* ---- Adders ---- */
 
+/* Returns their kind, which is the same for all strips. */
+INLINE u32 take_orders(Order *orders) {
+    await_order();
+    UNROLL for (int t = 0; t < STRIPS; t++) orders[t] = read_order(16 * t);
+    return orders[0].kind;
+}
+
+/* The hot loop: result += weights times the piece of the step's matrix. */
+INLINE void add_step(float *sums, const Order *orders, int piece, u32 n) {
+    u32 weights[4 * STRIPS];
+    UNROLL for (int t = 0; t < STRIPS; t++) {
+        float packed[4];
+        shared_load_floats(packed, passed_at(16 * t, 0));
+        UNROLL for (int i = 0; i < 4; i++) weights[4 * t + i] = bits_of_float(packed[i]);
+        rescale(&sums[t * PIECE / 2], PIECE, &orders[t]);
+    }
+    Matrix own = matrix_at(walked(ADDED, n).address + (u32)piece * PIECE_BYTES, STEP, PIECE);
+    multiply_down(sums, PIECE, weights, STRIPS, own, 0, 0);
+}
+
+/* With any other nesting of these loops, ptxas copies the sums in each step. */
 INLINE void run_adder(const Params *p, Carried *carry, int piece) {
     float sums[STRIPS * PIECE / 2];
     Order orders[STRIPS];
-    floats_clear(sums, STRIPS * PIECE / 2);
-    NO_UNROLL for (u32 n = 0;;) {
-        /* The hot loop: result += weights times the piece of the step's matrix */
-        NO_UNROLL for (;; n++) {
-            u32 weights[4 * STRIPS];
-            await_order();
-            UNROLL for (int t = 0; t < STRIPS; t++) orders[t] = read_order(16 * t);
-            if (orders[0].kind != ADDS) break;
+    NO_UNROLL for (u32 n = 0, kind; (kind = take_orders(orders)) != ENDS;) {
+        floats_clear(sums, STRIPS * PIECE / 2);
+        NO_UNROLL while (kind == ADDS) {
+            NO_UNROLL
+            do {
+                add_step(sums, orders, piece, n++);
+                kind = take_orders(orders);
+            } while (kind == ADDS);
+            if (USUALLY((kind & KIND) == STORES)) break;
             UNROLL for (int t = 0; t < STRIPS; t++) {
-                float packed[4];
-                shared_load_floats(packed, passed_at(16 * t, 0));
-                UNROLL for (int i = 0; i < 4; i++) weights[4 * t + i] = bits_of_float(packed[i]);
-                rescale(&sums[t * PIECE / 2], PIECE, &orders[t]);
+                close_sums(&sums[t * PIECE / 2], PIECE, &orders[t], carry, carry + CARRY_STAGE + t * PIECE / 8);
             }
-            Matrix own = matrix_at(walked(ADDED, n).address + (u32)piece * PIECE_BYTES, STEP, PIECE);
-            multiply_down(sums, PIECE, weights, STRIPS, own, 0, 0);
+            kind = take_orders(orders);
         }
-        if (orders[0].kind == ENDS) return;
         UNROLL for (int t = 0; t < STRIPS; t++) {
-            float *own = &sums[t * PIECE / 2];
-            if (USUALLY((orders[0].kind & KIND) == STORES)) {
-                store_sums(own, piece * PIECE, PIECE, &orders[t], call_of(p));
-                floats_clear(own, PIECE / 2);
-            } else {
-                close_sums(own, PIECE, &orders[t], carry, carry + CARRY_STAGE + t * PIECE / 8);
-            }
+            store_sums(&sums[t * PIECE / 2], piece * PIECE, PIECE, &orders[t], call_of(p));
         }
     }
 }

@@ -116,7 +116,7 @@ INLINE u32 pack_result(float low, float high) {
 
 /* Neighbours swap pairs first, so that a quad writes whole sectors. `room` columns exist from `to` on. */
 INLINE void store_rounded(char *to, i64 stride, int room, const float *sums, int columns, int r, float factor) {
-    int lane = (int)(thread_index_anew() % 4), odd = lane % 2, own = 8 * odd + (lane & 2) * 2;
+    int lane = (int)(thread_index_anew() % 4), odd = lane % 2, own = (odd ? 8 : 0) + (lane & 2 ? 4 : 0);
     to += own * stride;
     room -= own;
     UNROLL for (int i = 0; i < columns; i += 16) {

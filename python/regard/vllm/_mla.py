@@ -1,7 +1,7 @@
 """MLA models. vLLM has one interface for their decodes, over the cache of latents, and another for their prefills."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class RegardDecodeMetadata(MLACommonDecodeMetadata):
     max_query_len: int
 
 
-Metadata = MLACommonMetadata[RegardDecodeMetadata]
+Metadata: TypeAlias = MLACommonMetadata[RegardDecodeMetadata]
 
 
 class RegardMLAMetadataBuilder(MLACommonMetadataBuilder[Metadata]):
