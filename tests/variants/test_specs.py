@@ -74,8 +74,9 @@ ILLEGAL = {
     "wide/hopper.cu": [
         ("DIM_QK=576", HEAD_DIM),
         ("LATENT=1", "only a forward reads a cache, and only a cache holds latents"),
-        ("CACHED=1 LATENT=1 DIM_QK=576 HELD=2", SHARED),
-        ("CACHED=1 MASKED=1", "its loaders neither widen a cache nor walk its mask"),
+        ("PAIRED=0 CACHED=1 LATENT=1 DIM_QK=576 HELD=2", SHARED),
+        ("PAIRED=0 CACHED=1 MASKED=1", "its loaders neither widen a cache nor walk its mask"),
+        ("MASKED=1", "a pair shares the loads of TMA, under a band alone"),
     ],
     "wide/mma.cu": [
         ("DIM_V=256", HEAD_DIM),
