@@ -217,9 +217,9 @@ INLINE void walk_keys(const PassParams *p, PassWalk walk) {
         ScorePlace at = warp_place(&tile);
         walk_among(&walk, &p->rows, walk.at.key + PASS_TILE, tiles);
         finish_loads(PASS_THREADS);
-        multiply_by_tile(s, q, 0);
+        multiply_by_tile(s, q, 0, call, &tile);
         floats_clear(ds, OWN_SCORES);
-        if (!is_second) multiply_by_tile(ds, d_o, 1);
+        if (!is_second) multiply_by_tile(ds, d_o, 1, call, &tile);
         sync_cta();
         ask_for_tile(call, &walk);
 

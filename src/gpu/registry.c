@@ -15,6 +15,7 @@
 #include "gpu/score_pass.h"
 #include "gpu/short/short.h"
 #include "gpu/staged_bias.h"
+#include "gpu/wide/wide.h"
 #include "problem/error.h"
 
 const rg_family *const rg_families[] = {
@@ -38,6 +39,10 @@ const rg_family *const rg_families[] = {
     &rg_align_bias_family,
     &rg_short_forward_family,
     &rg_short_backward_family,
+    &rg_hopper_wide_family,
+    &rg_hopper_wide_cache_family,
+    &rg_mma_wide_family,
+    &rg_mma_wide_cache_family,
     &rg_schedule_family,
     &rg_ograd_family,
     &rg_ograd_f32_family,

@@ -161,6 +161,7 @@ class Case(Record):
 
     views: dict = field(default_factory=dict)  # a View by tensor name; "all" stands for q, k, v, o and their gradients
     fused: str | None = None  # "kv" or "qkv": these share a buffer, and so do their gradients
+    latent: bool = False  # v is the first columns of k
     data: Data = field(default=Data())
     only_finite: tuple = ()  # outputs of which no more is promised
     plan_batch: int = 0  # the plans are made for a dense batch of this size, and so may take the paths for large calls

@@ -6,6 +6,7 @@
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
 #include "gpu/staged_bias.h"
+#include "gpu/wide/wide.h"
 #include "problem/error.h"
 
 static const char *declines(const rg_facts *facts, const rg_device *device) {
@@ -59,14 +60,19 @@ static const rg_path general = {
     .run = rg_hopper_run,
 };
 
+static rg_packed_paths paths_for(const rg_facts *facts) {
+    if (rg_is_wide(facts)) return (rg_packed_paths){&rg_hopper_wide_cache_path, &rg_hopper_wide_path};
+    return (rg_packed_paths){&rg_decode_path, &general};
+}
+
 static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
-    return rg_choose_packed(&general, facts, device, state);
+    return rg_choose_packed(paths_for(facts), facts, device, state);
 }
 
 static const rg_path bools = {RG_BOOLS_PATH(RG_HALF_DTYPES), .choose = choose_for_bools};
 
 static regard_status choose_for_floats(const rg_facts *facts, const rg_device *device, void *state) {
-    return rg_floats_choose(&general, facts, device, state);
+    return rg_floats_choose(paths_for(facts), facts, device, state);
 }
 
 static const rg_path floats = {RG_FLOATS_PATH(RG_HALF_DTYPES), .choose = choose_for_floats};
@@ -75,6 +81,7 @@ const rg_engine rg_hopper_engine = {
     .name = "hopper",
     .min_target = 90,
     .max_target = 90,
-    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &floats, &rg_decode_path, &general),
+    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &floats, &rg_hopper_wide_cache_path,
+                      &rg_hopper_wide_path, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

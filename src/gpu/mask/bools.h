@@ -10,7 +10,7 @@ enum {
     RG_BOOLS_BACKWARD_FEATURES = RG_BOOLS_FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_SINKS
 };
 
-/* All fields of the path but `choose`, which calls rg_choose_packed with the engine's general path. */
+/* All fields of the path but `choose`, which calls rg_choose_packed. */
 #define RG_BOOLS_PATH(dtypes)                                                                                          \
     .name = "bools", .capabilities[RG_FORWARD] = {RG_PACKS_FOR(dtypes), .features = RG_BOOLS_FEATURES},                \
     .capabilities[RG_BACKWARD] = {RG_PACKS_FOR(dtypes), .features = RG_BOOLS_BACKWARD_FEATURES},                       \

@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "gpu/decode/decode.h"
 #include "gpu/schedule.h"
 #include "problem/error.h"
 
@@ -13,16 +12,16 @@ bool rg_floats_is_for(const rg_facts *facts) {
 
 /* The decode kernels have no lists that could stay empty. They run first, and the others then write over their
  * results if need be. */
-static bool masked_is_conditional(const rg_gpu_plan *plan) { return plan->packing->masked_path != &rg_decode_path; }
+static bool masked_is_conditional(const rg_gpu_plan *plan) { return plan->packing->masked_path == plan->biased_path; }
 
-regard_status rg_floats_choose(const rg_path *general, const rg_facts *facts, const rg_device *device,
+regard_status rg_floats_choose(rg_packed_paths paths, const rg_facts *facts, const rg_device *device,
                                rg_gpu_plan *plan) {
-    plan->biased_path = general;
+    plan->biased_path = paths.general;
     plan->packing = calloc(1, sizeof *plan->packing);
     if (!plan->packing) return rg_fail(REGARD_OUT_OF_MEMORY, "no memory is left for a plan");
-    RG_TRY(general->choose(facts, device, plan));
+    RG_TRY(paths.general->choose(facts, device, plan));
     RG_TRY(rg_add_stages(plan, &rg_schedule_family, facts));
-    RG_TRY(rg_choose_packed(general, facts, device, plan->packing));
+    RG_TRY(rg_choose_packed(paths, facts, device, plan->packing));
     return masked_is_conditional(plan) ? rg_add_stages(plan->packing, &rg_schedule_family, facts) : REGARD_OK;
 }
 

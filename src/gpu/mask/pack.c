@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "gpu/decode/decode.h"
 #include "gpu/gpu_call.h"
 #include "problem/built_mask.h"
 #include "problem/dtype.h"
@@ -21,15 +20,15 @@ const rg_family rg_pack_floats_family = {RG_KERNEL(gpu, pack_floats, "mask/pack_
 
 bool rg_can_pack(const rg_facts *facts, uint32_t features) {
     return !(facts->features & ~features) && !rg_is_fp8(facts->q_dtype) && facts->kv_dtype == facts->q_dtype &&
-           facts->layout_class == RG_ALIGNED;
+           facts->layout_class == RG_ALIGNED && !(facts->q_dtype == REGARD_F32 && rg_is_wide(facts));
 }
 
-regard_status rg_choose_packed(const rg_path *general, const rg_facts *facts, const rg_device *device,
+regard_status rg_choose_packed(rg_packed_paths paths, const rg_facts *facts, const rg_device *device,
                                rg_gpu_plan *plan) {
     rg_facts masked = *facts;
     masked.bias_dtype = 0;
     masked.features = (facts->features & ~(uint32_t)RG_BIAS) | RG_MASK;
-    plan->masked_path = rg_decode_path.is_for(&masked) ? &rg_decode_path : general;
+    plan->masked_path = paths.decode->is_for(&masked) ? paths.decode : paths.general;
     RG_TRY(plan->masked_path->choose(&masked, device, plan));
     return rg_add_stages(plan, facts->bias_dtype == REGARD_BOOL ? &rg_pack_mask_family : &rg_pack_floats_family,
                          &(rg_facts){.q_dtype = facts->bias_dtype});

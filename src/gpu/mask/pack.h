@@ -2,20 +2,26 @@
 #ifndef RG_GPU_MASK_PACK_H
 #define RG_GPU_MASK_PACK_H
 
-#include "gpu/plan.h"
+#include "gpu/wide/wide.h"
 #include "mask/pack_spec.h"
 
 extern const rg_family rg_pack_mask_family, rg_pack_floats_family;
 
 /* The fields of rg_capabilities, but for the features, of a path that does so. */
 #define RG_PACKS_FOR(dtypes)                                                                                           \
-    .q_dtypes = (dtypes), .kv_dtypes = (dtypes), .dim_qk = {8, 256}, .dim_v = {8, 256}, .layout_class = RG_ALIGNED
+    .q_dtypes = (dtypes), .kv_dtypes = (dtypes), .dim_qk = {8, RG_MOST_WIDE_DIM}, .dim_v = {8, RG_MOST_WIDE_DIM},      \
+    .layout_class = RG_ALIGNED
 
-/* Whether the call has no other features, and its dtypes and layout allow it. */
+/* Whether the call has no other features, and its dtypes, head dims and layout allow it. */
 bool rg_can_pack(const rg_facts *facts, uint32_t features);
 
-/* The stages that pack, and those of the call with a mask and no bias: the decode path's, or else `general`'s. */
-regard_status rg_choose_packed(const rg_path *general, const rg_facts *facts, const rg_device *device,
+/* An engine's paths for the call's dtype and head dims. The first gets the calls that it is meant for. */
+typedef struct {
+    const rg_path *decode, *general;
+} rg_packed_paths;
+
+/* The stages that pack, and those of the call with a mask and no bias. */
+regard_status rg_choose_packed(rg_packed_paths paths, const rg_facts *facts, const rg_device *device,
                                rg_gpu_plan *plan);
 
 typedef struct {

@@ -6,6 +6,7 @@
 #include "gpu/mma/mma.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
+#include "gpu/wide/wide.h"
 #include "problem/error.h"
 
 static const rg_family *forward_family(const rg_facts *facts) {
@@ -42,12 +43,13 @@ static const rg_path general = {
     .run = rg_mma_run,
 };
 
-static const rg_path *general_for(const rg_facts *facts) {
-    return facts->q_dtype == REGARD_F32 ? &rg_mma_f32_path : &general;
+static rg_packed_paths paths_for(const rg_facts *facts) {
+    if (rg_is_wide(facts)) return (rg_packed_paths){&rg_mma_wide_cache_path, &rg_mma_wide_path};
+    return (rg_packed_paths){&rg_decode_path, facts->q_dtype == REGARD_F32 ? &rg_mma_f32_path : &general};
 }
 
 static regard_status choose_for_bools(const rg_facts *facts, const rg_device *device, void *state) {
-    return rg_choose_packed(general_for(facts), facts, device, state);
+    return rg_choose_packed(paths_for(facts), facts, device, state);
 }
 
 enum { DTYPES = RG_HALF_DTYPES | RG_DTYPE_BIT(REGARD_F32) };
@@ -55,7 +57,7 @@ enum { DTYPES = RG_HALF_DTYPES | RG_DTYPE_BIT(REGARD_F32) };
 static const rg_path bools = {RG_BOOLS_PATH(DTYPES), .choose = choose_for_bools};
 
 static regard_status choose_for_floats(const rg_facts *facts, const rg_device *device, void *state) {
-    return rg_floats_choose(general_for(facts), facts, device, state);
+    return rg_floats_choose(paths_for(facts), facts, device, state);
 }
 
 static const rg_path floats = {RG_FLOATS_PATH(DTYPES), .choose = choose_for_floats};
@@ -63,6 +65,7 @@ static const rg_path floats = {RG_FLOATS_PATH(DTYPES), .choose = choose_for_floa
 const rg_engine rg_mma_engine = {
     .name = "mma",
     .min_target = 80,
-    .paths = RG_PATHS(&fp8, &rg_short_path, &bools, &floats, &rg_mma_f32_path, &rg_decode_path, &general),
+    .paths = RG_PATHS(&fp8, &rg_short_path, &bools, &floats, &rg_mma_f32_path, &rg_mma_wide_cache_path,
+                      &rg_mma_wide_path, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };
