@@ -6,6 +6,7 @@
 #define DECODE_FAULTS_H
 
 #include "decode/shares.h"
+#include "work/page_faults.h"
 
 /* ---- Lengths: no share holds a spoilt sequence ---- */
 
@@ -45,33 +46,6 @@ INLINE void answer_for_lengths(const DecodeParams *p, int spoils) {
 
 INLINE int *mark_of(int worker) { return (int *)shared_memory() + MARKS_OFFSET / 4 + worker; }
 
-/* The first bad page among some keys of a sequence. */
-INLINE Fault first_page_fault(const Pages *pages, int sequence, Range keys) {
-    const int *table = pages->table + sequence * pages->table_stride;
-    Fault fault = {FAULT_NONE, 0, {sequence, 0, 0, pages->count - 1}};
-    if (keys.end <= keys.begin) return fault;
-    NO_UNROLL for (int slot = quotient(keys.begin, pages->size); slot <= quotient(keys.end - 1, pages->size); slot++) {
-        if ((u32)table[slot] < (u32)pages->count) continue;
-        fault.argument = FAULT_PAGE_TABLE;
-        fault.value = table[slot];
-        fault.place.slot = slot;
-        break;
-    }
-    return fault;
-}
-
-/* Whether a key that some query sees is on a bad page: one before `key` in the sequence, or any of an earlier one. It
- * looks backwards, so that the searches of many bad sequences do not overlap. */
-INLINE int has_earlier_page_fault(const DecodeParams *p, int sequence, int key) {
-    NO_UNROLL for (int b = sequence; b >= 0; b--) {
-        int rows = sequence_span(&p->call.queries, b).length;
-        Range keys = band_keys(band_make(p->call.window, rows, sequence_span(&p->call.keys, b).length), 0, rows);
-        if (b == sequence) keys.end = key;
-        if (rows > 0 && first_page_fault(&p->pages, b, keys).argument) return 1;
-    }
-    return 0;
-}
-
 /* For the first warp of a worker, after a split of a marked sequence. Of all the splits that read a key, the one of
  * item 0 in the first tile of tokens answers for it. */
 INLINE void answer_for_pages(const DecodeParams *p, const Split *split) {
@@ -79,7 +53,9 @@ INLINE void answer_for_pages(const DecodeParams *p, const Split *split) {
     Range keys = split->keys;
     if (split->token > 0) keys.begin = max_int(keys.begin, band_keys(split->sequence.band, 0, split->token).end);
     Fault fault = first_page_fault(&p->pages, split->sequence.index, keys);
-    if (!fault.argument || has_earlier_page_fault(p, split->sequence.index, keys.begin)) return;
+    if (!fault.argument || has_earlier_page_fault(&p->pages, &p->call.queries, &p->call.keys, &p->call.window,
+                                                  split->sequence.index, keys.begin))
+        return;
     if (thread_index() % 32 == 0) report_fault(p->mailbox, fault);
 }
 

@@ -7,7 +7,7 @@
 #define DECODE_SPEC_H
 
 #include "io/call.h"
-#include "mask/parameter.h"
+#include "io/pages.h"
 #include "math/dtypes.h"
 #include "math/fault.h"
 
@@ -43,31 +43,6 @@
 
 /* The CTAs that an SM's registers must hold. */
 #define DECODE_CTAS(dim) ((dim) > 64 ? 2 : 3)
-
-/* Divides a number below 2^29 by a multiplication. With a magic of 0 every quotient is 0. */
-typedef struct {
-    int value;
-    u32 magic;
-    int shift;
-} Divisor;
-
-INLINE Divisor divisor_of(int value) {
-    Divisor divisor = {value, 0, 29};
-    while (1 << (divisor.shift - 29) < value) divisor.shift++;
-    divisor.magic = (u32)((1ull << divisor.shift) / (u32)value + 1);
-    return divisor;
-}
-
-INLINE int quotient(int number, Divisor by) { return (int)((u64)(u32)number * by.magic >> by.shift); }
-INLINE int rest(int number, Divisor by) { return number - quotient(number, by) * by.value; }
-
-/* A dense cache has no table, a page for each sequence, and a size of all zeros. */
-typedef struct {
-    const int *table;
-    i64 table_stride;
-    int count;
-    Divisor size;
-} Pages;
 
 /* How one launch cuts its sequences into splits. */
 typedef struct {

@@ -409,9 +409,11 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
         return;
     }
     REGISTERS_SHRINK_TO(CONSUMERS == 2 ? 40 : 32);
-    if (warp >= 2)
-        run_storer(&params, shared, warp - 2);
-    else if (!(MASKED && warp == 1) && !elect_one())
+    if (warp >= 4 - STORERS)
+        run_storer(&params, shared, warp - (4 - STORERS));
+    else if (LOADS_V_APART && warp == 2)
+        run_value_loader(&params, shared);
+    else if (!(LOADER_IS_WARP && warp == 1) && !elect_one())
         return;
     else if (warp == 1)
         run_loader(&params, shared);

@@ -3,6 +3,9 @@
 #define HOPPER_KV_SOURCE_H
 
 #include "hopper/tiles.h"
+#if PAGED
+#include "hopper/kv_pages.h"
+#endif
 
 /* K or V, and the ring of its stages. A block fills the first `rows` of a matrix of `height` rows. */
 typedef struct {
@@ -11,6 +14,7 @@ typedef struct {
     int height, rows, dim; /* in 16-bit columns */
     const TensorMap *map;
     u32 landing; /* bytes from a stage's slot to the one that hears of its arrival; 0 unless a converter comes first */
+    WITH_PAGES(PagedTensor paged;)
 } KvSource;
 
 INLINE KvSource kv_source(const Slot *slots, u32 count, const void *stages, u32 stage_bytes, int height, int dim,
@@ -19,14 +23,29 @@ INLINE KvSource kv_source(const Slot *slots, u32 count, const void *stages, u32 
     return source;
 }
 
-/* One thread loads K or V. Under a mask it is a whole warp, whose lanes make the notes between them: one thread alone
- * would take longer over a block than the consumers do. Only this one of them starts copies and arrives at barriers. */
+/* One thread loads K or V. Under a mask or with pages it is a whole warp, whose lanes make the notes and look the pages
+ * up between them: one thread alone would take longer over a block than the consumers do. */
+#define LOADER_IS_WARP (MASKED || PAGED)
+
+/* Only this one of them starts copies and arrives at barriers. */
 INLINE int leads_loader(void) {
-    if (MASKED) sync_warp();
-    return !MASKED || elect_one();
+    if (LOADER_IS_WARP) sync_warp();
+    return !LOADER_IS_WARP || elect_one();
 }
 
 /* Starts to load the block at `key` into the ring's next stage, once that is free. */
+#if PAGED
+INLINE void kv_feed(KvSource *source, PagedKeys keys, BlockKey key) {
+    u32 stage = source->stages + source->ring.stage * source->stage_bytes, full = ring_full(&source->ring);
+    if (!load_boxes(&source->paged, keys, key, &source->ring, stage, full)) {
+        ring_wait_empty(&source->ring);
+        copy_keys(&source->paged, keys, key, stage);
+        fence_async_shared();
+        hand_over(full);
+    }
+    ring_advance(&source->ring);
+}
+#else
 INLINE void kv_feed(KvSource *source, Origin origin, BlockKey key) {
     u32 stage = source->stages + source->ring.stage * source->stage_bytes;
     u32 full = ring_full(&source->ring) + source->landing;
@@ -44,6 +63,7 @@ INLINE void kv_feed(KvSource *source, Origin origin, BlockKey key) {
     }
     ring_advance(&source->ring);
 }
+#endif
 
 #if MASKED
 /* Comes before K's kv_feed, whose barrier then stands for the notes too. A lane takes one cell of one consumer. */

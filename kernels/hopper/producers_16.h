@@ -1,11 +1,28 @@
-/* The producers of the 16-bit forward, beside the scheduler: one thread loads, and two warps store. */
+/* The producers of the 16-bit forward, beside the scheduler: one thread or warp loads, and two warps store. */
 #ifndef HOPPER_PRODUCERS_16_H
 #define HOPPER_PRODUCERS_16_H
 
 #include "hopper/kv_source.h"
 #include "hopper/operands_16.h"
 
+/* Small pages take a TMA instruction for each PAGED_KEYS keys and each panel. A single warp could not start them in
+ * time, so V has a loader of its own, in place of a storer. */
+#define LOADS_V_APART PAGED
+
+enum { STORERS = LOADS_V_APART ? 1 : 2 };
+
 /* ---- The loader ---- */
+
+INLINE KvSource source_of(const Params *p, Shared *shared, int of_keys) {
+    KvSource source = of_keys ? kv_source(shared->k_slots, KV_STAGES, shared->k, K_BYTES, KV_ROWS, DIM_QK, &p->k)
+                              : kv_source(shared->v_slots, KV_STAGES, shared->v, V_BYTES, KV_ROWS, DIM_V, &p->v);
+#if PAGED
+    const Call *call = &p->work.call;
+    PagedTensor paged = {&p->cache, of_keys ? &call->k : &call->v, source.map, source.dim, 2 * (of_keys ? call->dim_qk : call->dim_v)};
+    source.paged = paged;
+#endif
+    return source;
+}
 
 INLINE void load_queries(const Params *p, const Tile *tile, int row, int group, u32 stage, u32 barrier) {
     const Shared *shared = (const Shared *)shared_memory();
@@ -29,10 +46,9 @@ INLINE void feed_queries(const Params *p, Shared *shared, const Tile *tile, u32 
 INLINE void run_loader(const Params *p, Shared *shared) {
     BlockKey v_key;
     int owes_v = 0;
-    KvSource keys = kv_source(shared->k_slots, KV_STAGES, shared->k, K_BYTES, KV_ROWS, DIM_QK, &p->k);
-    KvSource values = kv_source(shared->v_slots, KV_STAGES, shared->v, V_BYTES, KV_ROWS, DIM_V, &p->v);
+    KvSource keys = source_of(p, shared, 1), values = source_of(p, shared, 0);
     keys.rows = values.rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift);
-    Origin v = {0, 0, 0, 0};
+    KvOrigin v = {0};
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(&shared->queue, n);
         int blocks = tile->blocks, asks_at = min_int(blocks, DRAW_AHEAD);
@@ -48,17 +64,30 @@ INLINE void run_loader(const Params *p, Shared *shared) {
             if (owes_v) kv_feed(&values, v, v_key);
             v = tile->v;
             v_key = key;
-            owes_v = 1;
+            owes_v = !LOADS_V_APART;
         }
         if (leads_loader()) mbarrier_arrive(tile_release_barrier(&shared->queue, n));
-        if (O_THROUGH_SHARED) continue;
+        if (O_THROUGH_SHARED || LOADS_V_APART) continue;
         kv_feed(&values, v, v_key);
         owes_v = 0;
     }
     if (owes_v) kv_feed(&values, v, v_key);
 }
 
-/* ---- The storers: each is a whole warp, and serves every other warpgroup ---- */
+INLINE void run_value_loader(const Params *p, Shared *shared) {
+    KvSource values = source_of(p, shared, 0);
+    for (u32 n = 0;; n++) {
+        const Tile *tile = await_tile(&shared->queue, n);
+        int blocks = tile->blocks;
+        if (blocks == 0) return;
+        NO_UNROLL for (BlockKey key = tile->key; blocks > 0; blocks--, key = next_key(tile, key)) {
+            kv_feed(&values, tile->v, key);
+        }
+        hand_over(tile_release_barrier(&shared->queue, n));
+    }
+}
+
+/* ---- The storers: each is a whole warp, and they share the warpgroups out ---- */
 
 /* Works out its addresses before it waits, since the last store of all ends the kernel. */
 INLINE void store_rows(const Params *p, const Shared *shared, const Tile *tile, int group, u32 phase) {
@@ -93,7 +122,7 @@ INLINE void run_storer(const Params *p, Shared *shared, int first_group) {
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(&shared->queue, n);
         if (tile->blocks == 0) return;
-        NO_UNROLL for (int group = first_group; group < CONSUMERS && p->work.splits == 1; group += 2) {
+        NO_UNROLL for (int group = first_group; group < CONSUMERS && p->work.splits == 1; group += STORERS) {
             if (tile->seen[group] == 0) continue;
             store_rows(p, shared, tile, group, parities >> group);
             parities ^= 1u << group;

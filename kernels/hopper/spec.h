@@ -5,7 +5,7 @@
 #ifndef HOPPER_SPEC_H
 #define HOPPER_SPEC_H
 
-#include "mask/parameter.h"
+#include "io/pages.h"
 #include "math/tensor_map.h"
 #include "score/spec.h"
 #include "work/key_order.h"
@@ -55,13 +55,22 @@ typedef struct {
 /* With STAGED_BIAS, a buffer for each consumer warp comes on top. */
 #define FORWARD_BIAS_BYTES(consumers, block_n) (4 * (consumers)*STAGED_BIAS_BYTES(16, block_n))
 
+#define LARGE_BOX 64
+
+/* A box has LARGE_BOX or PAGED_KEYS rows, which divide the page size, BLOCK_N and each block's first key. */
 typedef struct {
-    TensorMap q, k, v, o; /* boxes of 64 rows, and for K and V of FORWARD_KV_ROWS */
+    Pages pages;
+    int box_rows; /* 0 if neither will do */
+} PagedCache;
+
+typedef struct {
+    TensorMap q, k, v, o; /* boxes of 64 rows, and for K and V of FORWARD_KV_ROWS or the cache's box_rows */
     TileWork work;
     char *records;  /* with splits: one for each consumer warp */
     float scale;    /* of what softmax is given; positive */
     float q_factor; /* the sign that this has taken from the call's scale: 1, -1 or 0 */
-    WITH_MASK(BuiltMask mask;)
+    WITH_MASK_OR_PAGES(BuiltMask mask;)
+    WITH_PAGES(PagedCache cache;)
 } ForwardParams;
 
 /* ---- sum_parts: IN_DTYPE ---- */

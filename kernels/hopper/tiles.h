@@ -17,6 +17,12 @@
 #else
 typedef int BlockKey; /* a block's first key */
 #endif
+#if PAGED
+#include "io/paged_rows.h"
+typedef PagedKeys KvOrigin;
+#else
+typedef Origin KvOrigin;
+#endif
 
 /* Where logits fall away from the diagonal, blocks that do the same keep softmax on its fast path. */
 #define WALKS_DOWN (!MASKED && (SCORES & SCORE_FAVOURS_DIAGONAL))
@@ -39,7 +45,8 @@ typedef struct ALIGNED(16) {
     int low_key, high_key; /* with WALKS_DOWN, the walk wraps from the lowest block to the highest */
     int sequence, start;   /* `start` is where the sequence's queries begin on their token axis */
     u32 ticket;
-    Origin q, k, v;
+    Origin q;
+    KvOrigin k, v;
     TileExtras extras;
     WITH_MASK(Lines lines; i64 plane;)
 } Tile;
@@ -108,7 +115,7 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
     int row = ((band.rows + tokens - 1) & -tokens) - from_end * CONSUMERS * tokens;
 
     /* The blocks of each warpgroup. One that has rows takes at least one. */
-    int key = first_key_of_walk(band, row, SCORE_ALIGNMENT), seen[CONSUMERS], blocks = 1;
+    int key = first_key_of_walk(band, row, PAGED ? PAGED_KEYS : SCORE_ALIGNMENT), seen[CONSUMERS], blocks = 1;
     UNROLL for (int i = 0; i < CONSUMERS; i++) {
         Range keys = band_keys(band, row + i * tokens, row + (i + 1) * tokens);
         int skew = SKEW ? max_int(keys.begin - key, 0) & -8 : 0;
@@ -145,8 +152,13 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
 
     int kv_head = call->group > 1 ? kv_head_of(call, work.head) : work.head;
     tile->q = origin_of(&call->q, work.sequence, work.q, work.head);
+#if PAGED
+    PagedKeys paged = {work.sequence, kv_head, band_keys(band, 0, band.rows)};
+    tile->k = tile->v = paged;
+#else
     tile->k = origin_of(&call->k, work.sequence, work.kv, kv_head);
     tile->v = origin_of(&call->v, work.sequence, work.kv, kv_head);
+#endif
     describe_extras(&tile->extras, w, &work, kv_head);
 }
 

@@ -9,6 +9,7 @@
  *     SCORES     the features of score/features.h that are compiled in
  *     FUNCTION_WORDS  with a score function, how many words it takes from a run; otherwise not defined
  *     MASKED     the call has a built mask
+ *     PAGED      a prefill kernel reads K and V through a page table
  *     STRIDED    some tensor cannot be moved 16 bytes at a time
  *     STAGED_BIAS  the bias comes through score/staged_bias.h
  *     SKEW       each consumer of a query tile starts at the first key that it sees
@@ -29,6 +30,9 @@
 #endif
 #ifndef MASKED
 #define MASKED 0
+#endif
+#ifndef PAGED
+#define PAGED 0
 #endif
 #ifndef STRIDED
 #define STRIDED 0

@@ -21,6 +21,9 @@
 #include "score/cell_mask.h"
 #include "work/mask_walk.h"
 #endif
+#if PAGED
+#include "io/paged_rows.h"
+#endif
 
 enum { QK_COLUMNS = COLUMNS_OF(DIM_QK), V_COLUMNS = COLUMNS_OF(DIM_V) };
 
@@ -29,6 +32,8 @@ STATIC_ASSERT(!IN_IS_FP8 || WARP_ROWS == 16, "in FP8 a warp has one strip");
 STATIC_ASSERT(!IN_IS_F32 || (WARP_ROWS == 16 && BLOCK_N == 32),
               "in fp32 a warp has one strip, and a block one sum of tf32.h");
 STATIC_ASSERT(!MASKED || BLOCK_N == 64, "under a mask a block is one cell");
+STATIC_ASSERT(!PAGED || (BLOCK_N == 4 * PAGED_KEYS && (DIM_QK | DIM_V) % 64 == 0),
+              "with pages each warp copies whole panels of a quarter of a block");
 STATIC_ASSERT(STAGES == 1 || STAGES == 2, "there are one or two stages");
 STATIC_ASSERT((WARP_ROWS == 16 || WARP_ROWS == 32) && WARP_ROWS * DIM_V <= 4096,
               "a warp's rows of o must fit in its registers");
@@ -84,6 +89,11 @@ typedef struct {
     int next; /* the first key of the block after the current one */
     u32 cell; /* of the warp's rows and the current block */
 #endif
+#if PAGED
+    const MmaForwardParams *params;
+    PagedKeys paged;
+    int page; /* of this lane's key in the next block to load */
+#endif
 } Warp;
 
 INLINE Matrix queries(void) { return matrix_at(shared_address(shared_memory()), BLOCK_M, QK_COLUMNS); }
@@ -92,8 +102,63 @@ INLINE Matrix keys(u32 stage) {
 }
 INLINE Matrix values(u32 stage) { return matrix_at(keys(stage).address + K_BYTES, BLOCK_N, V_COLUMNS); }
 
-/* ---- Loads ---- */
+/* ---- Loads ----
+ *
+ * Every warp calls await_keys and await_values for every block, whether it sees the block or not. */
 
+#if PAGED
+#if MASKED
+#define NEXT_KEY(w) ((w)->next)
+#else
+#define NEXT_KEY(w) ((w)->key + BLOCK_N)
+#endif
+
+/* The first of the block's rows that this warp copies. */
+INLINE int copied_row(const Warp *w) { return w->first / (WARP_ROWS / PAGED_KEYS); }
+
+INLINE void look_up_block(Warp *w, int key) {
+    w->page = page_of_key(&w->params->pages, w->paged, key_of_lane(key + copied_row(w)));
+}
+
+/* K or V of the block at `key`, which was the last to be looked up. */
+INLINE void load_block(const Warp *w, int of_keys, u32 stage, int key) {
+    const Call *call = &w->params->call;
+    Matrix to = of_keys ? keys(stage) : values(stage);
+    const char *own = row_on_page(&w->params->pages, of_keys ? &call->k : &call->v, w->paged.head, w->page,
+                                  key_of_lane(key + copied_row(w)));
+    copy_paged_rows(chunk_address(to, 0, (u32)copied_row(w), 0), BLOCK_N, to.dim / 64, own,
+                    2 * (of_keys ? call->dim_qk : call->dim_v));
+}
+
+/* A block is looked up a product ahead of its loads. A mask does not tell two stages so early which it is. */
+INLINE void load_first_block(Warp *w, const MmaForwardParams *p) {
+    PagedKeys paged = {w->work.sequence, kv_head_of(&p->call, w->work.head), {max_int(w->band.first, 0), w->end}};
+    w->params = p;
+    w->paged = paged;
+    look_up_block(w, w->key);
+    load_block(w, 1, 0, w->key);
+    if (STAGES == 2) load_block(w, 0, 0, w->key);
+    if (STAGES == 2 && !MASKED) look_up_block(w, w->key + BLOCK_N);
+}
+
+INLINE void await_keys(Warp *w) {
+    if (STAGES == 2 && MASKED) look_up_block(w, NEXT_KEY(w));
+    finish_loads(THREADS);
+    if (STAGES == 1) {
+        load_block(w, 0, 0, w->key);
+        look_up_block(w, NEXT_KEY(w));
+    } else {
+        UNROLL for (int of_keys = 1; of_keys >= 0; of_keys--) load_block(w, of_keys, w->stage ^ 1, NEXT_KEY(w));
+        if (!MASKED) look_up_block(w, NEXT_KEY(w) + BLOCK_N);
+    }
+}
+
+INLINE void await_values(Warp *w) {
+    if (STAGES == 2) return;
+    finish_loads(THREADS);
+    load_block(w, 1, 0, NEXT_KEY(w));
+}
+#else
 /* `next` is this thread's part. FP8 has no registers for that, so there it is the whole block. */
 INLINE void load_block(Matrix to, GlobalRows *next) {
     if (IN_IS_FP8) {
@@ -112,8 +177,15 @@ INLINE GlobalRows rows_of_block(const Warp *w, const Call *call, int of_keys, in
     return IN_IS_FP8 ? rows : own_part(of_keys ? keys(0) : values(0), rows, THREADS);
 }
 
-/* Every warp calls these two for every block, whether it sees the block or not. After the last block they load zeros,
- * which spares the 16-bit loop a register. The FP8 loop would spill without the branch. */
+INLINE void load_first_block(Warp *w, const MmaForwardParams *p) {
+    w->k = rows_of_block(w, &p->call, 1, w->key);
+    w->v = rows_of_block(w, &p->call, 0, w->key);
+    load_block(keys(0), &w->k);
+    if (STAGES == 2) load_block(values(0), &w->v);
+}
+
+/* After the last block these two load zeros, which spares the 16-bit loop a register. The FP8 loop would spill without
+ * the branch. */
 INLINE void await_keys(Warp *w) {
     finish_loads(THREADS);
     WITH_MASK(w->k = rows_of_block(w, w->call, 1, w->next);
@@ -132,6 +204,7 @@ INLINE void await_values(Warp *w) {
     WITH_MASK(w->k = rows_of_block(w, w->call, 1, w->next);)
     load_block(keys(0), &w->k);
 }
+#endif
 
 INLINE void advance(Warp *w) {
     w->key += BLOCK_N;
@@ -489,10 +562,7 @@ INLINE void run_tile(Warp *w, const MmaForwardParams *p) {
     matrix_load(queries(),
                 global_rows(&call->q, work->sequence, work->q, w->row - w->first, work->head, COLUMNS_OF(call->dim_qk)),
                 THREADS);
-    w->k = rows_of_block(w, call, 1, w->key);
-    w->v = rows_of_block(w, call, 0, w->key);
-    load_block(keys(0), &w->k);
-    if (STAGES == 2) load_block(values(0), &w->v);
+    load_first_block(w, p);
     w->head = score_head(call, work->sequence, work->head, work->q.length, work->kv.length);
     if (IN_IS_FP8) w->head.descale = w->scales.factor;
     w->dropout = call_dropout(call);

@@ -6,6 +6,7 @@
 #ifndef MMA_SPEC_H
 #define MMA_SPEC_H
 
+#include "io/pages.h"
 #include "score/spec.h"
 
 #define MMA_SHARED_LIMIT (99 * 1024)
@@ -27,7 +28,8 @@ typedef struct {
     float scale;          /* positive; with an FP8 q the kernel makes this and the next itself */
     float q_factor;       /* the sign of the call's scale: 1, -1 or 0 */
     Fp8Call fp8;
-    WITH_MASK(BuiltMask mask;)
+    WITH_MASK_OR_PAGES(BuiltMask mask;)
+    WITH_PAGES(Pages pages;)
 } MmaForwardParams;
 
 /* ---- dqdkdv: DIM_QK, DIM_V, PAIR_KEYS (of two warps), QUERIES (of a step), STAGES (buffers of Q and of dO) ---- */

@@ -1,8 +1,13 @@
 /* Runs first in a call with lengths: checks them, lists each good sequence's tiles, and fills all other rows of the
- * outputs. The host never reads a length, so a captured graph replays with new ones. */
+ * outputs. The host never reads a length, so a captured graph replays with new ones.
+ *
+ * With PAGED it lists only the sequences that have many queries, and no bad page. */
 #include "work/report.h"
 #include "work/schedule.h"
 #include "work/warp_sums.h"
+#if PAGED
+#include "work/page_check.h"
+#endif
 
 /* ---- The lists: a counting sort by length ---- */
 
@@ -40,10 +45,14 @@ INLINE void accumulate(u32 *buckets, const WorkList *list, int lane, int spoils)
     if (lane == 31 && list->entries) *list->count = spoils == SPOILS_CALL ? 0 : end;
 }
 
-INLINE Sequence sequence_at(const ScheduleParams *p, int index, int is_spoilt) {
+INLINE Sequence sequence_at(const ScheduleParams *p, int index, int is_spoilt WITH_PAGES(, int has_bad_page)) {
     Extent q = sequence_extent(&p->queries, index), kv = sequence_extent(&p->keys, index);
     Sequence sequence = {q.span, kv.span, q.spoils | kv.spoils | is_spoilt, 0, 0};
     if (sequence.spoils || q.span.length + kv.span.length == 0) return sequence;
+#if PAGED
+    if (q.span.length < p->paged.least_queries) return sequence;
+    if (has_bad_page && first_page_fault(&p->paged.pages, index, prefilled_keys(p, index)).argument) return sequence;
+#endif
     sequence.query_tiles = tiles_of(&p->query_list, q.span);
     sequence.key_tiles = tiles_of(&p->key_list, kv.span);
     return sequence;
@@ -55,13 +64,13 @@ INLINE u32 add_to_bucket(u32 *buckets, const Sequence *sequence, u32 tiles) {
 }
 
 /* Returns what the call's lengths spoil. Every CTA finds that out for itself, and CTA 0 counts tiles meanwhile. */
-INLINE int survey(const ScheduleParams *p) {
+INLINE int survey(const ScheduleParams *p WITH_PAGES(, int has_bad_page)) {
     u32 *warp_spoils = key_buckets() + SCHEDULE_BUCKETS;
     int thread = (int)thread_index(), lane = thread % 32, spoils = SPOILS_NOTHING;
     if (thread < 2 * SCHEDULE_BUCKETS) query_buckets()[thread] = 0;
     sync_cta();
     NO_UNROLL for (int b = thread; b < p->batch; b += p->threads) {
-        Sequence sequence = sequence_at(p, b, 0);
+        Sequence sequence = sequence_at(p, b, 0 WITH_PAGES(, has_bad_page));
         spoils |= sequence.spoils;
         if (cta_index() > 0) continue;
         add_to_bucket(query_buckets(), &sequence, sequence.query_tiles);
@@ -77,7 +86,7 @@ INLINE void write_entries(const WorkList *list, WorkEntry entry) {
     for (int i = 0; i < entry.tiles; i++) list->entries[entry.first + i] = entry;
 }
 
-INLINE void build_lists(const ScheduleParams *p, int spoils) {
+INLINE void build_lists(const ScheduleParams *p, int spoils WITH_PAGES(, int has_bad_page)) {
     int thread = (int)thread_index();
     if (thread < 32)
         accumulate(query_buckets(), &p->query_list, thread, spoils);
@@ -86,7 +95,7 @@ INLINE void build_lists(const ScheduleParams *p, int spoils) {
     sync_cta();
 
     NO_UNROLL for (int b = thread; b < p->batch; b += p->threads) {
-        Sequence sequence = sequence_at(p, b, spoils == SPOILS_CALL);
+        Sequence sequence = sequence_at(p, b, spoils == SPOILS_CALL WITH_PAGES(, has_bad_page));
         u32 first = add_to_bucket(query_buckets(), &sequence, sequence.query_tiles);
         WorkEntry entry = {b, first, first, (int)sequence.query_tiles, sequence.q, sequence.kv};
         p->first_query_tiles[b] = sequence.spoils ? SPOILT_BITS : first;
@@ -136,16 +145,48 @@ INLINE void fill_side(const ScheduleParams *p, int on_keys, int spoils) {
     }
 }
 
+#if PAGED
+/* Each warp takes a sequence. If that has a bad page, its rows get NaN. A bad length is reported in its place. */
+INLINE void answer_for_pages(const ScheduleParams *p, int spoils) {
+    const PagedBatch *paged = &p->paged;
+    int lane = (int)thread_index() % 32;
+    NO_UNROLL for (int b = (int)thread_index() / 32; b < p->batch; b += p->threads / 32) {
+        Range keys = prefilled_keys(p, b);
+        Fault fault = first_page_fault(&paged->pages, b, keys);
+        if (!fault.argument) continue;
+        Span rows = sequence_span(&p->queries, b);
+        NO_UNROLL for (int token = rows.start; token < rows.start + rows.length; token++) {
+            NO_UNROLL for (int i = 0; i < p->paddings; i++) fill_token(&p->padding[i], b, token, SPOILT_BITS, lane);
+        }
+        if (lane == 0 && !spoils &&
+            !has_earlier_page_fault(&paged->pages, &p->queries, &p->keys, &paged->window, b, keys.begin))
+            report_fault(p->mailbox, fault);
+    }
+}
+
+INLINE void mark_rows(const ScheduleParams *p) {
+    const RowPartials written = {0, 0, 1, 0};
+    u32 threads = (u32)p->threads;
+    NO_UNROLL for (u32 row = (cta_index() - 1) * threads + thread_index(); row < p->paged.row_count;
+                   row += (cta_count() - 1) * threads) {
+        p->paged.rows[row] = written;
+    }
+}
+#endif
+
 KERNEL(regard_schedule, SCHEDULE_THREADS, 1, ScheduleParams) {
     let_next_kernel_start();
-    int spoils = params.query_list.entries ? survey(&params) : SPOILS_NOTHING;
+    WITH_PAGES(int has_bad_page = cta_index() == 0 && prefills_a_bad_page(&params);)
+    int spoils = params.query_list.entries ? survey(&params WITH_PAGES(, has_bad_page)) : SPOILS_NOTHING;
     if (cta_index() > 0) {
+        WITH_PAGES(mark_rows(&params);)
         NO_UNROLL for (int on_keys = 0; on_keys < 2; on_keys++) fill_side(&params, on_keys, spoils);
         return;
     }
     if (thread_index() == 0 && params.ticket) *params.ticket = 0;
     if (thread_index() == 0 && params.out_amax) *params.out_amax = spoils ? SPOILT_BITS : 0;
-    if (params.query_list.entries) build_lists(&params, spoils);
+    if (params.query_list.entries) build_lists(&params, spoils WITH_PAGES(, has_bad_page));
+    WITH_PAGES(if (has_bad_page) answer_for_pages(&params, spoils);)
     /* With no sequence, the one offset is in no extent. */
     if (thread_index() == 0 && (spoils || params.batch == 0))
         report_fault(params.mailbox, first_length_fault(&params.queries, &params.keys, params.batch));

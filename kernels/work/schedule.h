@@ -3,6 +3,7 @@
 #ifndef WORK_SCHEDULE_H
 #define WORK_SCHEDULE_H
 
+#include "decode/spec.h"
 #include "math/fault.h"
 #include "work/tickets.h"
 
@@ -20,6 +21,18 @@ typedef struct {
     u32 value;
 } Padding;
 
+/* With PAGED, CTA 0 then has three words for each thread's sequence, and two more. */
+#define SCHEDULE_PAGED_SHARED (SCHEDULE_SHARED + (3 * SCHEDULE_THREADS + 2) * 4)
+
+/* A call over a paged cache. The decode kernels take the sequences with few queries, and check their pages. */
+typedef struct {
+    Pages pages;
+    Window window;
+    int least_queries; /* of a listed sequence */
+    RowPartials *rows; /* each is marked as written, so that the combine passes those that no decode kernel has */
+    u32 row_count;
+} PagedBatch;
+
 /* CTA 0 lists, and the others fill. The lists hold no spoilt sequence, so their spans are valid, and those of a
  * packed side are disjoint and ascend with the sequence. */
 typedef struct {
@@ -34,6 +47,7 @@ typedef struct {
     u32 query_chunks, key_chunks; /* of all sequences; 0 for a side without outputs */
     int paddings;
     Padding padding[3];
+    WITH_PAGES(PagedBatch paged;)
 } ScheduleParams;
 
 #endif

@@ -17,6 +17,11 @@ HeadValues rg_gpu_head_values(regard_head_values values) {
     return (HeadValues){values.data, values.batch_stride, values.head_stride};
 }
 
+Pages rg_gpu_pages(const regard_problem *p) {
+    if (!p->page_table) return (Pages){.count = (int)p->batch};
+    return (Pages){p->page_table, p->page_table_stride, (int)p->page_count, divisor_of((int)p->page_size)};
+}
+
 void rg_gpu_call(const rg_call *call, Call *out) {
     const regard_problem *p = &call->problem;
     *out = (Call){
@@ -67,6 +72,21 @@ regard_status rg_ragged_map(const View *view, int heads, int dim, int element_by
                     1ull << RAGGED_HIGH_SHIFT},
         .box = {(uint32_t)(width / element_bytes), 1u << gqa_shift, (uint32_t)rows >> gqa_shift, 1, 1},
         .swizzle_bytes = width,
+    };
+    return rg_cuda_encode_map(&shape, map);
+}
+
+regard_status rg_paged_map(const View *view, Pages pages, int heads, int dim, int element_bytes, int rows,
+                           TensorMap *map) {
+    enum { WIDTH = 128 };
+    rg_map_shape shape = {
+        .base = view->data,
+        .element_bytes = element_bytes,
+        .rank = 5,
+        .sizes = {(uint64_t)dim, (uint64_t)heads, (uint64_t)pages.size.value, (uint64_t)pages.count, 1},
+        .strides = {0, (uint64_t)view->head, (uint64_t)view->token, (uint64_t)view->batch, 1ull << RAGGED_LOW_SHIFT},
+        .box = {(uint32_t)(WIDTH / element_bytes), 1, (uint32_t)rows, 1, 1},
+        .swizzle_bytes = WIDTH,
     };
     return rg_cuda_encode_map(&shape, map);
 }

@@ -17,12 +17,14 @@ typedef struct {
     int query_rows; /* of a query tile */
     int key_rows;   /* of a key block of the backward */
     int gqa_shift;  /* pack GQA: a query tile of the forward has 2^gqa_shift query heads */
+    int decoded;    /* over a paged cache, they leave the sequences with up to so many queries to the decode kernels */
 } rg_tiling;
 
 typedef struct {
     rg_device device;
     rg_tiling tiling;
     const rg_path *under_bools; /* in a plan for a boolean bias, the path that runs once that is packed */
+    const rg_path *prefills;    /* in a plan of the prefill path, the engine's general one */
     rg_printed function;        /* all zeros if the call has no score function */
     bool sums_slopes;           /* it makes the gradient of ALiBi's slopes */
     int stage_count;

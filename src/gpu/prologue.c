@@ -57,6 +57,7 @@ static bool schedules(const rg_run *run) { return rg_has_lengths(&run->call->pro
 regard_status rg_run_lists(const rg_run *run, const Call *c) {
     RG_TRY(rg_check_tile_count(rg_count_items(&run->query_list), c));
     RG_TRY(rg_check_tile_count(rg_count_items(&run->key_list), c));
+    RG_TRY(rg_check_decodes(&run->decodes));
     RG_TRY(rg_clear_gradients(run));
     RG_TRY(rg_run_tabulate(run->plan, run->call, c));
     return schedules(run) ? rg_run_schedule(run, c) : REGARD_OK;
@@ -70,6 +71,10 @@ regard_status rg_run_stats(const rg_run *run, const Call *c, bool follows_order)
 regard_status rg_run_prologue(const rg_run *run, const Call *c) {
     RG_TRY(rg_run_lists(run, c));
     return run->call->pass == RG_FORWARD ? REGARD_OK : rg_run_stats(run, c, false);
+}
+
+regard_status rg_finish_decodes(const rg_run *run) {
+    return run->decodes.follows_prefill ? rg_launch_decodes(run->plan, run->call, &run->decodes) : REGARD_OK;
 }
 
 regard_status rg_finish_sinks(const rg_run *run, const Call *c) {

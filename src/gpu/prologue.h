@@ -19,6 +19,9 @@ regard_status rg_run_stats(const rg_run *run, const Call *c, bool follows_order)
 /* Launches a kernel that takes OgradParams. */
 regard_status rg_run_on_stats(const rg_run *run, const Call *c, const rg_family *family, uint32_t ctas, bool pdl);
 
+/* Comes after the forward's main kernels, and takes the sequences of a mixed batch that those have left. */
+regard_status rg_finish_decodes(const rg_run *run);
+
 /* Comes after the backward's main kernels. */
 regard_status rg_finish_sinks(const rg_run *run, const Call *c);
 

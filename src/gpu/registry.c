@@ -18,6 +18,7 @@
 
 const rg_family *const rg_families[] = {
     &rg_hopper_forward_family,
+    &rg_hopper_paged_family,
     &rg_hopper_fp8_family,
     &rg_hopper_backward_family,
     &rg_hopper_key_gradients_family,
@@ -25,6 +26,7 @@ const rg_family *const rg_families[] = {
     &rg_hopper_sum_parts_family,
     &rg_hopper_order_items_family,
     &rg_mma_forward_family,
+    &rg_mma_paged_family,
     &rg_mma_fp8_family,
     &rg_mma_dqdkdv_family,
     &rg_mma_convert_family,

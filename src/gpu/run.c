@@ -5,9 +5,9 @@
 #include "problem/integers.h"
 
 /* A capacity too large for tickets is refused by the run. */
-static WorkList lay_out_list(const regard_problem *p, bool on_keys, int tile_size, rg_arena *arena) {
+static WorkList lay_out_list(const regard_problem *p, bool on_keys, int tile_size, int least_tokens, rg_arena *arena) {
     int64_t tokens = on_keys ? p->seq_kv : p->seq_q, tiles = (tokens + tile_size - 1) / tile_size;
-    int64_t capacity = p->batch * tiles, filled = p->batch < tokens ? p->batch : tokens;
+    int64_t capacity = p->batch * tiles, filled = rg_min(p->batch, tokens / least_tokens);
     if (on_keys ? p->cu_seqlens_kv : p->cu_seqlens_q) capacity = (tokens + filled * (tile_size - 1)) / tile_size;
     WorkList list = {.capacity = capacity < INT32_MAX ? (u32)capacity : INT32_MAX,
                      .tiles = (u32)tiles,
@@ -48,13 +48,14 @@ rg_run rg_start_run(const rg_gpu_plan *plan, const rg_call *call) {
     int rows = run.tiling.query_rows;
     rg_arena *arena = &run.arena;
     rg_take_function_memory(&plan->function, p, arena);
-    run.query_list = lay_out_list(p, false, rows, arena);
+    run.query_list = lay_out_list(p, false, rows, run.tiling.decoded + 1, arena);
     run.query_list.heads >>= run.tiling.gqa_shift;
     if (rg_has_lengths(p) || call->pass == RG_BACKWARD) run.ticket = rg_arena_take(arena, 1, sizeof(u32));
     if (rg_has_lengths(p)) run.first_query_tiles = rg_arena_take(arena, (uint64_t)p->batch, sizeof(u32));
+    if (p->page_table && rg_has_query_lengths(p)) run.decodes = rg_lay_out_decodes(plan, p, arena);
     if (call->pass == RG_FORWARD) return run;
 
-    run.key_list = lay_out_list(p, true, plan->tiling.key_rows, arena);
+    run.key_list = lay_out_list(p, true, plan->tiling.key_rows, 1, arena);
     run.key_list.query_tiles = run.query_list.tiles;
     run.stats_tiles = rg_count_items(&run.query_list);
     run.stats = rg_arena_take(arena, run.stats_tiles, STATS_BYTES((size_t)rows));

@@ -8,7 +8,11 @@
 
 enum { FEW_THREADS = 2 * SCHEDULE_BUCKETS, MOST_FILL_THREADS = 1 << 17 };
 
-const rg_family rg_schedule_family = {RG_GPU_KERNEL("work", schedule), .cta = {SCHEDULE_THREADS, SCHEDULE_SHARED}};
+static rg_cta cta_of(const rg_variant *v) {
+    return (rg_cta){SCHEDULE_THREADS, v->paged ? SCHEDULE_PAGED_SHARED : SCHEDULE_SHARED};
+}
+
+const rg_family rg_schedule_family = {RG_GPU_KERNEL("work", schedule), .axes = {&rg_paged_axis}, .cta_of = cta_of};
 
 static void add_padding(ScheduleParams *params, const regard_tensor *tensor, View view, bool on_keys, int heads,
                         int dim, u32 value) {
@@ -36,11 +40,17 @@ static uint32_t count_fill_ctas(const ScheduleParams *params) {
     return (uint32_t)rg_min(ctas, MOST_FILL_THREADS / params->threads);
 }
 
+/* One CTA reads the lengths, and all pages of the sequences that it lists. */
+static int count_threads(const regard_problem *p) {
+    enum { FEW_PAGES = 8 * FEW_THREADS };
+    return p->batch <= FEW_THREADS && p->batch * p->max_pages <= FEW_PAGES ? FEW_THREADS : SCHEDULE_THREADS;
+}
+
 regard_status rg_run_schedule(const rg_run *run, const Call *c) {
     const rg_call *call = run->call;
     const u32 minus_infinity = 0xff800000u;
     ScheduleParams params = {.batch = c->batch,
-                             .threads = c->batch <= FEW_THREADS ? FEW_THREADS : SCHEDULE_THREADS,
+                             .threads = count_threads(&call->problem),
                              .queries = c->queries,
                              .keys = c->keys,
                              .query_list = run->query_list,
@@ -48,6 +58,12 @@ regard_status rg_run_schedule(const rg_run *run, const Call *c) {
                              .first_query_tiles = run->first_query_tiles,
                              .ticket = run->ticket,
                              .out_amax = (u32 *)call->out_amax};
+    if (call->problem.page_table)
+        params.paged = (PagedBatch){.pages = rg_gpu_pages(&call->problem),
+                                    .window = c->window,
+                                    .least_queries = run->tiling.decoded + 1,
+                                    .rows = run->decodes.partials.rows,
+                                    .row_count = (u32)run->decodes.rows};
     uint64_t query_chunks = count_chunks(&c->queries, c->batch), key_chunks = 0;
     if (call->pass == RG_FORWARD) {
         add_padding(&params, &call->o, c->o, false, c->heads_q, c->dim_v, 0);

@@ -15,6 +15,8 @@ const rg_axis rg_dim_v_axis = RG_NUMBER_AXIS(DIM_V, dim_v, "v", 1);
 const rg_axis rg_block_n_axis = RG_NUMBER_AXIS(BLOCK_N, block_n, "n", 1);
 const rg_axis rg_strided_axis = RG_NAMED_AXIS(STRIDED, strided, {0, ""}, {1, "strided"});
 const rg_axis rg_mask_axis = RG_NAMED_AXIS(MASKED, masked, {0, ""}, {1, "mask"});
+const rg_axis rg_paged_axis = RG_NAMED_AXIS(PAGED, paged, {0, ""}, {1, "paged"});
+const rg_axis rg_only_paged_axis = RG_NAMED_AXIS(PAGED, paged, {1, ""});
 const rg_axis rg_scores_axis = RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"},
                                              {SCORE_ALIBI, "alibi"}, {SCORE_DROPOUT, "dropout"}, {SCORE_ANY, "any"});
 const rg_axis rg_logit_scores_axis =
@@ -117,6 +119,7 @@ bool rg_choose_variant(rg_variant wanted, rg_variant *chosen) {
     chosen->function = wanted.function;
     chosen->strided = wanted.strided;
     chosen->masked = wanted.masked;
+    chosen->paged = wanted.paged;
     for (const rg_axis *const *axis = axes; *axis; axis++)
         if ((*axis)->choices && !(chosen->function && is_scores_axis(*axis)) && !token_of(chosen, *axis)) return false;
     return true;

@@ -21,7 +21,7 @@ typedef struct rg_family rg_family;
 typedef struct {
     /* From the call. kv_dtype is that of an FP8 cache, or 0. */
     const rg_family *family;
-    int in_dtype, kv_dtype, out_dtype, scores, strided;
+    int in_dtype, kv_dtype, out_dtype, scores, strided, paged;
     const rg_printed *function; /* the plan's, if it has one and the family takes one; `scores` lacks its bits */
     int masked;                 /* in a table, a shape that only a call with a mask gets */
 
@@ -66,6 +66,10 @@ typedef struct {
  * those that always ask the call. With a score function, a variant has exactly the call's features on any of them. */
 extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis,
     rg_scores_axis, rg_logit_scores_axis, rg_any_scores_axis, rg_strided_axis, rg_mask_axis;
+
+/* The first is for a family that has variants with pages and without, and the second for one whose name says that it
+ * has them. */
+extern const rg_axis rg_paged_axis, rg_only_paged_axis;
 
 typedef struct {
     int threads, shared_bytes;

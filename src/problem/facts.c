@@ -4,7 +4,7 @@
 #include "math/band.h"
 #include "problem/dtype.h"
 
-enum { MOST_DECODE_QUERIES = 16, MOST_SHORT_QUERIES = 512, MOST_NARROW_KEYS = 2048 };
+enum { MOST_SHORT_QUERIES = 512, MOST_NARROW_KEYS = 2048 };
 enum { LEAST_SHORT_TOKENS = 16, MOST_SHORT_TOKENS = 64, LARGE_BATCH_HEADS = 128 };
 
 static uint32_t when(bool condition, rg_feature feature) { return condition ? (uint32_t)feature : 0; }
@@ -45,7 +45,7 @@ const char *rg_strided_tensor(const rg_call *call) {
 
 /* Thousands of unused offsets make a batch look like one of tiny sequences. Its keys tell it from a decode. */
 static bool has_few_keys(const regard_problem *p) {
-    return p->cu_seqlens_kv && p->seq_kv < MOST_DECODE_QUERIES * p->seq_q;
+    return p->cu_seqlens_kv && p->seq_kv < RG_MOST_DECODE_QUERIES * p->seq_q;
 }
 
 static rg_size_class size_class_of(const regard_problem *p) {
@@ -54,9 +54,9 @@ static rg_size_class size_class_of(const regard_problem *p) {
         longest = p->max_seqlen_q;
     } else if (p->cu_seqlens_q && p->batch > 4) {
         int64_t guess = (4 * p->seq_q + p->batch - 1) / p->batch;
-        if (guess > MOST_DECODE_QUERIES || !has_few_keys(p)) longest = guess;
+        if (guess > RG_MOST_DECODE_QUERIES || !has_few_keys(p)) longest = guess;
     }
-    if (longest <= MOST_DECODE_QUERIES) return RG_DECODE;
+    if (longest <= RG_MOST_DECODE_QUERIES) return RG_DECODE;
     return longest <= MOST_SHORT_QUERIES ? RG_SHORT : RG_LONG;
 }
 

@@ -31,6 +31,8 @@ typedef enum {
     RG_STRIDED  /* anything else */
 } rg_layout_class;
 
+enum { RG_MOST_DECODE_QUERIES = 16 };
+
 /* From the longest query length: seq_q, or for a packed q the hint, or without one four times the mean. */
 typedef enum {
     RG_DECODE, /* at most 16 queries */

@@ -15,6 +15,10 @@ enum { RG_DECODE_MOST_ROWS = 1 << 30 }; /* kernels number rows and partials in 3
 extern const rg_path rg_decode_path;
 extern const rg_family rg_decode_family, rg_combine_family;
 
+enum { RG_CACHE_FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_SCORE_FUNCTION };
+
+regard_status rg_add_decodes(rg_gpu_plan *plan, const rg_facts *facts);
+
 /* ---- division.c ---- */
 
 /* One launch of a decode kernel. */
@@ -26,14 +30,31 @@ typedef struct {
     int most_partials; /* of a row */
 } rg_decode_launch;
 
-/* The first launch is for sequences with many queries, and the second for those with few. Both come zeroed. */
-void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]);
+/* The first launch is for sequences with many queries, and the second for those with few. Both come zeroed. They
+ * leave the sequences with more than `most` queries alone. */
+void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, int most, rg_decode_launch launches[2]);
 
 /* Sets the spread, row_warps and row_step from the fields before them. */
 void rg_decode_shape_combine(const rg_gpu_plan *plan, bool invariant, CombineParams *combine);
 
 /* ---- launch.c ---- */
 
+typedef struct {
+    rg_decode_launch launches[2];
+    bool follows_prefill; /* whose first kernel has answered for the lengths, and filled the padding */
+    uint64_t rows;        /* of o, if a combine is needed */
+    uint64_t partial_count;
+    int most_partials;
+    Partials partials;
+} rg_decode_layout;
+
+/* The decodes of a mixed batch: the sequences that the plan's tiling leaves to them. The check comes before the call's
+ * first launch. */
+rg_decode_layout rg_lay_out_decodes(const rg_gpu_plan *plan, const regard_problem *p, rg_arena *arena);
+regard_status rg_check_decodes(const rg_decode_layout *l);
+regard_status rg_launch_decodes(const rg_gpu_plan *plan, const rg_call *call, const rg_decode_layout *l);
+
+/* For a whole call. */
 size_t rg_decode_workspace_size(const void *plan, const rg_call *call);
 regard_status rg_decode_run(const void *plan, const rg_call *call);
 

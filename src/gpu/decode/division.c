@@ -106,18 +106,18 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, bool few, const regard_p
 }
 
 /* Either kernel is right for any sequence, so a hint may spare the launch of the other. */
-void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]) {
+void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, int most, rg_decode_launch launches[2]) {
     bool invariant = p->flags & REGARD_BATCH_INVARIANT, ragged = p->cu_seqlens_q || p->seqlens_q;
     int few = max_int(16 / (int)(p->heads_q / p->heads_kv), invariant ? 1 : 0);
     if (!rg_find_stage(plan, &rg_decode_family, true)) few = 0;
     int64_t longest = ragged && p->max_seqlen_q && !invariant ? p->max_seqlen_q : p->seq_q;
     if (p->batch == 0 || p->seq_q == 0) return;
     if (longest <= few) {
-        launches[1] = divide(plan, true, p, 1, INT_MAX);
+        launches[1] = divide(plan, true, p, 1, most);
     } else if (!ragged || few == 0) {
-        launches[0] = divide(plan, false, p, 1, INT_MAX);
+        launches[0] = divide(plan, false, p, 1, most);
     } else {
-        launches[0] = divide(plan, false, p, few + 1, INT_MAX);
+        launches[0] = divide(plan, false, p, few + 1, most);
         launches[1] = divide(plan, true, p, 1, few);
     }
 }

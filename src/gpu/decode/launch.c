@@ -1,5 +1,6 @@
 /* Lays out a run's workspace, fills the kernels' parameters, and launches. */
 #include <inttypes.h>
+#include <limits.h>
 
 #include "gpu/decode/decode.h"
 #include "gpu/faults.h"
@@ -9,46 +10,49 @@
 #include "problem/built_mask.h"
 #include "problem/error.h"
 
-typedef struct {
-    rg_decode_launch launches[2];
-    uint64_t rows; /* of o, if a combine is needed */
-    uint64_t partial_count;
-    int most_partials;
-    Partials partials;
-} layout;
-
-/* Returns the size of the workspace. */
-static size_t lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
-    const regard_problem *p = &call->problem;
-    rg_arena arena = rg_arena_over(call->run.workspace);
-    *l = (layout){0};
-    rg_take_function_memory(&plan->function, p, &arena);
-    rg_decode_divide(plan, p, l->launches);
-    for (int i = 0; i < RG_COUNT(l->launches); i++) {
-        l->launches[i].division.first_partial = (u32)l->partial_count;
-        l->partial_count += l->launches[i].partials;
-        l->most_partials = max_int(l->most_partials, l->launches[i].most_partials);
+static rg_decode_layout lay_out(const rg_gpu_plan *plan, const regard_problem *p, bool follows_prefill,
+                                rg_arena *arena) {
+    rg_decode_layout l = {.follows_prefill = follows_prefill};
+    rg_decode_divide(plan, p, follows_prefill ? plan->tiling.decoded : INT_MAX, l.launches);
+    for (int i = 0; i < RG_COUNT(l.launches); i++) {
+        l.launches[i].division.first_partial = (u32)l.partial_count;
+        l.partial_count += l.launches[i].partials;
+        l.most_partials = max_int(l.most_partials, l.launches[i].most_partials);
     }
-    if (l->partial_count || p->cu_seqlens_q || p->seqlens_q)
-        l->rows = (uint64_t)((p->cu_seqlens_q ? 1 : p->batch) * p->seq_q * p->heads_q);
-    l->partials.count = (u32)l->partial_count;
-    l->partials.width = rg_stage_of(plan, &rg_decode_family)->variant.dim_qk;
-    l->partials.o = rg_arena_take(&arena, l->partial_count, (size_t)l->partials.width * sizeof(float));
-    l->partials.weights = rg_arena_take(&arena, l->partial_count, sizeof(Weight));
-    if (l->rows) l->partials.rows = rg_arena_take(&arena, l->rows, sizeof(RowPartials));
-    if (l->rows && p->batch && (p->cu_seqlens_q || p->cu_seqlens_kv))
-        l->partials.spoils = rg_arena_take(&arena, 1, sizeof(int));
-    return rg_arena_bytes(arena);
+    if (l.partial_count || (!follows_prefill && rg_has_query_lengths(p)))
+        l.rows = (uint64_t)((p->cu_seqlens_q ? 1 : p->batch) * p->seq_q * p->heads_q);
+    l.partials.count = (u32)l.partial_count;
+    l.partials.width = rg_stage_of(plan, &rg_decode_family)->variant.dim_qk;
+    l.partials.o = rg_arena_take(arena, l.partial_count, (size_t)l.partials.width * sizeof(float));
+    l.partials.weights = rg_arena_take(arena, l.partial_count, sizeof(Weight));
+    if (l.rows) l.partials.rows = rg_arena_take(arena, l.rows, sizeof(RowPartials));
+    if (l.rows && p->batch && (p->cu_seqlens_q || p->cu_seqlens_kv))
+        l.partials.spoils = rg_arena_take(arena, 1, sizeof(int));
+    return l;
+}
+
+rg_decode_layout rg_lay_out_decodes(const rg_gpu_plan *plan, const regard_problem *p, rg_arena *arena) {
+    return lay_out(plan, p, true, arena);
+}
+
+static rg_decode_layout lay_out_call(const rg_gpu_plan *plan, const rg_call *call, rg_arena *arena) {
+    *arena = rg_arena_over(call->run.workspace);
+    rg_take_function_memory(&plan->function, &call->problem, arena);
+    return lay_out(plan, &call->problem, false, arena);
 }
 
 size_t rg_decode_workspace_size(const void *plan, const rg_call *call) {
-    layout l;
-    return lay_out(plan, call, &l);
+    rg_arena arena;
+    lay_out_call(plan, call, &arena);
+    return rg_arena_bytes(arena);
 }
 
-static Pages pages_of(const regard_problem *p) {
-    if (!p->page_table) return (Pages){.count = (int)p->batch};
-    return (Pages){p->page_table, p->page_table_stride, (int)p->page_count, divisor_of((int)p->page_size)};
+regard_status rg_check_decodes(const rg_decode_layout *l) {
+    if (l->rows < RG_DECODE_MOST_ROWS && l->partial_count < RG_DECODE_MOST_ROWS) return REGARD_OK;
+    return rg_fail(REGARD_UNSUPPORTED,
+                   "o has %" PRIu64 " rows, with %" PRIu64
+                   " partial results; a GPU call must have fewer than 2^30 of each",
+                   l->rows, l->partial_count);
 }
 
 static u32 sectors_of(int64_t bytes) { return bytes / 32 < UINT32_MAX ? (u32)(bytes / 32) : UINT32_MAX; }
@@ -61,19 +65,19 @@ static void count_sectors(DecodeParams *decode, const regard_problem *p) {
         sectors_of((p->batch - 1) * q->batch + (p->seq_q - 1) * q->token + (p->heads_q - 1) * q->head + 2 * p->dim_qk);
 }
 
-static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const layout *l) {
+regard_status rg_launch_decodes(const rg_gpu_plan *plan, const rg_call *call, const rg_decode_layout *l) {
     const regard_problem *p = &call->problem;
-    DecodeParams decode = {.pages = pages_of(p),
+    DecodeParams decode = {.pages = rg_gpu_pages(p),
                            .k_descale = rg_gpu_head_values(p->k_descale),
                            .v_descale = rg_gpu_head_values(p->v_descale),
                            .partials = l->partials};
     rg_gpu_call(call, &decode.call);
     if (p->mask.kind) decode.mask = rg_built_mask(&p->mask);
     if (p->batch) count_sectors(&decode, p);
-    decode.answers_for_lengths = rg_has_lengths(p);
-    if (decode.answers_for_lengths) RG_TRY(rg_gpu_mailbox(p->device_index, &decode.mailbox));
-    RG_TRY(rg_run_tabulate(plan, call, &decode.call));
-    bool pdl = false;
+    decode.answers_for_lengths = rg_has_lengths(p) && !l->follows_prefill;
+    if (rg_has_lengths(p)) RG_TRY(rg_gpu_mailbox(p->device_index, &decode.mailbox));
+    if (!l->follows_prefill) RG_TRY(rg_run_tabulate(plan, call, &decode.call));
+    bool pdl = l->follows_prefill;
     for (int i = 0; i < RG_COUNT(l->launches); i++) {
         if (!l->launches[i].ctas) continue;
         decode.division = l->launches[i].division;
@@ -92,13 +96,9 @@ static regard_status launch(const rg_gpu_plan *plan, const rg_call *call, const 
 }
 
 regard_status rg_decode_run(const void *plan, const rg_call *call) {
-    layout l;
-    lay_out(plan, call, &l);
-    if (l.rows >= RG_DECODE_MOST_ROWS || l.partial_count >= RG_DECODE_MOST_ROWS)
-        return rg_fail(REGARD_UNSUPPORTED,
-                       "o has %" PRIu64 " rows, with %" PRIu64
-                       " partial results; a GPU call must have fewer than 2^30 of each",
-                       l.rows, l.partial_count);
-    RG_TRY(launch(plan, call, &l));
+    rg_arena arena;
+    rg_decode_layout l = lay_out_call(plan, call, &arena);
+    RG_TRY(rg_check_decodes(&l));
+    RG_TRY(rg_launch_decodes(plan, call, &l));
     return rg_guard_mask(plan, call);
 }

@@ -40,10 +40,7 @@ const rg_family rg_decode_family = {
 const rg_family rg_combine_family = {RG_GPU_KERNEL("decode", combine), .axes = {&rg_half_axis},
                                      .cta.threads = COMBINE_THREADS};
 
-enum {
-    FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_SCORE_FUNCTION |
-               RG_BATCH_INVARIANT
-};
+enum { FEATURES = RG_CACHE_FEATURES | RG_BATCH_INVARIANT };
 
 /* A paged or FP8 cache has no later path to go to, so it comes here even to be declined. */
 static bool is_for(const rg_facts *facts) {
@@ -60,10 +57,14 @@ static const char *declines(const rg_facts *facts, const rg_device *device) {
     return cuts_a_copy ? "over an FP8 cache it takes head dims that are multiples of 16" : NULL;
 }
 
+regard_status rg_add_decodes(rg_gpu_plan *plan, const rg_facts *facts) {
+    RG_TRY(rg_add_stages(plan, &rg_decode_family, facts));
+    return rg_add_stages(plan, &rg_combine_family, facts);
+}
+
 static regard_status choose(const rg_facts *facts, const rg_device *device, void *plan) {
     (void)device;
-    RG_TRY(rg_add_stages(plan, &rg_decode_family, facts));
-    RG_TRY(rg_add_stages(plan, &rg_combine_family, facts));
+    RG_TRY(rg_add_decodes(plan, facts));
     RG_TRY(rg_add_tabulate(plan, facts));
     return rg_add_mask_guard(plan, facts);
 }

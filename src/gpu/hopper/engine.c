@@ -2,6 +2,7 @@
 #include "gpu/decode/decode.h"
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/bools.h"
+#include "gpu/prefill.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
 #include "problem/error.h"
@@ -20,7 +21,7 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
     (void)device;
     rg_gpu_plan *plan = state;
     if (facts->pass == RG_FORWARD) {
-        RG_TRY(rg_add_stages(plan, &rg_hopper_forward_family, facts));
+        RG_TRY(rg_add_stages(plan, rg_hopper_forward(facts->features & RG_PAGED), facts));
     } else if (rg_has_variant(&rg_hopper_backward_family, facts)) {
         /* It adds by plain atomics, and its dS is the gradient by the score, so it has a softcap's slope in it. */
         if (plan->function.adds_for_keys && !(facts->features & (RG_DETERMINISTIC | RG_SOFTCAP | RG_D_ALIBI_SLOPES)))
@@ -61,10 +62,18 @@ static regard_status choose_for_bools(const rg_facts *facts, const rg_device *de
 
 static const rg_path bools = {RG_BOOLS_PATH, .choose = choose_for_bools};
 
+static bool is_for_prefill(const rg_facts *facts) { return rg_prefill_is_for(&rg_hopper_paged_family, facts); }
+
+static regard_status choose_for_prefill(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_prefill_choose(&general, facts, device, state);
+}
+
+static const rg_path prefill = {RG_PREFILL_PATH(RG_HALF_DTYPES), .is_for = is_for_prefill, .choose = choose_for_prefill};
+
 const rg_engine rg_hopper_engine = {
     .name = "hopper",
     .min_target = 90,
     .max_target = 90,
-    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &rg_decode_path, &general),
+    .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &prefill, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };

@@ -5,6 +5,7 @@
 #include "gpu/score_pass.h"
 #include "gpu/scores.h"
 #include "problem/error.h"
+#include "problem/integers.h"
 
 /* One main kernel's launch, and the sum of the parts that its splits leave. */
 typedef struct {
@@ -44,8 +45,8 @@ static void lay_out(const rg_gpu_plan *plan, const rg_call *call, layout *l) {
     *l = (layout){.run = rg_start_run(plan, call)};
     rg_arena *arena = &l->run.arena;
     if (forward || two_passes) {
-        l->tiles.order =
-            rg_hopper_order_tiles(&l->run, forward ? &rg_hopper_forward_family : &rg_hopper_query_gradients_family);
+        l->tiles.order = rg_hopper_order_tiles(&l->run, forward ? rg_hopper_forward(call->problem.page_table)
+                                                                : &rg_hopper_query_gradients_family);
         const rg_variant *v = &l->tiles.order.stage->variant;
         lay_out_parts(&l->tiles, forward ? 4 * v->consumers : 8, forward ? v->dim_v : v->dim_qk, arena);
         l->tiles.sum.is_softmax = forward;
@@ -104,6 +105,23 @@ static void describe_tiles(const layout *l, TileWork *work) {
     rg_gpu_call(l->run.call, &work->call);
 }
 
+/* A box lies within a page and within a block. A walk under a left bound may start at any multiple of PAGED_KEYS. */
+static int box_rows_of(const regard_problem *p, const rg_variant *v) {
+    bool starts_anywhere = !v->masked && p->window_left < rg_max(p->seq_q, p->seq_kv);
+    if (p->page_size % PAGED_KEYS || p->page_count == 0) return 0;
+    return p->page_size % LARGE_BOX || v->block_n % LARGE_BOX || starts_anywhere ? PAGED_KEYS : LARGE_BOX;
+}
+
+static regard_status describe_cache(const regard_problem *problem, const rg_variant *v, ForwardParams *p) {
+    const Call *c = &p->work.call;
+    PagedCache *cache = &p->cache;
+    *cache = (PagedCache){rg_gpu_pages(problem), box_rows_of(problem, v)};
+    p->k = p->v = p->q; /* with no boxes these are only prefetched */
+    if (!cache->box_rows) return REGARD_OK;
+    RG_TRY(rg_paged_map(&c->k, cache->pages, c->heads_kv, c->dim_qk, 2, cache->box_rows, &p->k));
+    return rg_paged_map(&c->v, cache->pages, c->heads_kv, c->dim_v, 2, cache->box_rows, &p->v);
+}
+
 static regard_status run_forward(const layout *l) {
     const rg_run *run = &l->run;
     const rg_variant *v = &l->tiles.order.stage->variant;
@@ -116,10 +134,11 @@ static regard_status run_forward(const layout *l) {
     int shift = p.work.gqa_shift, box = v->masked ? CELL : FORWARD_KV_ROWS(v->consumers, v->block_n, v->skew, shift);
     RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk, 64, shift, &p.q));
     RG_TRY(rg_hopper_map(c, c->o, c->heads_q, c->dim_v, 64, shift, &p.o));
-    RG_TRY(map_keys_and_values(c, c->k, c->v, box, &p.k, &p.v));
+    RG_TRY(v->paged ? describe_cache(&run->call->problem, v, &p) : map_keys_and_values(c, c->k, c->v, box, &p.k, &p.v));
     RG_TRY(rg_run_prologue(run, c));
     RG_TRY(launch(run, &l->tiles, run->ticket != NULL, &p));
-    return sum_parts(run, &l->tiles);
+    RG_TRY(sum_parts(run, &l->tiles));
+    return rg_finish_decodes(run);
 }
 
 static regard_status order_items(const layout *l, const Call *c) {

@@ -6,16 +6,18 @@
 #include "problem/integers.h"
 
 /* Pack GQA: heads that share K and V share a query tile, which then spans fewer tokens and follows a mask more closely.
- */
+ * Over a paged cache, the decode kernels balance better, and keep up with memory while a KV head has 64 rows. */
 rg_tiling rg_hopper_forward_tiling(const rg_variant *forward, const rg_facts *facts) {
     unsigned group = (unsigned)(facts->heads_q / facts->heads_kv);
     int shift = rg_all_scores(forward) & SCORE_NEEDS_ONE_HEAD ? 0 : __builtin_ctz(group | 1U << MOST_GQA_SHIFT);
-    return (rg_tiling){.query_rows = 64 * forward->consumers >> shift, .gqa_shift = shift};
+    int decoded = forward->paged ? max_int(64 / (int)group, RG_MOST_DECODE_QUERIES) : 0;
+    return (rg_tiling){.query_rows = 64 * forward->consumers >> shift, .gqa_shift = shift, .decoded = decoded};
 }
 
 /* A sequence's tokens, as far as the host can tell. */
 static int64_t usual_length(const regard_problem *p, bool of_keys) {
     int64_t tokens = of_keys ? p->seq_kv : p->seq_q;
+    if (of_keys && p->page_table && p->max_seqlen_kv) return rg_min(p->max_seqlen_kv, tokens);
     return (of_keys ? p->cu_seqlens_kv : p->cu_seqlens_q) && p->batch > 0 ? tokens / p->batch : tokens;
 }
 

@@ -40,6 +40,25 @@ const rg_family rg_mma_forward_family = {
     .cta_of = rg_mma_forward_cta,
 };
 
+/* Those of the forward, for the widths that the decode kernels have. */
+static const rg_variant paged_shapes[] = {
+    {RG_DIMS(64, 64), .warp_rows = 32, .block_n = 64, .stages = 2, .without = SCORE_ANY},
+    {RG_DIMS(64, 64), .warp_rows = 16, .block_n = 64, .stages = 2},
+    {RG_DIMS(128, 128), .warp_rows = 16, .block_n = 64, .stages = 1, .masked = 1},
+    {RG_DIMS(128, 128), .warp_rows = 32, .block_n = 64, .stages = 1, .without = SCORE_ANY},
+    {RG_DIMS(128, 128), .warp_rows = 16, .block_n = 64, .stages = 1},
+    {RG_DIMS(256, 256), .warp_rows = 16, .block_n = 64, .stages = 1},
+};
+
+const rg_family rg_mma_paged_family = {
+    RG_KERNEL(mma, forward_paged, "mma/forward.cu", "regard_mma_forward"),
+    .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &warp_rows_axis, &rg_block_n_axis, &stages_axis,
+             &rg_logit_scores_axis, &rg_mask_axis, &rg_only_paged_axis},
+    RG_TAKES_FUNCTION(MmaForwardParams, call),
+    RG_SHAPES(paged_shapes),
+    .cta_of = rg_mma_forward_cta,
+};
+
 static const rg_variant fp8_shapes[] = {
     {RG_DIMS(64, 64), .warp_rows = 16, .block_n = 64, .stages = 2},
     {RG_DIMS(128, 128), .warp_rows = 16, .block_n = 64, .stages = 2},

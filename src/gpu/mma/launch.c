@@ -44,13 +44,15 @@ static regard_status run_forward(const rg_run *run) {
     MmaForwardParams p = {.list = rg_query_sections(run, 3, call->problem.q.dtype == REGARD_F32 ? 4 : 2),
                           .first_rows_first = rg_first_rows_first(&call->problem, BAND_UNBOUNDED),
                           .fp8 = rg_fp8_call(call),
-                          .mask = run->mask};
+                          .mask = run->mask,
+                          .pages = rg_gpu_pages(&call->problem)};
     const Call *c = &p.call;
     rg_gpu_call(call, &p.call);
     if (!c->q.data && !call->out_amax) return REGARD_OK;
     rg_take_sign(c->scale, &p.scale, &p.q_factor);
     RG_TRY(rg_run_prologue(run, c));
-    return rg_run_stage(run, &run->plan->stages[0], rg_ctas_for(&p.list, &c->queries), run->ticket != NULL, &p);
+    RG_TRY(rg_run_stage(run, &run->plan->stages[0], rg_ctas_for(&p.list, &c->queries), run->ticket != NULL, &p));
+    return rg_finish_decodes(run);
 }
 
 /* Key blocks of one head that run together share Q, dO and the sums in L2, and under a window they are all alike.

@@ -7,7 +7,7 @@
 #include "gpu/prologue.h"
 #include "mma/spec.h"
 
-extern const rg_family rg_mma_forward_family, rg_mma_fp8_family, rg_mma_dqdkdv_family, rg_mma_convert_family,
+extern const rg_family rg_mma_forward_family, rg_mma_paged_family, rg_mma_fp8_family, rg_mma_dqdkdv_family, rg_mma_convert_family,
     rg_mma_f32_forward_family, rg_mma_f32_backward_family;
 extern const rg_path rg_mma_f32_path;
 
