@@ -84,7 +84,7 @@ INLINE char *own_row(const Consumer *c, const Params *p, const Tile *tile, const
 INLINE void send_lse(const Consumer *c, const Params *p, const Tile *tile, float *factor) {
     float lse[2];
     rows_finish(lse, factor, &c->rows, own_sink(c, p, tile));
-    UNROLL for (int r = 0; r < 2; r++) factor[r] *= keep_scale(&p->work.call);
+    UNROLL for (int r = 0; r < 2; r++) factor[r] *= output_scale(&p->work.call, tile);
     c->shared->lse[16 * c->warp + c->lane / 4 + 8 * (c->lane % 2)] = c->lane % 2 ? lse[1] : lse[0];
 }
 
@@ -106,7 +106,7 @@ INLINE void send_o(Consumer *c, const Params *p, const Tile *tile, const float *
 INLINE void store_split(const Consumer *c, const Params *p, const Tile *tile, int has_rows) {
     const Call *call = &p->work.call;
     SplitLane lane = {
-        {0, 0}, {0, 0}, {0, 0}, {0, 0}, own_sink(c, p, tile), keep_scale(call), has_rows ? call->dim_v : 0};
+        {0, 0}, {0, 0}, {0, 0}, {0, 0}, own_sink(c, p, tile), output_scale(call, tile), has_rows ? call->dim_v : 0};
     UNROLL for (int r = 0; r < 2 * has_rows; r++) {
         lane.row[r] = own_row(c, p, tile, &call->o, r);
         lane.lse[r] = (float *)own_row(c, p, tile, &call->lse, r);
@@ -390,6 +390,7 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
         UNROLL for (int group = 0; group < CONSUMERS; group++) slots_init(shared->q_slots[group], Q_STAGES, 1, 4);
         slots_init(shared->k_slots, KV_STAGES, 1, 4 * CONSUMERS);
         slots_init(shared->v_slots, KV_STAGES, 1, 4 * CONSUMERS);
+        WITH_PAGES(if (WIDENS_CACHE) slots_init(shared->landings, 2, 1, 1);)
         slots_init(shared->o_slots, CONSUMERS, 4, 1);
         mbarrier_init_fence();
     }
@@ -418,5 +419,5 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
     else if (warp == 1)
         run_loader(&params, shared);
     else
-        run_scheduler(&params.work, &shared->queue WITH_MASK(, &params.mask));
+        run_scheduler(&params.work, &shared->queue WITH_MASK(, &params.mask) WITH_PAGES(, &params.cache));
 }

@@ -10,12 +10,14 @@
 
 STATIC_ASSERT(BLOCK_N % PAGED_KEYS == 0 && !SKEW, "a block is made of whole boxes");
 
+enum { CACHE_BYTES = KV_DTYPE ? 1 : 2 }; /* of an element */
+
 /* K or V. */
 typedef struct {
     const PagedCache *cache;
     const View *view;
     const TensorMap *map;
-    int dim;       /* compiled, in 16-bit columns */
+    int dim;       /* compiled, in columns of 16 bits */
     int row_bytes; /* of the call */
 } PagedTensor;
 

@@ -6,6 +6,9 @@
 #if PAGED
 #include "hopper/kv_pages.h"
 #endif
+#if WIDENS_CACHE
+#include "hopper/kv_widen.h"
+#endif
 
 /* K or V, and the ring of its stages. A block fills the first `rows` of a matrix of `height` rows. */
 typedef struct {
@@ -15,6 +18,7 @@ typedef struct {
     const TensorMap *map;
     u32 landing; /* bytes from a stage's slot to the one that hears of its arrival; 0 unless a converter comes first */
     WITH_PAGES(PagedTensor paged;)
+    WITH_PAGES(Ring narrow;) /* hears of the arrival of FP8, which the loader then widens */
 } KvSource;
 
 INLINE KvSource kv_source(const Slot *slots, u32 count, const void *stages, u32 stage_bytes, int height, int dim,
@@ -37,9 +41,20 @@ INLINE int leads_loader(void) {
 #if PAGED
 INLINE void kv_feed(KvSource *source, PagedKeys keys, BlockKey key) {
     u32 stage = source->stages + source->ring.stage * source->stage_bytes, full = ring_full(&source->ring);
-    if (!load_boxes(&source->paged, keys, key, &source->ring, stage, full)) {
+    int in_boxes = load_boxes(&source->paged, keys, key, &source->ring, stage, WIDENS_CACHE ? ring_full(&source->narrow) : full);
+    if (!in_boxes) {
         ring_wait_empty(&source->ring);
         copy_keys(&source->paged, keys, key, stage);
+    }
+#if WIDENS_CACHE
+    if (in_boxes) {
+        ring_wait_full(&source->narrow);
+        ring_advance(&source->narrow);
+    }
+    sync_warp();
+    widen_block(stage, source->dim);
+#endif
+    if (WIDENS_CACHE || !in_boxes) {
         fence_async_shared();
         hand_over(full);
     }

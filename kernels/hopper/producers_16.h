@@ -18,8 +18,10 @@ INLINE KvSource source_of(const Params *p, Shared *shared, int of_keys) {
                               : kv_source(shared->v_slots, KV_STAGES, shared->v, V_BYTES, KV_ROWS, DIM_V, &p->v);
 #if PAGED
     const Call *call = &p->work.call;
-    PagedTensor paged = {&p->cache, of_keys ? &call->k : &call->v, source.map, source.dim, 2 * (of_keys ? call->dim_qk : call->dim_v)};
+    PagedTensor paged = {&p->cache, of_keys ? &call->k : &call->v, source.map, source.dim * CACHE_BYTES / 2,
+                         CACHE_BYTES * (of_keys ? call->dim_qk : call->dim_v)};
     source.paged = paged;
+    source.narrow = ring_make(&shared->landings[of_keys], 1);
 #endif
     return source;
 }

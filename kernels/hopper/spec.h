@@ -61,6 +61,7 @@ typedef struct {
 typedef struct {
     Pages pages;
     int box_rows; /* 0 if neither will do */
+    HeadValues k_descale, v_descale;
 } PagedCache;
 
 typedef struct {

@@ -17,6 +17,8 @@ typedef struct {
 #if IN_IS_FP8
     char *o_row, *lse_row; /* the sequence's row 0; lse_row may be NULL */
     Fp8Scales scales;
+#elif WIDENS_CACHE
+    float k_descale, v_descale;
 #elif MAKES_DQ
     Origin d_o;
     char *dq_row;   /* the sequence's row 0 */
@@ -24,13 +26,16 @@ typedef struct {
 #endif
 } TileExtras;
 
-INLINE void describe_extras(TileExtras *extras, const TileWork *w, const Work *work, int kv_head) {
+INLINE void describe_extras(TileExtras *extras, const TileWork *w, const Work *work, int kv_head WITH_PAGES(, const PagedCache *cache)) {
     const Call *call = &w->call;
-    (void)kv_head;
+    (void)kv_head WITH_PAGES(, (void)cache);
 #if IN_IS_FP8
     extras->o_row = view_row(&call->o, work->sequence, work->q.start, work->head);
     extras->lse_row = call->lse.data ? view_row(&call->lse, work->sequence, work->q.start, work->head) : 0;
     extras->scales = fp8_scales(call, &((const Fp8ForwardParams *)w)->fp8, work->sequence, kv_head);
+#elif WIDENS_CACHE
+    extras->k_descale = head_value(&cache->k_descale, work->sequence, kv_head, 1);
+    extras->v_descale = head_value(&cache->v_descale, work->sequence, kv_head, 1);
 #elif MAKES_DQ
     extras->d_o = origin_of(&call->d_o, work->sequence, work->q, work->head);
     extras->dq_row = view_row(&call->dq, work->sequence, work->q.start, work->head);

@@ -68,8 +68,20 @@ INLINE ScoreHead head_of_tile(const Tile *tile, int lane) {
         tile->sequence, tile->q.head, tile->band.rows, tile->band.keys, tile->extras.head_values[lane / 4], 1};
 #if IN_IS_FP8
     head.descale = tile->extras.scales.factor;
+#elif WIDENS_CACHE
+    head.descale = tile->extras.k_descale;
 #endif
     return head;
+}
+
+/* What a 16-bit o is multiplied by, beside softmax's own factor. */
+INLINE float output_scale(const Call *call, const Tile *tile) {
+    (void)call, (void)tile;
+#if WIDENS_CACHE
+    return tile->extras.v_descale;
+#else
+    return keep_scale(call);
+#endif
 }
 
 /* The thread's row r in a tensor that has the tile's token 0 at `first`; NULL if either lies outside. The warp's rows
@@ -99,7 +111,7 @@ INLINE KeyWalk begin_walk(Tile *tile, const TileWork *w, const BuiltMask *mask, 
 
 /* Tiles are laid from the sequence's end, so that under a causal mask the partial one is the shortest. Under a built
  * mask they are laid from its start, as cells are, and a warpgroup with rows takes every block. */
-INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, const BuiltMask *mask)) {
+INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, const BuiltMask *mask) WITH_PAGES(, const PagedCache *cache)) {
     const Call *call = &w->call;
     Work work = work_of_ticket(call, &w->list, w->splits > 1 ? ticket / w->splits : ticket);
     work.head <<= w->gqa_shift;
@@ -159,7 +171,7 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
     tile->k = origin_of(&call->k, work.sequence, work.kv, kv_head);
     tile->v = origin_of(&call->v, work.sequence, work.kv, kv_head);
 #endif
-    describe_extras(&tile->extras, w, &work, kv_head);
+    describe_extras(&tile->extras, w, &work, kv_head WITH_PAGES(, cache));
 }
 
 /* ---- The queue. `n` counts a CTA's tiles. ---- */
@@ -213,13 +225,13 @@ INLINE u32 next_ticket(TicketCounter *counter, u32 ticket, u32 tickets) {
     return cta_count() + draws;
 }
 
-INLINE void run_scheduler(const TileWork *w, TileQueue *queue WITH_MASK(, const BuiltMask *mask)) {
+INLINE void run_scheduler(const TileWork *w, TileQueue *queue WITH_MASK(, const BuiltMask *mask) WITH_PAGES(, const PagedCache *cache)) {
     u32 ticket = cta_index(), tickets = work_tickets(&w->list) * w->splits;
     for (u32 n = 0;; n++) {
         Tile *tile = &queue->tiles[n % TILES];
         await(tile_release_barrier(queue, n), n / TILES - 1);
         if (ticket < tickets)
-            describe_tile(tile, w, ticket WITH_MASK(, mask));
+            describe_tile(tile, w, ticket WITH_MASK(, mask) WITH_PAGES(, cache));
         else
             tile->blocks = tile->seen[0] = tile->seen[1] = tile->seen[2] = 0;
         mbarrier_arrive(full_of(&queue->slots[n % TILES]));

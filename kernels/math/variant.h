@@ -58,9 +58,12 @@
 #endif
 
 /* FP8_DTYPE is that of whichever operands have 8 bits. MMA_DTYPE is that of 16-bit products and of packed pairs. Every
- * FP8 value is an f16, and converts in one instruction. */
+ * FP8 value is an f16, and converts in one instruction. But a prefill kernel widens a cache to q's own type. */
 #if IN_IS_FP8 || KV_DTYPE
 #define FP8_DTYPE (KV_DTYPE ? KV_DTYPE : IN_DTYPE)
+#endif
+#define WIDENS_CACHE (PAGED && KV_DTYPE)
+#if IN_IS_FP8 || (KV_DTYPE && !WIDENS_CACHE)
 #define MMA_DTYPE DTYPE_F16
 #elif IN_IS_F32
 #define MMA_DTYPE DTYPE_BF16 /* only so that the shared code compiles */

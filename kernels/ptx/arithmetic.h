@@ -43,16 +43,17 @@ INLINE void pin_words(u32 *registers, int count) {
     UNROLL for (int i = 0; i < count; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-/* These three, whatever MMA_DTYPE is. */
+/* These four, whatever MMA_DTYPE is. */
 INLINE u32 pack_f16_pair(float low, float high) { PTX_RETURN(u32, "=r", PTX_PACK("f16"), "f"(low), "f"(high)); }
 INLINE u32 pack_bf16_pair(float low, float high) { PTX_RETURN(u32, "=r", PTX_PACK("bf16"), "f"(low), "f"(high)); }
 INLINE float f16_pair_low(u32 pair) { PTX_RETURN(float, "=f", PTX_F16_HALF("low"), "r"(pair)); }
+INLINE float f16_pair_high(u32 pair) { PTX_RETURN(float, "=f", PTX_F16_HALF("high"), "r"(pair)); }
 
 #if MMA_DTYPE == DTYPE_F16
 #define PTX_ELEMENT "f16"
 
 INLINE float pair_low(u32 pair) { return f16_pair_low(pair); }
-INLINE float pair_high(u32 pair) { PTX_RETURN(float, "=f", PTX_F16_HALF("high"), "r"(pair)); }
+INLINE float pair_high(u32 pair) { return f16_pair_high(pair); }
 INLINE u32 pack_pair(float low, float high) { return pack_f16_pair(low, high); }
 #elif MMA_DTYPE == DTYPE_BF16
 #define PTX_ELEMENT "bf16"

@@ -16,8 +16,8 @@
 #include "score/function.h"
 #endif
 
-/* Otherwise make_logits only copies. */
-#define MAKES_LOGITS ((SCORES & SCORE_MAKES_LOGITS) != 0)
+/* Otherwise make_logits only copies. A cache that was widened still lacks its descale. */
+#define MAKES_LOGITS ((SCORES & SCORE_MAKES_LOGITS) != 0 || WIDENS_CACHE)
 
 /* What turns the result of make_logits into a logit. If MAKES_LOGITS it is positive, whatever the call's scale. */
 INLINE float logit_scale(const Call *call) {

@@ -7,7 +7,7 @@
 
 #include "score/hook.h"
 
-#define HAS_RAMP (!IN_IS_FP8 && (SCORES == SCORE_ALIBI || SCORES == (SCORE_FUNCTION | SCORE_FUNCTION_RAMP)))
+#define HAS_RAMP (!IN_IS_FP8 && !KV_DTYPE && (SCORES == SCORE_ALIBI || SCORES == (SCORE_FUNCTION | SCORE_FUNCTION_RAMP)))
 
 /* Times log2(e), the logit of a thread's score in row r is score * scale + first[r] + incline * column. The column
  * counts from the thread's first. */

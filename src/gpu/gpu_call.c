@@ -76,16 +76,15 @@ regard_status rg_ragged_map(const View *view, int heads, int dim, int element_by
     return rg_cuda_encode_map(&shape, map);
 }
 
-regard_status rg_paged_map(const View *view, Pages pages, int heads, int dim, int element_bytes, int rows,
-                           TensorMap *map) {
+regard_status rg_paged_map(const View *view, Pages pages, int heads, int row_bytes, int rows, TensorMap *map) {
     enum { WIDTH = 128 };
     rg_map_shape shape = {
         .base = view->data,
-        .element_bytes = element_bytes,
+        .element_bytes = 2,
         .rank = 5,
-        .sizes = {(uint64_t)dim, (uint64_t)heads, (uint64_t)pages.size.value, (uint64_t)pages.count, 1},
+        .sizes = {(uint64_t)row_bytes / 2, (uint64_t)heads, (uint64_t)pages.size.value, (uint64_t)pages.count, 1},
         .strides = {0, (uint64_t)view->head, (uint64_t)view->token, (uint64_t)view->batch, 1ull << RAGGED_LOW_SHIFT},
-        .box = {(uint32_t)(WIDTH / element_bytes), 1, (uint32_t)rows, 1, 1},
+        .box = {WIDTH / 2, 1, (uint32_t)rows, 1, 1},
         .swizzle_bytes = WIDTH,
     };
     return rg_cuda_encode_map(&shape, map);

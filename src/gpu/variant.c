@@ -10,6 +10,8 @@ _Static_assert(DTYPE_F32 == REGARD_F32 && DTYPE_F16 == REGARD_F16 && DTYPE_BF16 
 const rg_axis rg_half_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_BF16, "bf16"}, {DTYPE_F16, "f16"});
 const rg_axis rg_fp8_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
 const rg_axis rg_f32_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_F32, ""});
+const rg_axis rg_kv_dtype_axis =
+    RG_NAMED_AXIS(KV_DTYPE, kv_dtype, {0, ""}, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
 const rg_axis rg_dim_qk_axis = RG_NUMBER_AXIS(DIM_QK, dim_qk, "d", 1);
 const rg_axis rg_dim_v_axis = RG_NUMBER_AXIS(DIM_V, dim_v, "v", 1);
 const rg_axis rg_block_n_axis = RG_NUMBER_AXIS(BLOCK_N, block_n, "n", 1);
@@ -87,7 +89,7 @@ static bool serves(const rg_variant *shape, const rg_variant *wanted) {
     return is_enough(shape->dim_qk, wanted->dim_qk) && is_enough(shape->dim_v, wanted->dim_v) &&
            is_enough(shape->query_rows, wanted->query_rows) && is_enough(shape->tokens, wanted->tokens) &&
            !(unwanted & rg_all_scores(wanted)) && !(shape->only_for & ~wanted->only_for) &&
-           shape->masked <= wanted->masked &&
+           shape->masked <= wanted->masked && (!shape->widens || wanted->kv_dtype) &&
            (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
 

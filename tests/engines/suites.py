@@ -35,6 +35,7 @@ SUITES = {
             "packed": 600,
             "any": 300,
             "paged": 150,
+            "prefill": 500,
             "fp8": 150,
             "masked": 500,
             "short": 300,
@@ -45,7 +46,7 @@ SUITES = {
     ),
     "gpu-mma": Suite(
         math.inf,
-        {"any": 1000, "paged": 100, "fp8": 100, "masked": 500, "bools": 100, "learned": 100, "f32": 400},
+        {"any": 1000, "paged": 100, "prefill": 150, "fp8": 100, "masked": 500, "bools": 100, "learned": 100, "f32": 400},
         profiles=48,
     ),
     "sim-hopper": Suite(
@@ -55,6 +56,7 @@ SUITES = {
             "packed": 12,
             "any": 9,
             "paged": 4,
+            "prefill": 8,
             "fp8": 4,
             "masked": 12,
             "short": 10,
@@ -63,7 +65,7 @@ SUITES = {
         },
         profiles=8,
     ),
-    "sim-mma-80": Suite(2**24, {"any": 15, "masked": 6, "short": 6, "bools": 4, "learned": 3, "f32": 8}, profiles=6),
+    "sim-mma-80": Suite(2**24, {"any": 15, "masked": 6, "prefill": 3, "short": 6, "bools": 4, "learned": 3, "f32": 8}, profiles=6),
     "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6}, profiles=6, first_seed=100),
 }
 

@@ -123,6 +123,7 @@ class Cpu(Backend):
 
 class Gpu(Backend):
     device, device_type, marker = "cuda", binding.CUDA, "gpu"
+    multiprocessors = 132  # the most for which problems are drawn
     size = Size(short=450, long=(512, 1700), work=2**31, crowd=4 * 132)
 
     @functools.cached_property

@@ -158,6 +158,7 @@ class Case(Record):
 
     views: dict = field(default_factory=dict)  # a View by tensor name; "all" stands for q, k, v, o and their gradients
     fused: str | None = None  # "kv" or "qkv": these share a buffer, and so do their gradients
+    fused_axis: str = "h"  # along which they lie side by side; with "d", each row has K and then V, as in vLLM
     data: Data = field(default=Data())
     only_finite: tuple = ()  # outputs of which no more is promised
     threads: int = 2

@@ -62,16 +62,19 @@ def view_of(case, name):
 
 
 def fuse(case, places, names):
-    """Lays the tensors side by side along the head axis of one buffer, in the view of the first."""
-    first = places[names[0]]
-    batch, tokens, _, dim = first.shape
-    heads = sum(places[name].shape[2] for name in names)
-    whole = place("+".join(names), first.dtype, (batch, tokens, heads, dim), view_of(case, names[0]))
+    """Lays the tensors side by side along one axis of one buffer, in the view of the first."""
+    first, axis = places[names[0]], AXES.index(case.fused_axis)
+
+    def resized(shape, size):
+        return (*shape[:axis], size, *shape[axis + 1 :])
+
+    all_shape = resized(first.shape, sum(places[name].shape[axis] for name in names))
+    whole = place("+".join(names), first.dtype, all_shape, view_of(case, names[0]))
     for name in names:
         shape = places[name].shape
-        assert (*shape[:2], shape[3], places[name].dtype) == (batch, tokens, dim, first.dtype), f"cannot fuse {names}"
+        assert (resized(shape, 0), places[name].dtype) == (resized(all_shape, 0), first.dtype), f"cannot fuse {names}"
         places[name] = replace(whole, shape=shape)
-        whole = replace(whole, offset=whole.offset + shape[2] * whole.strides[2])
+        whole = replace(whole, offset=whole.offset + shape[axis] * whole.strides[axis])
 
 
 def large_tensors(case):

@@ -16,6 +16,8 @@ FORMS = ("dense", "padded", "packed")
 ATTEMPTS = 200
 LARGE_BATCH_HEADS = 128
 SHORT_OPTIONS = frozenset(("dim_v", "bias", "dropout"))
+PREFILL_OPTIONS = frozenset(("dim_v", "softcap", "alibi", "mask", "paged", "fp8_cache"))
+PREFILL_PAGES = (1, 7, 8, 16, 16, 16, 32, 48, 64, 64, 100, 256)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Kind:
         default=False, repr=False
     )  # a boolean bias that hides whole cells, with the options of its path
     learned: bool = field(default=False, repr=False)  # a bias that can be staged, with its gradient
+    prefill: bool = field(default=False, repr=False)  # a server's step: chunks of prompts, often among decodes
 
 
 KINDS = {
@@ -46,6 +49,7 @@ KINDS = {
     "short": Kind(("dense",), masked=0.0, trains=True, short=True),
     "bools": Kind(("dense", "dense", "padded"), masked=0.0, bools=True),
     "learned": Kind(("dense",), masked=0.0, trains=True, learned=True),
+    "prefill": Kind(FORMS, paged=1.0, fp8=0.25, masked=0.2, needs=("paged",), prefill=True),
     "fp8-q": Kind(FORMS, fp8=1.0, needs=("fp8",)),
 }
 
@@ -180,6 +184,36 @@ def draw_short_shape(rng, profile, size):
     return profile.but(q=rows, kv=keys, heads=heads, batch=-(-items // heads) + rng.randint(0, 3))
 
 
+def draw_prefill_shape(rng, profile, backend, seed):
+    """mma's forward takes a sequence only if that gives each SM 128 rows. On a GPU it gets more heads for that."""
+    size, on_gpu = backend.size, backend.device == "cuda"
+    kv_heads, group = rng.choice((1, 2, 3, 8) if on_gpu else (1, 1, 2)), rng.choice((1, 2, 3, 4, 4, 6, 8, 16))
+    rows = 128 * backend.multiprocessors if backend.engine == "mma" else 0
+    kv_heads = max(kv_heads, rows // (size.short * group))
+    least = max(rows // (kv_heads * group), 64 if rows else 64 // group, 16)
+    count, most = rng.randint(1, 40 if on_gpu and seed % 10 == 5 else 5), size.long[1] * (4 if on_gpu else 1)
+    while True:
+        others = (0, 1, 1, 1, rng.randint(2, 16), least, least + 1, draw_length(rng, size.short))
+        queries = [least + draw_length(rng, size.short), *(rng.choice(others) for _ in range(count - 1))]
+        rng.shuffle(queries)
+        q = draw_side(rng, rng.choice(("dense", "padded", "packed", "packed", "packed")), tuple(queries))
+        keys = [
+            draw_length(rng, size.short, 0) if chance(rng, 0.15) else own + rng.choice((0, *[draw_length(rng, most)] * 2))
+            for own in ([q] * count if isinstance(q, int) else queries)
+        ]
+        pages = Paged(tuple(keys), rng.choice(PREFILL_PAGES), rng.randint(1, 3), rng.choice((0, 0, 5)))
+        case = profile.but(q=q, kv=pages, heads=kv_heads * group, heads_kv=kv_heads)
+        if case.work <= 8 * size.work or (count == 1 and most <= size.short):
+            return case
+        count, most = (-(-count // 2), most) if chance(rng, 0.5) else (count, max(most // 2, size.short))
+
+
+def as_in_vllm(rng, case):
+    """One tensor in any order of its strides, whose rows hold K and then V."""
+    view = View("".join(rng.sample("bsh", 3)) + "d")
+    return case.but(fused="kv", fused_axis="d", views=case.views | {"k": view})
+
+
 def draw_band(rng, keys):
     def bound():
         return rng.choice((0, rng.randint(1, 20), *(draw_length(rng, keys + 50) for _ in range(4))))
@@ -290,6 +324,8 @@ def random_case(backend, seed, kind="any", profiles=0):
         support = support.but(dims=tuple(range(8, 129, 8)) + (16, 32, 64) * 4, options=SHORT_OPTIONS)
     if kind.bools or kind.learned:
         support = support.but(options=frozenset(("dim_v", "dropout")))
+    if kind.prefill:
+        support = support.but(options=support.options & PREFILL_OPTIONS)
     if kind.learned:
         support = support.but(dims=(8, 16, 24, 32, 32, 40, 48, 64, 64, 64, 80, 96, 128))
 
@@ -298,6 +334,8 @@ def random_case(backend, seed, kind="any", profiles=0):
         profile = first_served(backend, kind, lambda: draw_profile(shared, support, kind))
         if kind.short:
             case = draw_short_shape(rng, profile, backend.size)
+        elif kind.prefill:
+            case = draw_prefill_shape(rng, profile, backend, seed)
         else:
             case = draw_shape(rng, profile, draw_forms(rng, profile, support, kind), backend.size, seed)
         band = draw_band(rng, max(case.lengths(case.keys)))
@@ -313,6 +351,8 @@ def random_case(backend, seed, kind="any", profiles=0):
             if chance(of_masks, 0.4):  # so that no narrow band hides what the mask does
                 case = case.but(left=None, right=None)
         case = case.but(**draw_views(rng, case))
+        if kind.prefill and chance(rng, 0.4):
+            case = as_in_vllm(rng, case)
         return with_staged_bias(rng, case) if kind.learned else case
 
     return first_served(backend, kind, draw)

@@ -6,8 +6,6 @@
 #include "problem/error.h"
 
 static const rg_axis dim_axis = RG_NUMBER_AXIS(DIM, dim_qk, "d", 1);
-static const rg_axis kv_dtype_axis =
-    RG_NAMED_AXIS(KV_DTYPE, kv_dtype, {0, ""}, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
 static const rg_axis worker_warps_axis = RG_NUMBER_AXIS(WORKER_WARPS, worker_warps, "m", 16);
 
 /* Workers are CTAs for sequences with many queries, and in each second shape warps, for those with few. At the
@@ -31,7 +29,7 @@ static rg_cta cta_of(const rg_variant *v) {
 
 const rg_family rg_decode_family = {
     RG_GPU_KERNEL("decode", decode),
-    .axes = {&rg_half_axis, &dim_axis, &kv_dtype_axis, &worker_warps_axis, &rg_logit_scores_axis, &rg_mask_axis},
+    .axes = {&rg_half_axis, &dim_axis, &rg_kv_dtype_axis, &worker_warps_axis, &rg_logit_scores_axis, &rg_mask_axis},
     RG_TAKES_FUNCTION(DecodeParams, call),
     RG_SHAPES(shapes),
     .cta_of = cta_of,

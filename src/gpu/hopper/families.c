@@ -90,7 +90,7 @@ const rg_family rg_hopper_forward_family = {
 static const rg_axis paged_scores_axis =
     RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_ALIBI, "alibi"});
 
-/* Those of the forward, for the widths that the decode kernels have. */
+/* Those of the forward, for the widths that the decode kernels have. An FP8 cache is widened 32 keys at a time. */
 static const rg_variant paged_shapes[] = {
     {RG_DIMS(64, 64), .block_n = 128, .consumers = 3, .masked = 1, .without = SCORE_ANY},
     {RG_DIMS(64, 64), .block_n = 128, .consumers = 2, .masked = 1, .without = LOADS},
@@ -103,6 +103,7 @@ static const rg_variant paged_shapes[] = {
     {RG_DIMS(64, 64), .block_n = 80, .consumers = 2},
     {RG_DIMS(128, 128), .block_n = 128, .consumers = 2, .without = LOADS},
     {RG_DIMS(128, 128), .block_n = 80, .consumers = 2},
+    {RG_DIMS(256, 256), .block_n = 64, .consumers = 2, .widens = true},
     {RG_DIMS(256, 256), .block_n = 80, .consumers = 2},
 };
 
@@ -110,7 +111,7 @@ const rg_family rg_hopper_paged_family = {
     RG_KERNEL(hopper, forward_paged, "hopper/forward.cu", "regard_hopper_forward"),
     .min_target = 90,
     .max_target = 90,
-    .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &paged_scores_axis, &rg_mask_axis, &rg_block_n_axis,
+    .axes = {&rg_half_axis, &rg_dim_qk_axis, &rg_dim_v_axis, &rg_kv_dtype_axis, &paged_scores_axis, &rg_mask_axis, &rg_block_n_axis,
              &rg_hopper_consumers_axis, &rg_only_paged_axis},
     RG_TAKES_FUNCTION(ForwardParams, work.call),
     RG_SHAPES(paged_shapes),

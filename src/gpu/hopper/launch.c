@@ -115,11 +115,12 @@ static int box_rows_of(const regard_problem *p, const rg_variant *v) {
 static regard_status describe_cache(const regard_problem *problem, const rg_variant *v, ForwardParams *p) {
     const Call *c = &p->work.call;
     PagedCache *cache = &p->cache;
-    *cache = (PagedCache){rg_gpu_pages(problem), box_rows_of(problem, v)};
+    *cache = (PagedCache){rg_gpu_pages(problem), box_rows_of(problem, v), rg_gpu_head_values(problem->k_descale), rg_gpu_head_values(problem->v_descale)};
     p->k = p->v = p->q; /* with no boxes these are only prefetched */
     if (!cache->box_rows) return REGARD_OK;
-    RG_TRY(rg_paged_map(&c->k, cache->pages, c->heads_kv, c->dim_qk, 2, cache->box_rows, &p->k));
-    return rg_paged_map(&c->v, cache->pages, c->heads_kv, c->dim_v, 2, cache->box_rows, &p->v);
+    int bytes = v->kv_dtype ? 1 : 2;
+    RG_TRY(rg_paged_map(&c->k, cache->pages, c->heads_kv, bytes * c->dim_qk, cache->box_rows, &p->k));
+    return rg_paged_map(&c->v, cache->pages, c->heads_kv, bytes * c->dim_v, cache->box_rows, &p->v);
 }
 
 static regard_status run_forward(const layout *l) {
@@ -129,7 +130,8 @@ static regard_status run_forward(const layout *l) {
     const Call *c = &p.work.call;
     describe_tiles(l, &p.work);
     if (!c->q.data) return REGARD_OK;
-    rg_take_sign(rg_scale_after_hook(c), &p.scale, &p.q_factor);
+    bool only_descales = v->kv_dtype && !c->scores; /* the hook then applies the scale too */
+    rg_take_sign(only_descales ? 1 : rg_scale_after_hook(c), &p.scale, &p.q_factor);
 
     int shift = p.work.gqa_shift, box = v->masked ? CELL : FORWARD_KV_ROWS(v->consumers, v->block_n, v->skew, shift);
     RG_TRY(rg_hopper_map(c, c->q, c->heads_q, c->dim_qk, 64, shift, &p.q));

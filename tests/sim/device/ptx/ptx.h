@@ -44,6 +44,7 @@ INLINE u32 pack_bf16_pair(float low, float high) {
 }
 
 INLINE float f16_pair_low(u32 pair) { return float_of_element(DTYPE_F16, pair & 0xffff); }
+INLINE float f16_pair_high(u32 pair) { return float_of_element(DTYPE_F16, pair >> 16); }
 
 #ifdef MMA_DTYPE
 INLINE float pair_low(u32 pair) { return float_of_element(MMA_DTYPE, pair & 0xffff); }
