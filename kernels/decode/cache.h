@@ -29,7 +29,16 @@ typedef struct {
     const int *table;
     int sequence, first_key, end;
     int *mark; /* the worker's word of shared memory, which becomes `sequence` at a bad page */
+#if INVARIANT
+    int begin; /* a block may start before it */
+#endif
 } Source;
+
+#if INVARIANT
+#define HAS_KEY(source, key) ((key) >= (source)->begin && (key) < (source)->end)
+#else
+#define HAS_KEY(source, key) ((key) < (source)->end)
+#endif
 
 enum { ROW_LANES = CHUNKS < 8 ? CHUNKS : 8 }; /* that copy one key together */
 
@@ -49,19 +58,19 @@ INLINE Source source_of(const DecodeParams *p, int sequence, int head, int first
 /* For copy_block. The table is read only for keys of the split. */
 INLINE int look_up_page(const Pages *pages, const Source *source, int warp_key, int lane) {
     int key = warp_key + lane % WARP_KEYS;
-    return source->table && key < source->end ? source->table[quotient(key, pages->size)] : source->sequence;
+    return source->table && HAS_KEY(source, key) ? source->table[quotient(key, pages->size)] : source->sequence;
 }
 
-/* Starts to copy this warp's part of a block, from `warp_key` on, to the rows from `warp_row` on. Keys past the split's
- * end and columns past a head dim become zeros, and are not read. */
+/* Starts to copy this warp's part of a block, from `warp_key` on, to the rows from `warp_row` on. Keys outside the
+ * split and columns past a head dim become zeros, and are not read. */
 INLINE void copy_block(const DecodeParams *p, const Source *source, u32 block, int warp_row, int warp_key, int page,
                        u64 policy, int lane) {
     int own_key = warp_key + lane % WARP_KEYS, chunk = lane % ROW_LANES, column = chunk * CHUNK_COLUMNS;
     u32 last_page = (u32)p->pages.count - 1, own_page = (u32)page < last_page ? (u32)page : last_page;
-    if ((u32)page > last_page && own_key < source->end) *source->mark = source->sequence;
+    if ((u32)page > last_page && HAS_KEY(source, own_key)) *source->mark = source->sequence;
     u32 own_slot = (u32)(source->first_key + rest(own_key, p->pages.size));
     UNROLL for (int first = 0; first < WARP_KEYS; first += 32 / ROW_LANES) {
-        int row = first + lane / ROW_LANES, valid = warp_key + row < source->end;
+        int row = first + lane / ROW_LANES, valid = HAS_KEY(source, warp_key + row);
         u64 row_page = warp_read(own_page, row), slot = warp_read(own_slot, row);
         const char *k = source->k + row_page * (u64)p->call.k.batch + slot * (u64)p->call.k.token;
         const char *v = source->v + row_page * (u64)p->call.v.batch + slot * (u64)p->call.v.token;

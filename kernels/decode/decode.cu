@@ -7,8 +7,11 @@
 #if MASKED
 #include "decode/masked.h"
 #endif
+#if INVARIANT
+#include "decode/invariant.h"
+#endif
 
-#define HEADROOM 6.0f
+#define HEADROOM (INVARIANT ? 0.0f : 6.0f)
 
 /* A split is summed in runs of so many keys: see sum/rows_carry.h. Each block may round a row's sum by 2^-24. */
 enum { RUN = 256 * KEYS < RUN_KEYS(KEYS) ? 256 * KEYS : RUN_KEYS(KEYS) };
@@ -123,9 +126,11 @@ INLINE void take_block(float *o, Rows *rows, const DecodeParams *p, const Split 
     multiply_by_values(o, weights, block, lane_again(lane));
 }
 
+#if !INVARIANT
 INLINE void end_run(Carried *carry, float *o, Rows *rows, int is_first, int is_last) {
     rows_carry_add(carry, CARRY_STAGED, rows->top, rows->sum, 2, o, DIM / 2, is_first, is_last);
 }
+#endif
 
 /* ---- Results ---- */
 
@@ -218,6 +223,10 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
                  own * WARP_KEYS,
                  split->keys.begin + own * WARP_KEYS,
                  0};
+#if INVARIANT
+    feed.source.begin = split->keys.begin;
+    feed.key -= split->keys.begin % KEYS;
+#endif
     WITH_MASK(feed.key = begin_walk(p, split) + feed.row;)
     feed.page = look_up_page(&p->pages, &feed.source, feed.key, lane);
     Queries queries;
@@ -245,6 +254,21 @@ INLINE void attend(const DecodeParams *p, const Split *split, int warp, int *kep
         take_block(o, &rows, p, split, &queries, feed.block, key, lane, visible);
     } while (blocks_are_arriving());
     if (!USUALLY(own_walk()->attended <= RUN)) end_run(carry, o, &rows, 0, 1);
+#elif INVARIANT
+    /* The steps of the other loop, with blocks and runs at fixed places. */
+    int start = split->keys.begin & -KEYS, key = start - (DECODE_STAGES - 1) * KEYS;
+    Carried carry[2 * ROW_CARRY];
+    NO_UNROLL
+    do {
+        NO_UNROLL
+        do {
+            turn_ring(p, &feed, kept_blocks, lane);
+            if (key >= start && own_rows > 0) take_block(o, &rows, p, split, &queries, feed.block, key, lane);
+            key += KEYS;
+        } while (key < split->keys.end && key % RUN != 0);
+        if (!USUALLY(key <= start || (start ^ (split->keys.end - 1)) < RUN))
+            end_own_runs(carry, o, &rows, p, split, 16 * own + lane / 4, key - 1, RUN);
+    } while (key < split->keys.end);
 #else
     /* The first steps only fill the ring. Runs are counted from the end. */
     int key = split->keys.begin - (DECODE_STAGES - 1) * KEYS;

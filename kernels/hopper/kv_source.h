@@ -27,6 +27,15 @@ INLINE KvSource kv_source(const Slot *slots, u32 count, const void *stages, u32 
     return source;
 }
 
+#if PAGED
+/* `dim` is the call's. */
+INLINE void use_pages(KvSource *source, const PagedCache *cache, const View *view, int dim, const Slot *landing) {
+    PagedTensor paged = {cache, view, source->map, source->dim * CACHE_BYTES / 2, dim * CACHE_BYTES};
+    source->paged = paged;
+    source->narrow = ring_make(landing, 1);
+}
+#endif
+
 /* One thread loads K or V. Under a mask or with pages it is a whole warp, whose lanes make the notes and look the pages
  * up between them: one thread alone would take longer over a block than the consumers do. */
 #define LOADER_IS_WARP (MASKED || PAGED)

@@ -49,7 +49,7 @@ typedef struct {
     Slot q_slots[CONSUMERS][Q_STAGES]; /* each tile passes through these, with or without rows */
     Slot k_slots[KV_STAGES], v_slots[KV_STAGES];
     Slot o_slots[CONSUMERS]; /* for o and lse */
-    WITH_PAGES(Slot landings[2];) /* of V and of K in FP8 */
+    WITH_PAGES(Slot landings[2];) /* of K and of V in FP8 */
     float unread[2];         /* see keep_ahead_of_wait */
 } Shared;
 

@@ -13,17 +13,12 @@ enum { STORERS = LOADS_V_APART ? 1 : 2 };
 
 /* ---- The loader ---- */
 
-INLINE KvSource source_of(const Params *p, Shared *shared, int of_keys) {
-    KvSource source = of_keys ? kv_source(shared->k_slots, KV_STAGES, shared->k, K_BYTES, KV_ROWS, DIM_QK, &p->k)
-                              : kv_source(shared->v_slots, KV_STAGES, shared->v, V_BYTES, KV_ROWS, DIM_V, &p->v);
-#if PAGED
-    const Call *call = &p->work.call;
-    PagedTensor paged = {&p->cache, of_keys ? &call->k : &call->v, source.map, source.dim * CACHE_BYTES / 2,
-                         CACHE_BYTES * (of_keys ? call->dim_qk : call->dim_v)};
-    source.paged = paged;
-    source.narrow = ring_make(&shared->landings[of_keys], 1);
-#endif
-    return source;
+INLINE KvSource source_of_keys(const Params *p, Shared *shared) {
+    return kv_source(shared->k_slots, KV_STAGES, shared->k, K_BYTES, KV_ROWS, DIM_QK, &p->k);
+}
+
+INLINE KvSource source_of_values(const Params *p, Shared *shared) {
+    return kv_source(shared->v_slots, KV_STAGES, shared->v, V_BYTES, KV_ROWS, DIM_V, &p->v);
 }
 
 INLINE void load_queries(const Params *p, const Tile *tile, int row, int group, u32 stage, u32 barrier) {
@@ -48,9 +43,10 @@ INLINE void feed_queries(const Params *p, Shared *shared, const Tile *tile, u32 
 INLINE void run_loader(const Params *p, Shared *shared) {
     BlockKey v_key;
     int owes_v = 0;
-    KvSource keys = source_of(p, shared, 1), values = source_of(p, shared, 0);
+    KvSource keys = source_of_keys(p, shared), values = source_of_values(p, shared);
+    WITH_PAGES(use_pages(&keys, &p->cache, &p->work.call.k, p->work.call.dim_qk, &shared->landings[0]);)
     keys.rows = values.rows = FORWARD_KV_ROWS(CONSUMERS, BLOCK_N, SKEW, p->work.gqa_shift);
-    KvOrigin v = {0};
+    KvOrigin v = {0, 0, 0, 0};
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(&shared->queue, n);
         int blocks = tile->blocks, asks_at = min_int(blocks, DRAW_AHEAD);
@@ -77,7 +73,8 @@ INLINE void run_loader(const Params *p, Shared *shared) {
 }
 
 INLINE void run_value_loader(const Params *p, Shared *shared) {
-    KvSource values = source_of(p, shared, 0);
+    KvSource values = source_of_values(p, shared);
+    WITH_PAGES(use_pages(&values, &p->cache, &p->work.call.v, p->work.call.dim_v, &shared->landings[1]);)
     for (u32 n = 0;; n++) {
         const Tile *tile = await_tile(&shared->queue, n);
         int blocks = tile->blocks;

@@ -10,6 +10,7 @@
  *     FUNCTION_WORDS  with a score function, how many words it takes from a run; otherwise not defined
  *     MASKED     the call has a built mask
  *     PAGED      a prefill kernel reads K and V through a page table
+ *     INVARIANT  a decode kernel gives a row the same bits whatever the rows beside it
  *     STRIDED    some tensor cannot be moved 16 bytes at a time
  *     STAGED_BIAS  the bias comes through score/staged_bias.h
  *     SKEW       each consumer of a query tile starts at the first key that it sees
@@ -33,6 +34,9 @@
 #endif
 #ifndef PAGED
 #define PAGED 0
+#endif
+#ifndef INVARIANT
+#define INVARIANT 0
 #endif
 #ifndef STRIDED
 #define STRIDED 0

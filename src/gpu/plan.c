@@ -18,6 +18,7 @@ static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
                         .strided = facts->layout_class == RG_STRIDED,
                         .masked = (facts->features & RG_MASK) != 0,
                         .paged = (facts->features & RG_PAGED) != 0,
+                        .invariant = (facts->features & RG_BATCH_INVARIANT) != 0,
                         .dim_qk = facts->dim_qk,
                         .dim_v = facts->dim_v,
                         .tokens = facts->short_tokens,

@@ -1,11 +1,12 @@
 #include "gpu/prefill.h"
 
-#include "problem/dtype.h"
 #include "problem/error.h"
 
-/* The decode path serves every paged call that any path does, so it gets the rest, and words the refusals. */
+/* A packed q comes whatever its size class, so that all steps of a server share their kernels. The decode path serves
+ * every call that this one does, so it gets the rest, and words the refusals. */
 bool rg_prefill_is_for(const rg_family *forward, const rg_facts *facts) {
-    return facts->pass == RG_FORWARD && facts->features & RG_PAGED && facts->size_class != RG_DECODE &&
+    bool may_prefill = facts->features & RG_PACKED || facts->size_class != RG_DECODE;
+    return facts->pass == RG_FORWARD && facts->features & RG_PAGED && may_prefill &&
            !(facts->features & ~(uint32_t)RG_CACHE_FEATURES) && facts->layout_class == RG_ALIGNED &&
            !rg_decode_path.declines(facts, NULL) && rg_has_variant(forward, facts);
 }

@@ -90,6 +90,7 @@ static bool serves(const rg_variant *shape, const rg_variant *wanted) {
            is_enough(shape->query_rows, wanted->query_rows) && is_enough(shape->tokens, wanted->tokens) &&
            !(unwanted & rg_all_scores(wanted)) && !(shape->only_for & ~wanted->only_for) &&
            shape->masked <= wanted->masked && (!shape->widens || wanted->kv_dtype) &&
+           (!shape->invariant || (wanted->invariant && !wanted->masked)) &&
            (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.decode import test_prefill
 from tests.decode.test_decode import MIX, ONE_ENGINE, STEP
 from tests.decode.test_merge import Merge
 from tests.engines.spoiling import LARGEST_INT, WHOLE_CALL, Bad, Watched, check_spoilt, judge_spoilt, listed, refused
@@ -70,7 +71,7 @@ def test_only_one_thread_reports(backend):
     """Here a second reporter replaces the value, where a real one could find the mailbox cleared and raise again."""
     second = "0) return; if (mailbox->headline) fault.value = 424242;"
     with simulator.patched("work/report.h", r"host_load_acquire\(&mailbox->headline\)\) return;", second):
-        for bad in BAD.values():
+        for bad in *BAD.values(), *test_prefill.BAD.values():
             if not bad.case.kv_dtype:
                 assert bad.name + bad.words in report_of(bad, backend)
 

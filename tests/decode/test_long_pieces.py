@@ -29,11 +29,13 @@ def test_light_keys_behind_a_heavy_one(backend, gap):
         row.check_heavy_key(place, gap)
 
 
-# Under batch invariance the one query has 32 pieces, each longer than a run.
+# Under batch invariance a row is one piece. Otherwise the simulator's few workers each get more than a run.
 FEW = Case(q=1, kv=68_000, heads=2, heads_kv=1, dim=128, batch_invariant=True, backward=False)
 MANY = UNCUT.but(q=20, kv=20_000)
 RUNS = {
     "few": FEW.but(data=Data(q=4.0), sinks=True),
+    "few-in-pieces": FEW.but(data=Data(q=4.0), sinks=True, batch_invariant=False),
+    "many-in-pieces": FEW.but(q=16, kv=80_000, dim=64, data=Data(slope=0.001), batch_invariant=False),
     "rising": MANY.but(data=Data(slope=0.004), causal=True, sinks=True),
     "falling": MANY.but(data=Data(slope=-0.004)),
     "huge-logits": MANY.but(data=Data(offset=-2.5e5), dtype="bf16"),

@@ -232,7 +232,7 @@ def test_a_model_is_batch_invariant(models, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # the mode replaces torch's operators for good
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     model, folder = models("mistral")
-    with engine(folder, enable_chunked_prefill=False, enable_prefix_caching=False, max_num_batched_tokens=128) as llm:
+    with engine(folder) as llm:
         batch = prompts()[0]
         together, alone = generate(llm, [batch]), generate(llm, [[prompt] for prompt in batch])
     assert_close(model, together)

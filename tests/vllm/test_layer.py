@@ -238,9 +238,8 @@ def test_a_run_that_measures_memory_gives_zeros(device):
     assert not step.impl.forward(step.layer, step.q, None, None, torch.tensor([]), None, step.o).any()
 
 
-def test_a_request_has_the_same_bits_alone_and_in_a_batch(device, config, monkeypatch):
+def test_a_request_has_the_same_bits_alone_and_in_a_batch(device, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = False
     flags, attention = [], regard.attention
     monkeypatch.setattr(regard, "attention", lambda *x, **y: flags.append(y["batch_invariant"]) or attention(*x, **y))
     step = Step(device, requests=[(1, 2000), (40, 40), (1, 900), (3, 3)])
@@ -258,6 +257,21 @@ def test_a_request_has_the_same_bits_alone_and_in_a_batch(device, config, monkey
         o = step.impl.forward(step.layer, q, None, None, step.cache, metadata, q.new_empty(q.shape))
         assert torch.equal(o, together[begin:end])
     assert flags == [True] * 5
+
+
+def test_a_token_has_the_same_bits_in_a_later_chunk_and_in_a_decode(simulated_gpu, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    step = Step("cpu", requests=[(150, 150)], sliding_window=70)
+    whole = step.run().clone()
+    for begin, end in (37, 120), (149, 150):
+        chunk = step.common.replace(
+            query_start_loc=step.offsets.new_tensor([0, end - begin]),
+            seq_lens=step.lengths.new_tensor([end]),
+            max_query_len=end - begin,
+        )
+        q, metadata = step.q[begin:end], step.builder.build(0, chunk)
+        o = step.impl.forward(step.layer, q, None, None, step.cache, metadata, q.new_empty(q.shape))
+        assert torch.equal(o, whole[begin:end])
 
 
 def test_the_stride_of_a_single_head_is_ignored(device):

@@ -98,11 +98,10 @@ def test_a_causal_flag_for_each_request_is_refused():
         Step("cpu", causal=torch.ones(5, dtype=torch.bool))
 
 
-@pytest.mark.parametrize("words", ["chunked prefill", "prefix caching", "speculative decoding"])
-def test_batch_invariance_is_refused_where_the_batch_could_move_a_cut(config, words, monkeypatch):
+def test_batch_invariance_is_refused_only_where_a_cut_would_change_bits(config, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    config.scheduler_config.enable_chunked_prefill = words == "chunked prefill"
-    config.cache_config.enable_prefix_caching = words == "prefix caching"
-    config.speculative_config = object() if words == "speculative decoding" else None
-    with pytest.raises(NotImplementedError, match=f"VLLM_BATCH_INVARIANT=1 with {words}"):
-        RegardImpl(8, 64, 1.0)
+    config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = True
+    config.speculative_config = object()
+    assert RegardImpl(8, 256, 1.0).batch_invariant
+    with pytest.raises(NotImplementedError, match="VLLM_BATCH_INVARIANT=1 with a head size of 512"):
+        RegardImpl(8, 512, 1.0)

@@ -45,7 +45,7 @@ class RegardBackend(AttentionBackend):
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
-        """A layer refuses the settings that would break it."""
+        """Also through chunked prefill, prefix caching, drafts and preemption."""
         return True
 
     @classmethod

@@ -17,11 +17,12 @@ class RegardMetadata:
     seq_lens: Tensor
     block_table: Tensor
     max_query_len: int
+    max_seq_len: int
     causal: bool
 
 
 class RegardMetadataBuilder(AttentionMetadataBuilder[RegardMetadata]):
-    # Lengths stay on the device, and a stale max_query_len cannot spoil a result. So a graph replays any batch.
+    # Lengths stay on the device, and a stale maximum cannot spoil a result. So a graph replays any batch.
     _cudagraph_support = AttentionCGSupport.ALWAYS
     supports_draft_decode_metadata_update = True
 
@@ -46,6 +47,7 @@ class RegardMetadataBuilder(AttentionMetadataBuilder[RegardMetadata]):
             common.seq_lens[:count],
             common.block_table_tensor[:count],
             int(common.max_query_len),
+            int(common.max_seq_len),
             common.causal,
         )
 

@@ -6,27 +6,15 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm._custom_ops import reshape_and_cache_flash
-from vllm.config import VllmConfig, get_current_vllm_config
-from vllm.logger import init_logger
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import regard
 from regard.vllm._batch import RegardMetadata
 from regard.vllm._cache import FP8_DTYPES, keys_and_values
 
+WIDEST_INVARIANT_HEAD = 256  # up to which a token's bits do not depend on where its prompt was cut
 
-def check_batch_invariance(config: VllmConfig) -> None:
-    """A token's bits depend on where its prompt was cut, so the rest of the batch must have no say in that."""
-    cuts = {
-        "chunked prefill (pass --no-enable-chunked-prefill)": config.scheduler_config.enable_chunked_prefill,
-        "prefix caching (pass --no-enable-prefix-caching)": config.cache_config.enable_prefix_caching,
-        "speculative decoding": config.speculative_config is not None,
-    }
-    if found := [name for name, is_on in cuts.items() if is_on]:
-        raise NotImplementedError(f"REGARD does not serve VLLM_BATCH_INVARIANT=1 with {' or '.join(found)}")
-    init_logger(f"vllm.{__name__}").warning_once(
-        "REGARD is batch invariant only for requests that are not preempted: give the KV cache room for the whole batch"
-    )
 
 
 class RegardImpl(AttentionImpl[RegardMetadata]):
@@ -53,8 +41,11 @@ class RegardImpl(AttentionImpl[RegardMetadata]):
         if config.model_config is not None and config.model_config.is_diffusion:
             raise NotImplementedError("REGARD does not serve diffusion models, whose requests differ in causality")
         self.batch_invariant = envs.VLLM_BATCH_INVARIANT
-        if self.batch_invariant:
-            check_batch_invariance(config)
+        if self.batch_invariant and head_size > WIDEST_INVARIANT_HEAD:
+            raise NotImplementedError(
+                f"REGARD does not serve VLLM_BATCH_INVARIANT=1 with a head size of {head_size}, "
+                f"only up to {WIDEST_INVARIANT_HEAD}"
+            )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.logits_soft_cap = float(scale), logits_soft_cap or None
         self.kv_cache_dtype, self.sinks = kv_cache_dtype, sinks
@@ -99,6 +90,7 @@ class RegardImpl(AttentionImpl[RegardMetadata]):
             seqlens_kv=attn_metadata.seq_lens,
             page_table=attn_metadata.block_table,
             max_seqlen_q=attn_metadata.max_query_len,
+            max_seqlen_kv=attn_metadata.max_seq_len,
             causal=attn_metadata.causal,
             window=(self._reach, None if attn_metadata.causal else self._reach),
             scale=self.scale,

@@ -7,10 +7,16 @@
 
 static const rg_axis dim_axis = RG_NUMBER_AXIS(DIM, dim_qk, "d", 1);
 static const rg_axis worker_warps_axis = RG_NUMBER_AXIS(WORKER_WARPS, worker_warps, "m", 16);
+static const rg_axis invariant_axis = RG_NAMED_AXIS(INVARIANT, invariant, {0, ""}, {1, "invariant"});
 
 /* Workers are CTAs for sequences with many queries, and in each second shape warps, for those with few. At the
- * widest dim a lone warp has no registers left for a mask. */
+ * widest dim a lone warp has no registers left for a mask. A token has the same bits in a prefill and in a decode only
+ * if one kernel takes both. */
 static const rg_variant shapes[] = {
+    {RG_DIMS(64, 64), .worker_warps = 4, .invariant = 1},
+    {RG_DIMS(128, 128), .worker_warps = 4, .invariant = 1},
+    {RG_DIMS(256, 256), .worker_warps = 4, .invariant = 1},
+
     {RG_DIMS(64, 64), .worker_warps = 4},
     {RG_DIMS(64, 64), .worker_warps = 1, .second = true},
     {RG_DIMS(128, 128), .worker_warps = 4},
@@ -29,7 +35,7 @@ static rg_cta cta_of(const rg_variant *v) {
 
 const rg_family rg_decode_family = {
     RG_GPU_KERNEL("decode", decode),
-    .axes = {&rg_half_axis, &dim_axis, &rg_kv_dtype_axis, &worker_warps_axis, &rg_logit_scores_axis, &rg_mask_axis},
+    .axes = {&rg_half_axis, &dim_axis, &rg_kv_dtype_axis, &worker_warps_axis, &rg_logit_scores_axis, &rg_mask_axis, &invariant_axis},
     RG_TAKES_FUNCTION(DecodeParams, call),
     RG_SHAPES(shapes),
     .cta_of = cta_of,
