@@ -400,6 +400,42 @@ typedef struct regard_merge_args {
  * only launches on the stream. Any call can be captured in a graph. */
 REGARD_API regard_status regard_merge(const regard_merge_args *args);
 
+/* ---- Appending to a cache ---- */
+
+typedef enum regard_append_flags {
+    REGARD_ROTARY_INTERLEAVED = 1 << 0, /* pair i is the columns 2 i and 2 i + 1; otherwise i and i + pairs */
+    REGARD_ROTARY_Q_AT_START = 1 << 1   /* all of a sequence's queries turn as its first new token does */
+} regard_append_flags;
+
+/* New keys and values, the cache that they join, and optionally a rotary embedding of those keys and of the queries. */
+typedef struct regard_append_args {
+    size_t size;
+    regard_resources run; /* no workspace is needed */
+    int32_t device_type, device_index;
+    int64_t batch, tokens, heads_kv, dim_qk, dim_v;
+    regard_tensor k, v;             /* [batch, tokens, heads_kv, dim], each of its cache's dtype */
+    regard_tensor k_cache, v_cache; /* [page_count, page_size, heads_kv, dim]; where they overlap, either is written */
+    const int32_t *page_table;      /* [batch, max_pages]; without it, sequence b has page b and no other */
+    int64_t page_table_stride;      /* between sequences; 0 means max_pages */
+    int64_t max_pages, page_count, page_size;
+    const int32_t *seqlens_kv; /* [batch]: the new tokens go behind so many */
+    int32_t *new_seqlens_kv;   /* output [batch]: the seqlens_kv of the forward that follows */
+
+    /* With `pairs` above 0, the first 2 * pairs columns of each key and query turn. They must not be FP8. */
+    int64_t pairs, positions;
+    regard_tensor cos, sin;         /* [positions, pairs], on the token and dim axes */
+    const int32_t *first_positions; /* optional [batch]: of the first new token, in place of seqlens_kv */
+    int64_t seq_q, heads_q;         /* both 0 for no q */
+    regard_tensor q, rotated_q;     /* [batch, seq_q, heads_q, dim_qk]; the second is an output */
+    uint32_t flags;                 /* regard_append_flags */
+    int32_t reserved;               /* 0 */
+} regard_append_args;
+
+/* Needs no plan, and loads and launches as regard_merge does. On no device does it refuse a bad length, position or page
+ * id. It skips the tokens that such a value reaches, and a forward with new_seqlens_kv and that table reports it: a bad
+ * length stays bad, and a position outside cos makes the length -1. */
+REGARD_API regard_status regard_append(const regard_append_args *args);
+
 /* ---- Building masks ---- */
 
 /* Only the source of the mask's kind is read. An array's first two sizes are the mask's batch and heads, or 1 where the

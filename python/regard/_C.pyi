@@ -55,6 +55,10 @@ def explain(*call_and_more: object) -> tuple[tuple[str, str, str], tuple[str, st
 def merge(*parts_and_result: Tensor) -> None:
     """Takes o_a, lse_a, o_b and lse_b, and writes the o and lse that follow them."""
 
+def append(*tensors_and_flags: Tensor | bool | None) -> None:
+    """regard_append. It takes k, v, their caches, the lengths and the new ones; the optional table, first positions,
+    cos, sin, q and rotated q; and whether pairs are interleaved, and whether all queries turn as the first."""
+
 def build_mask(
     data: Tensor,
     shape: Sequence[int],

@@ -3,15 +3,10 @@
 #include "cuda/cuda.h"
 #include "gpu/scores.h"
 #include "io/ragged.h"
-#include "problem/dtype.h"
+#include "problem/byte_view.h"
 #include "problem/error.h"
 
-View rg_gpu_view(const regard_tensor *tensor) {
-    if (tensor->dtype == REGARD_ABSENT) return (View){0};
-    i64 bytes = (i64)rg_dtype_bytes(tensor->dtype);
-    return (View){tensor->data, tensor->batch_stride * bytes, tensor->token_stride * bytes, tensor->head_stride * bytes,
-                  tensor->dim_stride * bytes};
-}
+View rg_gpu_view(const regard_tensor *tensor) { return rg_byte_view(tensor); }
 
 HeadValues rg_gpu_head_values(regard_head_values values) {
     return (HeadValues){values.data, values.batch_stride, values.head_stride};

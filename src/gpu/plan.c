@@ -116,6 +116,18 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
     return rg_cuda_launch(&launch, parameters);
 }
 
+regard_status rg_launch_alone(const rg_family *family, int device_index, uint32_t ctas, void *stream,
+                              const void *parameters) {
+    rg_gpu_plan plan = {.stage_count = 1, .stages[0].variant.family = family};
+    RG_TRY(rg_load_stages(&plan, device_index));
+    if (ctas == 0) return REGARD_OK;
+    void *previous;
+    RG_TRY(rg_cuda_enter(device_index, &previous));
+    regard_status status = rg_launch_stage(&plan, &plan.stages[0], ctas, false, stream, parameters);
+    rg_cuda_leave(previous);
+    return status;
+}
+
 /* A kernel with a function has that function's words at the end of its Call, and the rest of its parameters after them.
  */
 regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas,

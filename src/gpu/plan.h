@@ -53,6 +53,10 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
 regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas,
                                  bool pdl, const void *parameters);
 
+/* For a family with one variant, and a call with no plan. It loads the kernel even for no CTAs. */
+regard_status rg_launch_alone(const rg_family *family, int device_index, uint32_t ctas, void *stream,
+                              const void *parameters);
+
 /* The fields of rg_capabilities that the paths for a 16-bit q have in common. */
 #define RG_HALF_Q .q_dtypes = RG_HALF_DTYPES, .dim_qk = {8, 256}, .dim_v = {8, 256}
 

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "gpu/append.h"
 #include "gpu/blackwell/blackwell.h"
 #include "gpu/dbias.h"
 #include "gpu/decode/decode.h"
@@ -46,6 +47,7 @@ const rg_family *const rg_families[] = {
     &rg_decode_family,
     &rg_combine_family,
     &rg_merge_family,
+    &rg_append_family,
     &rg_build_mask_family,
     &rg_guard_mask_family,
     &rg_pack_mask_family,

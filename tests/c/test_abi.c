@@ -66,6 +66,15 @@ static void test_other_structs(void) {
     AT(merge_args, seq_q, 72); AT(merge_args, heads_q, 80); AT(merge_args, dim_v, 88); AT(merge_args, o_a, 96);
     AT(merge_args, lse_a, 144); AT(merge_args, o_b, 192); AT(merge_args, lse_b, 240); AT(merge_args, o, 288);
     AT(merge_args, lse, 336);
+    AT(append_args, run, 8); AT(append_args, device_type, 56); AT(append_args, device_index, 60);
+    AT(append_args, batch, 64); AT(append_args, tokens, 72); AT(append_args, heads_kv, 80); AT(append_args, dim_qk, 88);
+    AT(append_args, dim_v, 96); AT(append_args, k, 104); AT(append_args, v, 152); AT(append_args, k_cache, 200);
+    AT(append_args, v_cache, 248); AT(append_args, page_table, 296); AT(append_args, page_table_stride, 304);
+    AT(append_args, max_pages, 312); AT(append_args, page_count, 320); AT(append_args, page_size, 328);
+    AT(append_args, seqlens_kv, 336); AT(append_args, new_seqlens_kv, 344); AT(append_args, pairs, 352);
+    AT(append_args, positions, 360); AT(append_args, cos, 368); AT(append_args, sin, 416);
+    AT(append_args, first_positions, 464); AT(append_args, seq_q, 472); AT(append_args, heads_q, 480);
+    AT(append_args, q, 488); AT(append_args, rotated_q, 536); AT(append_args, flags, 584); AT(append_args, reserved, 588);
     AT(layout, o, 8); AT(layout, lse, 56); AT(layout, dq, 104); AT(layout, dk, 152); AT(layout, dv, 200);
     AT(route, engine, 8); AT(route, variants, 40); AT(route, text, 1064);
     AT(variant, name, 8); AT(variant, engine, 16); AT(variant, family, 24); AT(variant, threads, 32);
@@ -97,7 +106,7 @@ static void test_sizes(void) {
     CHECK(sizeof(regard_problem) == 648 && sizeof(regard_forward_args) == 216 && sizeof(regard_backward_args) == 464);
     CHECK(sizeof(regard_layout) == 248 && sizeof(regard_route) == 5160 && sizeof(regard_variant) == 40);
     CHECK(sizeof(regard_compilation) == 8208 && sizeof(regard_device_info) == 144 && sizeof(regard_merge_args) == 384);
-    CHECK(sizeof(regard_mask_args) == 504 && sizeof(regard_survey) == 104);
+    CHECK(sizeof(regard_mask_args) == 504 && sizeof(regard_survey) == 104 && sizeof(regard_append_args) == 592);
 }
 
 /* A struct as a later header would have it. */

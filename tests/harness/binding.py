@@ -131,6 +131,25 @@ class MergeArgs(Sized):
     )
 
 
+class AppendArgs(Sized):
+    _fields_ = (
+        ("size", c_size_t),
+        ("run", Resources),
+        *fields(c_int32, "device_type device_index"),
+        *fields(c_int64, "batch tokens heads_kv dim_qk dim_v"),
+        *fields(Tensor, "k v k_cache v_cache"),
+        ("page_table", c_void_p),
+        *fields(c_int64, "page_table_stride max_pages page_count page_size"),
+        *fields(c_void_p, "seqlens_kv new_seqlens_kv"),
+        *fields(c_int64, "pairs positions"),
+        *fields(Tensor, "cos sin"),
+        ("first_positions", c_void_p),
+        *fields(c_int64, "seq_q heads_q"),
+        *fields(Tensor, "q rotated_q"),
+        *fields(c_int32, "flags reserved"),
+    )
+
+
 class MaskArgs(Sized):
     _fields_ = (
         ("size", c_size_t),

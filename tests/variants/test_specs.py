@@ -83,6 +83,7 @@ WITHOUT_A_SHAPE = {
     "hopper/order_items.cu",
     "decode/combine.cu",
     "decode/merge.cu",
+    "append/append.cu",
     "mask/build_mask.cu",
     "mask/guard.cu",
 }

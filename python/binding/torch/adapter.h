@@ -5,7 +5,7 @@
 #include "binding.h"
 #include "torch/exchange.h"
 
-enum { MERGE_ARGS = 6 };
+enum { MERGE_ARGS = 6, APPEND_ARGS = 14 };
 
 /* ---- objects.c: what the adapter borrows from torch ---- */
 
@@ -68,7 +68,7 @@ typedef struct {
 bool rg_py_read_extras(PyObject *given, rg_shaped_call *call, rg_py_extras *extras, regard_forward_args *forward);
 void rg_py_add_extra_gradients(const rg_py_extras *extras, const regard_problem *problem, regard_backward_args *args);
 
-/* ---- run.c, describe.c, merge.c and mask.c: the entry points ---- */
+/* ---- run.c, describe.c, merge.c, append.c and mask.c: the entry points ---- */
 
 /* A forward is tracked if autograd records it. It then returns lse too, and prepares for its backward. */
 PyObject *rg_py_forward(const rg_py_request *request, regard_forward_args *args, bool tracked);
@@ -76,6 +76,7 @@ PyObject *rg_py_backward(const rg_py_request *request, const rg_py_extras *extra
 PyObject *rg_py_describe_layout(const rg_shaped_call *call);
 PyObject *rg_py_describe_routes(rg_py_request *request, PyObject *target, PyObject *extras);
 PyObject *rg_py_merge(PyObject *const *args);
+PyObject *rg_py_append(PyObject *const *args);
 PyObject *rg_py_build_mask(PyObject *module, PyObject *arguments);
 PyObject *rg_py_survey_mask(PyObject *module, PyObject *arguments);
 

@@ -120,6 +120,11 @@ static PyObject *merge(PyObject *module, PyObject *const *args, Py_ssize_t count
     return rg_py_has_count(count, MERGE_ARGS) ? rg_py_merge(args) : NULL;
 }
 
+static PyObject *append(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    return rg_py_has_count(count, APPEND_ARGS) ? rg_py_append(args) : NULL;
+}
+
 static PyObject *is_eager(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     for (Py_ssize_t i = 0; i < count; i++)
@@ -136,6 +141,7 @@ static PyMethodDef functions[] = {
     RG_PY_FAST_CALL(layout),
     RG_PY_FAST_CALL(explain),
     RG_PY_FAST_CALL(merge),
+    RG_PY_FAST_CALL(append),
     RG_PY_FAST_CALL(is_eager),
     {"build_mask", rg_py_build_mask, METH_VARARGS, NULL},
     {"survey_mask", rg_py_survey_mask, METH_VARARGS, NULL},

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from regard._binding.call import make_call
 from regard._binding.layout import empty_outputs
+from regard._ops.append import append
 from regard._ops.attention import attention
 from regard._ops.engine_checks import require_engines
 from regard.flash_attn._arguments import dense_dims
@@ -54,7 +55,7 @@ class Cache(NamedTuple):
     table: Tensor | None  # each sequence's pages
 
     def checked_lengths(self, q: Tensor, k: Tensor | None, v: Tensor | None, lengths: Any) -> Tensor | None:
-        """Checks all that `view` and `append` rely on, and returns cache_seqlens as a tensor."""
+        """Checks all that `view` and an append rely on, and returns cache_seqlens as a tensor."""
         _check_tensor("q", q, ("batch", "tokens", "heads", "dim"), q, None)
         _check_tensor("k_cache", self.k, ("rows", "slots", "heads", "dim"), q, None)
         _check_tensor("v_cache", self.v, (*self.k.shape[:3], "dim"), q, None)
@@ -90,13 +91,11 @@ class Cache(NamedTuple):
         _check_range("cache_seqlens", lengths, capacity - new, rule)
         if isinstance(lengths, int):
             return q.new_full((batch,), lengths, dtype=torch.int32)
-        if new and not _host_reads(lengths):  # a negative one must still be so when the new tokens are added
-            return torch.add(lengths, lengths >> 31, alpha=new)
         return lengths.contiguous()
 
-    def places(self, lengths: Tensor, new: int) -> Tensor:
-        """Where each sequence's new tokens start, or for a bad length some place that is in the cache."""
-        return lengths.clamp(0, self._capacity() - new)
+    def pages(self) -> Tensor | None:
+        """A row that is chosen by index is one large page."""
+        return self.table if self.rows is None else self.rows.contiguous()[:, None]
 
     def _capacity(self) -> int:
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
@@ -113,9 +112,7 @@ class Cache(NamedTuple):
     def view(self, lengths: Tensor | None) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """k, v and the keywords of regard.attention that read the first `lengths` slots of each sequence."""
         if self.leftpad is None or lengths is None:
-            # A row that is chosen by index is one large page.
-            table = self.table if self.rows is None else self.rows.contiguous()[:, None]
-            return self.k, self.v, {"seqlens_kv": lengths, "page_table": table}
+            return self.k, self.v, {"seqlens_kv": lengths, "page_table": self.pages()}
         # For a sequence to start anywhere, the cache is seen as one run of tokens: one at each multiple of the step
         # that both rows and slots are multiples of.
         (rows, slots), steps = self.k.shape[:2], [math.gcd(*x.stride()[:2]) or 1 for x in (self.k, self.v)]
@@ -142,28 +139,12 @@ class Cache(NamedTuple):
         table = starts + _positions(self.leftpad, slots).clamp(max=slots - 1) * slot_tokens
         return k[:, None], v[:, None], used | {"page_table": table.int()}
 
-    def append(self, k: Tensor, v: Tensor, lengths: Tensor, places: Tensor) -> None:
-        slots = _positions(places, k.shape[1])
-        if self.table is None:
-            rows = self._rows(len(k)).expand_as(slots)
-        else:
-            if _host_reads(self.table):  # attention would refuse only after the write
-                starts = torch.arange(self.table.shape[1], device="cpu") * self.k.shape[1]
-                used = starts < lengths[:, None] + k.shape[1]
-                _check_range("block_table", self.table[used], len(self.k) - 1, "it names a page that is in use")
-            rows, slots = self.table.gather(1, slots // self.k.shape[1]), slots % self.k.shape[1]
-        if _host_reads(slots) or not slots.numel():
-            self.k[rows, slots], self.v[rows, slots] = k, v
-            return
-        # Indexing cannot skip a token. So one with a bad place repeats the write of a good one, or if there is none,
-        # all write back what one slot holds.
-        safe_rows = rows.clamp(0, len(self.k) - 1)
-        good = ((safe_rows == rows) & (places == lengths)[:, None]).flatten()
-        any_good, a_good_one = good.max(0)
-        tokens = torch.where(good, torch.arange(len(good), device=good.device), a_good_one)
-        at = safe_rows.flatten()[tokens], slots.flatten()[tokens]
-        for cache, new in ((self.k, k), (self.v, v)):
-            cache[at] = torch.where(any_good, new.flatten(0, 1)[tokens], cache[at])
+    def check_pages(self, lengths: Tensor, new: int) -> None:
+        """Attention would refuse a bad one only after the other tokens were written."""
+        if self.table is not None and _host_reads(self.table):
+            starts = torch.arange(self.table.shape[1], device="cpu") * self.k.shape[1]
+            used = starts < lengths[:, None] + new
+            _check_range("block_table", self.table[used], len(self.k) - 1, "it names a page that is in use")
 
 
 class Rotary(NamedTuple):
@@ -189,19 +170,21 @@ def _check_rotary(rotary: Rotary, k: Tensor | None) -> None:
         _check_range("rotary_seqlens", rotary.starts, len(cos) - k.shape[1], "rotary_cos has no more rows")
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, advance: bool, interleaved: bool) -> Tensor:
-    """Turns pairs of x's first dims, in fp32. Unless `advance`, all of a sequence's tokens are at its start."""
-    positions = _positions(starts, x.shape[1] if advance else 1)
-    _check_range("a new token's position", positions.flatten(), len(cos) - 1, "rotary_cos has no more rows")
-    cos, sin = cos[positions][:, :, None].float(), sin[positions][:, :, None].float()
-    half = cos.shape[-1]
-    first, second = slice(0, half), slice(half, 2 * half)
-    if interleaved:
-        first, second = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
-    a, b, turned = x[..., first], x[..., second], x.clone(memory_format=torch.contiguous_format)
-    turned[..., first] = a * cos - b * sin
-    turned[..., second] = a * sin + b * cos
-    return turned
+def _append(
+    q: Tensor, k: Tensor, v: Tensor, cache: Cache, lengths: Tensor, rotary: Rotary, advance: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns the new lengths, and q as attention takes it. Unless `advance`, all queries turn as the first does."""
+    cache.check_pages(lengths, k.shape[1])
+    turned: tuple[Tensor | None, ...] = (None,) * 4
+    if rotary.cos is not None and rotary.cos.shape[1]:
+        starts = lengths if rotary.starts is None else rotary.starts.contiguous()
+        if _host_reads(starts):
+            last = starts + max(k.shape[1], q.shape[1] if advance else 1, 1) - 1
+            _check_range("a new token's position", last, len(rotary.cos) - 1, "rotary_cos has no more rows")
+        turned = starts, rotary.cos, rotary.sin, q
+    tensors = k, v, cache.k, cache.v, lengths, cache.pages(), *turned
+    lengths, rotated = append(*tensors, interleaved=bool(rotary.interleaved), q_at_start=not advance)
+    return lengths, q if turned[0] is None else rotated
 
 
 def append_and_attend(
@@ -216,20 +199,14 @@ def append_and_attend(
     lengths = cache.checked_lengths(dense_q, k, v, lengths)
     cache = cache.for_batch(len(dense_q))
     _check_rotary(rotary, k)
-    keys, values, layout = cache.view(lengths if k is None or lengths is None else lengths + k.shape[1])
-    options = options | layout
     (q,) = dense_dims(q)
     if k is not None and v is not None and lengths is not None:
         # A call that is refused must leave the cache as it was. A compiled one is checked when it is traced.
         if not torch.compiler.is_compiling():
-            empty_outputs(make_call(q, keys, values, **options))
-            require_engines(q, keys, values, options, backward=False)
-        places = cache.places(lengths, k.shape[1])
-        if rotary.cos is not None and rotary.sin is not None:
-            # A negative position would count from the table's end. One past the end fails a GPU's assertion.
-            starts = places if rotary.starts is None else rotary.starts.masked_fill(rotary.starts < 0, len(rotary.cos))
-            advance = options["causal"] or options["window"] != (None, None)
-            q = _rotate(q, rotary.cos, rotary.sin, starts, advance, rotary.interleaved)
-            k = _rotate(k, rotary.cos, rotary.sin, starts, True, rotary.interleaved)
-        cache.append(k, v, lengths, places)
-    return attention(q, keys, values, **options)
+            keys, values, layout = cache.view(lengths)
+            empty_outputs(make_call(q, keys, values, **options | layout))
+            require_engines(q, keys, values, options | layout, backward=False)
+        advance = options["causal"] or options["window"] != (None, None)
+        lengths, q = _append(q, k, v, cache, lengths, rotary, advance)
+    keys, values, layout = cache.view(lengths)
+    return attention(q, keys, values, **options | layout)

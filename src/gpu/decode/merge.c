@@ -21,9 +21,6 @@ regard_status rg_gpu_merge(const regard_merge_args *args) {
         return rg_fail(REGARD_UNSUPPORTED, "o.dtype is f64; a merge on a GPU takes f32, f16 or bf16");
     if (rows >= RG_DECODE_MOST_ROWS)
         return rg_fail(REGARD_UNSUPPORTED, "o has %" PRId64 " rows; a GPU call must have fewer than 2^30", rows);
-    rg_gpu_plan plan = {.stage_count = 1, .stages[0].variant.family = &rg_merge_family};
-    RG_TRY(rg_load_stages(&plan, args->device_index));
-    if (rows == 0) return REGARD_OK;
 
     MergeParams params = {
         .parts = {result_of(&args->o_a, &args->lse_a, args->dim_v), result_of(&args->o_b, &args->lse_b, args->dim_v)},
@@ -33,10 +30,6 @@ regard_status rg_gpu_merge(const regard_merge_args *args) {
         .heads = (u32)args->heads_q,
         .dim = (int)args->dim_v};
     while (params.lanes_log2 < 5 && MERGE_LANE_COLUMNS << params.lanes_log2 < params.dim) params.lanes_log2++;
-    void *previous;
-    RG_TRY(rg_cuda_enter(args->device_index, &previous));
     uint32_t ctas = (uint32_t)divide_up((int)rows, MERGE_THREADS >> params.lanes_log2);
-    regard_status status = rg_launch_stage(&plan, &plan.stages[0], ctas, false, args->run.stream, &params);
-    rg_cuda_leave(previous);
-    return status;
+    return rg_launch_alone(&rg_merge_family, args->device_index, ctas, args->run.stream, &params);
 }
