@@ -33,6 +33,17 @@ SDPA_DIMS = (16, 24, 32, 32, 40, 48, 64, 64, 64, 80, 128, 128)
 SDPA_BATCH_TOKENS = 2048, 262144
 MOST_SDPA_PAIRS = 1e9  # torch may keep a number for each
 
+# The sweep of a server's steps over a paged cache has these.
+PAGED_SWEEP = "paged-sweep"
+PAGED_STEPS = ("prompts", "chunks", "mixed", "mixed", "decodes", "drafts")
+PAGED_MASKS = ("causal", "causal", "causal", "window")
+PAGED_GROUPS = (1, 2, 4, 4, 6, 8, 8, 16)
+PAGED_DIMS = (64, 128, 128, 256)
+PAGE_SIZES = (16, 16, 32, 64, 64, 256)
+CHUNK_TOKENS = 128, 4096
+DECODES = 4, 128
+MOST_PAGED_BYTES = 1.5e9
+
 T = TypeVar("T")
 
 
@@ -67,7 +78,21 @@ def draw_sdpa_sweep(seed: int) -> list[Shape]:
     return shapes
 
 
-SWEEPS = {SWEEP: draw_sweep, SDPA_SWEEP: draw_sdpa_sweep}
+def draw_paged_sweep(seed: int) -> list[Shape]:
+    r = random.Random(seed)
+    forms = _dealt(r, [(step, mask) for step in PAGED_STEPS for mask in PAGED_MASKS])
+    others = zip(_dealt(r, PAGED_GROUPS), _dealt(r, PAGED_DIMS), _dealt(r, PAGE_SIZES), strict=True)
+    shapes = []
+    for index, (form, sizes) in enumerate(zip(forms, others, strict=True)):
+        while True:
+            shape = _draw_paged(r, f"{seed}.{index:02}", *form, *sizes)
+            if shape.flop("fwd") <= MOST_FLOP and shape.bytes("fwd") <= MOST_PAGED_BYTES:
+                break
+        shapes.append(shape)
+    return shapes
+
+
+SWEEPS = {SWEEP: draw_sweep, SDPA_SWEEP: draw_sdpa_sweep, PAGED_SWEEP: draw_paged_sweep}
 
 
 def _spread(r: random.Random, low: int, high: int) -> int:
@@ -112,3 +137,17 @@ def _draw_sdpa(r: random.Random, label: str, kind: str, tokens: tuple[int, int],
     sizes = batch, heads, heads, queries, keys, dim, dim
     pattern, right = "" if kind in ("dense", "causal") else kind, 0 if kind == "causal" else -1
     return Shape(SDPA_SWEEP, name, passes, dtype, *sizes, window_right=right, pattern=pattern, interface="sdpa")
+
+
+def _draw_paged(r: random.Random, label: str, step: str, mask: str, group: int, dim: int, page_size: int) -> Shape:
+    """A prompt has no earlier keys, and a chunk has. Drafts are decodes of a few tokens each."""
+    left = _length(r, WINDOWS[0], WINDOWS[1] + 1) - 1 if mask == "window" else -1
+    heads_kv, context = _spread(r, 1, min(MOST_HEADS // group, 16)), _length(r, 1024, TOKENS[1])
+    prefills = [_length(r, *CHUNK_TOKENS) for _ in range(0 if step in ("decodes", "drafts") else r.randint(1, 4))]
+    decodes = 0 if step in ("prompts", "chunks") else _spread(r, *DECODES)
+    queries = prefills + [r.randint(2, 8) if step == "drafts" else 1] * decodes
+    keys = [count + (0 if step == "prompts" else r.randint(context // 8, context)) for count in queries]
+    heads, band = f"h{heads_kv * group}/{heads_kv}", f"w{left}" if left >= 0 else mask
+    name = f"{label}-{step}-b{len(keys)}-q{sum(queries)}-kv{max(keys)}-{heads}-d{dim}-page{page_size}-{band}"
+    sizes = len(keys), heads_kv * group, heads_kv, max(queries), max(keys), dim, dim, left, 0, page_size
+    return Shape(PAGED_SWEEP, name, ("fwd",), "bf16", *sizes, tuple(queries) if prefills else (), tuple(keys))

@@ -114,6 +114,7 @@ def test_a_report_is_redrawn_from_its_csv(tmp_path, capsys):
         ("--suite window --dtype e4m3", 17),
         ("--suite sweep", 96),
         ("--suite sdpa-sweep", 88),
+        ("--suite paged-sweep", 48),
         ("--suite sweep --seed 1 --rows *-w* --passes bwd", 16),
         ("--suite window --passes fwd --variations plain fp16 sinks", 51),
     ],
@@ -127,7 +128,7 @@ def test_selection(capsys, arguments, count):
     ("arguments", "message"),
     [
         ("--suite windows", "the file's suites are window, grid"),
-        ("--seed 3", "only --suite sweep or sdpa-sweep is drawn"),
+        ("--seed 3", "only --suite sweep or sdpa-sweep or paged-sweep is drawn"),
         ("--rows nothing", "matches no row"),
         ("--suite fp8 --passes bwd", "only a forward"),
         ("--suite fp8 --variations alibi", "needs 16-bit rows"),

@@ -7,7 +7,7 @@ from bench.problem import Problem
 from bench.results import RECORDED
 from bench.shapes import MASKS, PADDINGS, Shape, read_shapes
 from bench.sheet import SheetError
-from bench.sweep import draw_sdpa_sweep, draw_sweep
+from bench.sweep import draw_paged_sweep, draw_sdpa_sweep, draw_sweep
 
 HEADER = "suite,name,passes,dtype,batch,heads_q,heads_kv,seq_q,seq_kv,dim_qk,dim_v,window_left,window_right,lengths"
 ROWS = ["a,long,fwd bwd,bf16,1,16,4,4096,8192,192,128,511,0,", "b,packed,fwd,fp16,2,8,8,30,30,64,64,-1,-1,30 7"]
@@ -176,6 +176,18 @@ def test_a_sweep_follows_its_seed_and_covers_what_people_run():
     windows = [shape.window_left for shape in shapes if shape.window_left >= 0]
     assert 128 <= min(windows) < 200 and 6000 < max(windows) <= 8191
     assert max(shape.heads_q for shape in shapes) == 64
+
+
+def test_the_paged_sweep_covers_a_server_s_steps():
+    sweep = draw_paged_sweep(1)
+    assert sweep == draw_paged_sweep(1) != draw_paged_sweep(2)
+    assert len({shape.name for shape in sweep}) == 48
+    assert {shape.page_size for shape in sweep} == {16, 32, 64, 256}
+    assert sum(shape.window_left >= 0 for shape in sweep) == 12
+    assert sum(min(shape.query_lengths) == 1 and shape.seq_q >= 128 for shape in sweep) == 16
+    for shape in sweep:
+        assert (shape.batch, shape.seq_kv) == (len(shape.lengths_kv), max(shape.lengths_kv))
+        assert all(queries <= keys for queries, keys in zip(shape.query_lengths, shape.key_lengths, strict=True))
 
 
 def test_the_sdpa_sweep_covers_masks_biases_short_lengths_small_dims_and_fp32():
