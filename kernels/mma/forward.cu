@@ -130,7 +130,7 @@ INLINE void load_block(const Warp *w, int of_keys, u32 stage, int key) {
                     2 * (of_keys ? call->dim_qk : call->dim_v));
 }
 
-/* A block is looked up a product ahead of its loads. A mask does not tell two stages so early which it is. */
+/* A block is looked up a product ahead of its loads. Under a mask no register is left to keep that in. */
 INLINE void load_first_block(Warp *w, const MmaForwardParams *p) {
     PagedKeys paged = {w->work.sequence, kv_head_of(&p->call, w->work.head), {max_int(w->band.first, 0), w->end}};
     w->params = p;
@@ -142,11 +142,11 @@ INLINE void load_first_block(Warp *w, const MmaForwardParams *p) {
 }
 
 INLINE void await_keys(Warp *w) {
-    if (STAGES == 2 && MASKED) look_up_block(w, NEXT_KEY(w));
+    if (MASKED) look_up_block(w, STAGES == 1 ? w->key : NEXT_KEY(w));
     finish_loads(THREADS);
     if (STAGES == 1) {
         load_block(w, 0, 0, w->key);
-        look_up_block(w, NEXT_KEY(w));
+        if (!MASKED) look_up_block(w, NEXT_KEY(w));
     } else {
         UNROLL for (int of_keys = 1; of_keys >= 0; of_keys--) load_block(w, of_keys, w->stage ^ 1, NEXT_KEY(w));
         if (!MASKED) look_up_block(w, NEXT_KEY(w) + BLOCK_N);
@@ -155,6 +155,7 @@ INLINE void await_keys(Warp *w) {
 
 INLINE void await_values(Warp *w) {
     if (STAGES == 2) return;
+    if (MASKED) look_up_block(w, NEXT_KEY(w));
     finish_loads(THREADS);
     load_block(w, 1, 0, NEXT_KEY(w));
 }
