@@ -185,7 +185,8 @@ KERNEL(regard_schedule, SCHEDULE_THREADS, 1, ScheduleParams) {
     }
     if (thread_index() == 0 && params.ticket) *params.ticket = 0;
     if (thread_index() == 0 && params.out_amax) *params.out_amax = spoils ? SPOILT_BITS : 0;
-    if (params.query_list.entries) build_lists(&params, spoils WITH_PAGES(, has_bad_page));
+    int idles = params.condition && !*params.condition;
+    if (params.query_list.entries) build_lists(&params, idles ? SPOILS_CALL : spoils WITH_PAGES(, has_bad_page));
     WITH_PAGES(if (has_bad_page) answer_for_pages(&params, spoils);)
     /* With no sequence, the one offset is in no extent. */
     if (thread_index() == 0 && (spoils || params.batch == 0))

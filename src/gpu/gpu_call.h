@@ -19,8 +19,9 @@ regard_status rg_check_tile_count(uint64_t count, const Call *c);
 
 static inline bool rg_has_query_lengths(const regard_problem *p) { return p->cu_seqlens_q || p->seqlens_q; }
 
+/* Whether only the device knows the work. */
 static inline bool rg_has_lengths(const regard_problem *p) {
-    return rg_has_query_lengths(p) || p->cu_seqlens_kv || p->seqlens_kv;
+    return rg_has_query_lengths(p) || p->cu_seqlens_kv || p->seqlens_kv || p->flags & RG_CONDITIONAL;
 }
 
 /* The map of io/ragged.h, for boxes that are `width` bytes wide, 64 or 128, and swizzled over that. They have `rows`

@@ -20,13 +20,15 @@ typedef struct {
     int decoded;    /* over a paged cache, they leave the sequences with up to so many queries to the decode kernels */
 } rg_tiling;
 
-typedef struct {
+typedef struct rg_gpu_plan {
     rg_device device;
     rg_tiling tiling;
-    const rg_path *under_bools; /* in a plan for a boolean bias, the path that runs once that is packed */
+    const rg_path *masked_path;  /* in a plan that packs a bias, the path that runs once that is done */
+    const rg_path *biased_path;  /* in a plan for a float bias that may be a mask: the path that adds it, */
+    struct rg_gpu_plan *packing; /* and a plan of its own that packs it */
     const rg_path *prefills;    /* in a plan of the prefill path, the engine's general one */
-    rg_printed function;        /* all zeros if the call has no score function */
-    bool sums_slopes;           /* it makes the gradient of ALiBi's slopes */
+    rg_printed function;         /* all zeros if the call has no score function */
+    bool sums_slopes;            /* it makes the gradient of ALiBi's slopes */
     int stage_count;
     rg_stage stages[RG_MOST_STAGES];
 } rg_gpu_plan;

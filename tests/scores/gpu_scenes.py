@@ -88,6 +88,14 @@ def ramps(engine, device):
 
 
 @scene
+def steep_ramps(engine, device):
+    """A corner of a step that needs no mask touches the diagonal."""
+    for slope in 5.5, 12345.6, 3.3e7:
+        slopes = torch.tensor([slope, 0.77 * slope])
+        check(*wide(1, 257, 256, 2, 2, 64, torch.float16), None, (), [engine], device=device, alibi_slopes=slopes)
+
+
+@scene
 def ramps_of_a_large_group(engine, device):
     """A backward's lanes hold the slopes of 32 heads at a time. A slope of 0 does not show whether the term bends."""
     slopes = torch.linspace(-0.02, 0.06, 33).clamp(min=0).flip(0)
@@ -151,6 +159,25 @@ def many_terms_and_an_index_from_the_score(engine, device):
 @scene
 def wide_heads(engine, device):
     check(*wide(1, 150, 140, 2, 1, 256), gated, [TABLE], [engine], device=device, window=(90, 20))
+
+
+@scene
+def fp32(engine, device):
+    """Only mma takes it. The function is NaN wherever a pair is past the end."""
+    seen, slopes = normal(2, 1, 70, 200, grad=False) > 0, leaf(normal(4).abs() / 30)
+    seen[..., 64:128] = False
+
+    def fn(s, b, h, q, k):
+        hides = ((200 - k).clamp(max=1) * (70 - q).clamp(max=1)).float()
+        return (9 * torch.tanh(s * GAIN / 9) + TABLE[h, bucket(q, k)]) * hides.sqrt() / hides
+
+    options = {"seen": seen, "alibi_slopes": slopes, "bias": normal(4, 70, 200), "dropout_p": 0.3}
+    check(*inputs(2, 70, 200, 4, 2, 40), fn, [TABLE, GAIN], ["mma"], device=device, **options)
+
+
+@scene
+def fp32_wide_heads(engine, device):
+    check(*inputs(1, 70, 90, 2, 1, 256), lambda s, b, h, q, k: s.sin() * 2, (), ["mma"], device=device, causal=True)
 
 
 @scene
