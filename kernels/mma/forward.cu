@@ -115,6 +115,9 @@ INLINE Matrix values(u32 stage) { return matrix_at(keys(stage).address + K_BYTES
 #define NEXT_KEY(w) ((w)->key + BLOCK_N)
 #endif
 
+/* A block is looked up a product ahead of its loads, where a register is left to keep that in. */
+#define LOOKS_AHEAD (!MASKED && DIM_V <= 128)
+
 /* The first of the block's rows that this warp copies. */
 INLINE int copied_row(const Warp *w) { return w->first / (WARP_ROWS / PAGED_KEYS); }
 
@@ -132,7 +135,6 @@ INLINE void load_block(const Warp *w, int of_keys, u32 stage, int key) {
                     2 * (of_keys ? call->dim_qk : call->dim_v));
 }
 
-/* A block is looked up a product ahead of its loads. Under a mask no register is left to keep that in. */
 INLINE void load_first_block(Warp *w, const MmaForwardParams *p) {
     PagedKeys paged = {w->work.sequence, kv_head_of(&p->call, w->work.head), {max_int(w->band.first, 0), w->end}};
     w->params = p;
@@ -140,24 +142,24 @@ INLINE void load_first_block(Warp *w, const MmaForwardParams *p) {
     look_up_block(w, w->key);
     load_block(w, 1, 0, w->key);
     if (STAGES == 2) load_block(w, 0, 0, w->key);
-    if (STAGES == 2 && !MASKED) look_up_block(w, w->key + BLOCK_N);
+    if (STAGES == 2 && LOOKS_AHEAD) look_up_block(w, w->key + BLOCK_N);
 }
 
 INLINE void await_keys(Warp *w) {
-    if (MASKED) look_up_block(w, STAGES == 1 ? w->key : NEXT_KEY(w));
+    if (!LOOKS_AHEAD) look_up_block(w, STAGES == 1 ? w->key : NEXT_KEY(w));
     finish_loads(THREADS);
     if (STAGES == 1) {
         load_block(w, 0, 0, w->key);
-        if (!MASKED) look_up_block(w, NEXT_KEY(w));
+        if (LOOKS_AHEAD) look_up_block(w, NEXT_KEY(w));
     } else {
         UNROLL for (int of_keys = 1; of_keys >= 0; of_keys--) load_block(w, of_keys, w->stage ^ 1, NEXT_KEY(w));
-        if (!MASKED) look_up_block(w, NEXT_KEY(w) + BLOCK_N);
+        if (LOOKS_AHEAD) look_up_block(w, NEXT_KEY(w) + BLOCK_N);
     }
 }
 
 INLINE void await_values(Warp *w) {
     if (STAGES == 2) return;
-    if (MASKED) look_up_block(w, NEXT_KEY(w));
+    if (!LOOKS_AHEAD) look_up_block(w, NEXT_KEY(w));
     finish_loads(THREADS);
     load_block(w, 1, 0, NEXT_KEY(w));
 }

@@ -225,14 +225,20 @@ def packed(engine, device):
 
 
 @scene
+def paged_prefill(engine, device):
+    """With heads enough that mma's forward takes it."""
+    paged(engine, device, 80, 6 if device == "cpu" else 240)
+
+
+@scene
 @torch.no_grad()
-def paged(engine, device):
-    q, k, v = halves(2, 3, 96, 6, 2)
+def paged(engine, device, rows=3, heads=6):
+    q, k, v = halves(2, rows, 96, heads, 2)
     used, order = lengths(96, 41), torch.randperm(12, generator=torch.Generator().manual_seed(0))
-    table, gates = normal(6, 300), normal(6, 96)
+    table, gates = normal(heads, 300), normal(heads, 96)
 
     def fn(s, b, h, q, k):
-        return -s + table[h, q + used[b] - 3 - k] + gates[h, k]
+        return -s + table[h, q + used[b] - rows - k] + gates[h, k]
 
     pages = [x.view(12, 16, 2, 16)[order] for x in (k, v)]
     options = {"score": fn, "page_table": order.argsort().view(2, 6).int(), "seqlens_kv": used, "causal": True}
