@@ -27,7 +27,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("shapes", nargs="?", type=Path, default=SHAPES, help="a CSV file of problems (default: bench/shapes.csv)")
-    add("--suite", nargs="+", type=str.lower, help="only these suites; sweep, sdpa-sweep and paged-sweep are drawn at random")
+    add(
+        "--suite",
+        nargs="+",
+        type=str.lower,
+        help="only these suites; sweep, sdpa-sweep and paged-sweep are drawn at random",
+    )
     add("--seed", type=int, help="of the sweeps (default: a fresh one)")
     add("--rows", nargs="+", type=str.lower, metavar="PATTERN", help="only rows with these names; * and ? match")
     add("--passes", nargs="+", choices=PASSES, help="default: those that each row lists")

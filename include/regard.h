@@ -375,8 +375,8 @@ REGARD_API regard_status regard_workspace_size(const regard_plan *plan, const re
 /* On a GPU these only launch on the stream. They never allocate, compile, synchronise or read device memory, so they
  * can be captured in a graph. On the CPU they return when the results are written.
  *
- * A bad length, offset or page id on a GPU gives NaN wherever it reaches. The first run or merge on that device after
- * the GPU got there returns REGARD_INVALID, and later ones work. */
+ * A bad length, offset or page id on a GPU gives NaN wherever it reaches. The first run, merge or append on that device
+ * after the GPU got there returns REGARD_INVALID, and later ones work. */
 REGARD_API regard_status regard_forward(const regard_plan *plan, const regard_problem *problem,
                                         const regard_forward_args *args);
 REGARD_API regard_status regard_backward(const regard_plan *plan, const regard_problem *problem,
@@ -432,9 +432,9 @@ typedef struct regard_append_args {
     int32_t reserved;               /* 0 */
 } regard_append_args;
 
-/* Needs no plan, and loads and launches as regard_merge does. On no device does it refuse a bad length, position or page
- * id. It skips the tokens that such a value reaches, and a forward with new_seqlens_kv and that table reports it: a bad
- * length stays bad, and a position outside cos makes the length -1. */
+/* Needs no plan, and loads and launches as regard_merge does. On no device does it refuse a bad length, position or
+ * page id. It skips the tokens that such a value reaches, and a forward with new_seqlens_kv and that table reports it:
+ * a bad length stays bad, and a position outside cos makes the length -1. */
 REGARD_API regard_status regard_append(const regard_append_args *args);
 
 /* ---- Building masks ---- */

@@ -56,7 +56,8 @@ INLINE AppendRow begin_row(const AppendParams *p, u32 index) {
         p->new_lengths[sequence] = is_wild ? length : fits && !can_turn ? -1 : length + keys->tokens;
         return row;
     }
-    NO_UNROLL for (; place >= row.part->tokens * row.part->heads; row.part++) place -= row.part->tokens * row.part->heads;
+    NO_UNROLL for (; place >= row.part->tokens * row.part->heads; row.part++) place -=
+        row.part->tokens * row.part->heads;
 
     int token = place / row.part->heads, head = place % row.part->heads, is_query = row.part == p->parts;
     row.from = view_row(&row.part->from, sequence, token, head);

@@ -44,7 +44,8 @@ INLINE int load_boxes_of(int rows, const PagedTensor *tensor, PagedKeys of, Bloc
     /* Each eight lanes read their own. Values that ptxas knew to be uniform would crowd the uniform registers. */
     Origin boxes[BLOCK_N / PAGED_KEYS];
     UNROLL for (int i = 0; i < BLOCK_N / rows; i++) {
-        Origin box = {of.head, (int)warp_read((u32)slot, (lane & 24) + i), (int)warp_read((u32)page, (lane & 24) + i), 0};
+        Origin box = {of.head, (int)warp_read((u32)slot, (lane & 24) + i), (int)warp_read((u32)page, (lane & 24) + i),
+                      0};
         boxes[i] = box;
     }
     ring_wait_empty(ring);
@@ -62,7 +63,8 @@ INLINE int load_boxes_of(int rows, const PagedTensor *tensor, PagedKeys of, Bloc
 INLINE int load_boxes(const PagedTensor *tensor, PagedKeys of, BlockKey block, const Ring *ring, u32 stage,
                       u32 barrier) {
     int rows = tensor->cache->box_rows;
-    if (BLOCK_N % LARGE_BOX == 0 && rows == LARGE_BOX) return load_boxes_of(LARGE_BOX, tensor, of, block, ring, stage, barrier);
+    if (BLOCK_N % LARGE_BOX == 0 && rows == LARGE_BOX)
+        return load_boxes_of(LARGE_BOX, tensor, of, block, ring, stage, barrier);
     return rows && load_boxes_of(PAGED_KEYS, tensor, of, block, ring, stage, barrier);
 }
 

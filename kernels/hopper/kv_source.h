@@ -50,7 +50,8 @@ INLINE int leads_loader(void) {
 #if PAGED
 INLINE void kv_feed(KvSource *source, PagedKeys keys, BlockKey key) {
     u32 stage = source->stages + source->ring.stage * source->stage_bytes, full = ring_full(&source->ring);
-    int in_boxes = load_boxes(&source->paged, keys, key, &source->ring, stage, WIDENS_CACHE ? ring_full(&source->narrow) : full);
+    int in_boxes =
+        load_boxes(&source->paged, keys, key, &source->ring, stage, WIDENS_CACHE ? ring_full(&source->narrow) : full);
     if (!in_boxes) {
         ring_wait_empty(&source->ring);
         copy_keys(&source->paged, keys, key, stage);

@@ -30,7 +30,8 @@ INLINE void widen_block(u32 matrix, int dim) {
         u32 row = matrix + own * ROW_BYTES + own % 8 * 16;
         float narrow[AHEAD + 1][4];
         UNROLL for (int chunk = dim / 16 - 1 + AHEAD; chunk >= 0; chunk--) {
-            if (chunk >= AHEAD) shared_load_floats(narrow[(chunk - AHEAD) % (AHEAD + 1)], chunk_of_row(row, chunk - AHEAD));
+            if (chunk >= AHEAD)
+                shared_load_floats(narrow[(chunk - AHEAD) % (AHEAD + 1)], chunk_of_row(row, chunk - AHEAD));
             UNROLL for (int half = 0; chunk < dim / 16 && half < 2; half++) {
                 store_widened(chunk_of_row(row, 2 * chunk + half), &narrow[chunk % (AHEAD + 1)][2 * half]);
             }

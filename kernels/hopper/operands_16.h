@@ -48,9 +48,9 @@ typedef struct {
     WITH_MASK(BlockNote notes[KV_STAGES][CONSUMERS];)
     Slot q_slots[CONSUMERS][Q_STAGES]; /* each tile passes through these, with or without rows */
     Slot k_slots[KV_STAGES], v_slots[KV_STAGES];
-    Slot o_slots[CONSUMERS]; /* for o and lse */
+    Slot o_slots[CONSUMERS];      /* for o and lse */
     WITH_PAGES(Slot landings[2];) /* of K and of V in FP8 */
-    float unread[2];         /* see keep_ahead_of_wait */
+    float unread[2];              /* see keep_ahead_of_wait */
 } Shared;
 
 STATIC_ASSERT(sizeof(Shared) <= FORWARD_SHARED(DIM_QK, DIM_V, CONSUMERS, BLOCK_N, SKEW),

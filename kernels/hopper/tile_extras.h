@@ -26,7 +26,8 @@ typedef struct {
 #endif
 } TileExtras;
 
-INLINE void describe_extras(TileExtras *extras, const TileWork *w, const Work *work, int kv_head WITH_PAGES(, const PagedCache *cache)) {
+INLINE void describe_extras(TileExtras *extras, const TileWork *w, const Work *work,
+                            int kv_head WITH_PAGES(, const PagedCache *cache)) {
     const Call *call = &w->call;
     (void)kv_head WITH_PAGES(, (void)cache);
 #if IN_IS_FP8

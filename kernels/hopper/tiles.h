@@ -119,7 +119,8 @@ INLINE KeyWalk begin_walk(Tile *tile, const TileWork *w, const BuiltMask *mask, 
 
 /* Tiles are laid from the sequence's end, so that under a causal mask the partial one is the shortest. Under a built
  * mask they are laid from its start, as cells are, and a warpgroup with rows takes every block. */
-INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, const BuiltMask *mask) WITH_PAGES(, const PagedCache *cache)) {
+INLINE void describe_tile(Tile *tile, const TileWork *w,
+                          u32 ticket WITH_MASK(, const BuiltMask *mask) WITH_PAGES(, const PagedCache *cache)) {
     const Call *call = &w->call;
     Work work = work_of_ticket(call, &w->list, w->splits > 1 ? ticket / w->splits : ticket);
     work.head <<= w->gqa_shift;
@@ -234,7 +235,8 @@ INLINE u32 next_ticket(TicketCounter *counter, u32 ticket, u32 tickets) {
     return cta_count() + draws;
 }
 
-INLINE void run_scheduler(const TileWork *w, TileQueue *queue WITH_MASK(, const BuiltMask *mask) WITH_PAGES(, const PagedCache *cache)) {
+INLINE void run_scheduler(const TileWork *w,
+                          TileQueue *queue WITH_MASK(, const BuiltMask *mask) WITH_PAGES(, const PagedCache *cache)) {
     u32 ticket = cta_index(), tickets = work_tickets(&w->list) * w->splits;
     for (u32 n = 0;; n++) {
         Tile *tile = &queue->tiles[n % TILES];

@@ -9,7 +9,8 @@
 #include "score/hook.h"
 #include "work/walk.h"
 
-#define HAS_RAMP (!IN_IS_FP8 && !KV_DTYPE && (SCORES == SCORE_ALIBI || SCORES == (SCORE_FUNCTION | SCORE_FUNCTION_RAMP)))
+#define HAS_RAMP                                                                                                       \
+    (!IN_IS_FP8 && !KV_DTYPE && (SCORES == SCORE_ALIBI || SCORES == (SCORE_FUNCTION | SCORE_FUNCTION_RAMP)))
 #define STEEPEST_INCLINE 8.0f
 
 /* What holds for one head while a warp walks along its columns. A place is known by its first column, and a distance

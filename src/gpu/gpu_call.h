@@ -29,8 +29,8 @@ static inline bool rg_has_lengths(const regard_problem *p) {
 regard_status rg_ragged_map(const View *view, int heads, int dim, int element_bytes, int width, int rows, int gqa_shift,
                             TensorMap *map);
 
-/* For a paged tensor, with the axes (column, head, slot, page) and columns of 16 bits. Its boxes have `rows` slots, and 128 swizzled bytes of
- * each. */
+/* For a paged tensor, with the axes (column, head, slot, page) and columns of 16 bits. Its boxes have `rows` slots, and
+ * 128 swizzled bytes of each. */
 regard_status rg_paged_map(const View *view, Pages pages, int heads, int row_bytes, int rows, TensorMap *map);
 
 /* Hands out aligned pieces of a workspace. With no base it only counts. */

@@ -26,7 +26,7 @@ typedef struct rg_gpu_plan {
     const rg_path *masked_path;  /* in a plan that packs a bias, the path that runs once that is done */
     const rg_path *biased_path;  /* in a plan for a float bias that may be a mask: the path that adds it, */
     struct rg_gpu_plan *packing; /* and a plan of its own that packs it */
-    const rg_path *prefills;    /* in a plan of the prefill path, the engine's general one */
+    const rg_path *prefills;     /* in a plan of the prefill path, the engine's general one */
     rg_printed function;         /* all zeros if the call has no score function */
     bool sums_slopes;            /* it makes the gradient of ALiBi's slopes */
     int stage_count;

@@ -17,7 +17,7 @@ typedef struct {
     WorkList query_list, key_list;
     u32 *ticket; /* 0 when the prologue ends; NULL if the run has no prologue */
     u32 *first_query_tiles;
-    rg_decode_layout decodes; /* of a mixed batch over a paged cache; otherwise zeros */
+    rg_decode_layout decodes;      /* of a mixed batch over a paged cache; otherwise zeros */
     uint64_t stats_tiles, entries; /* the second as in entry_of_tile; for the rest see OgradParams */
     char *stats;
     float *excess;

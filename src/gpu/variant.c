@@ -10,8 +10,7 @@ _Static_assert(DTYPE_F32 == REGARD_F32 && DTYPE_F16 == REGARD_F16 && DTYPE_BF16 
 const rg_axis rg_half_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_BF16, "bf16"}, {DTYPE_F16, "f16"});
 const rg_axis rg_fp8_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
 const rg_axis rg_f32_axis = RG_NAMED_AXIS(IN_DTYPE, in_dtype, {DTYPE_F32, ""});
-const rg_axis rg_kv_dtype_axis =
-    RG_NAMED_AXIS(KV_DTYPE, kv_dtype, {0, ""}, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
+const rg_axis rg_kv_dtype_axis = RG_NAMED_AXIS(KV_DTYPE, kv_dtype, {0, ""}, {DTYPE_E4M3, "e4m3"}, {DTYPE_E5M2, "e5m2"});
 const rg_axis rg_dim_qk_axis = RG_NUMBER_AXIS(DIM_QK, dim_qk, "d", 1);
 const rg_axis rg_dim_v_axis = RG_NUMBER_AXIS(DIM_V, dim_v, "v", 1);
 const rg_axis rg_block_n_axis = RG_NUMBER_AXIS(BLOCK_N, block_n, "n", 1);

@@ -66,8 +66,9 @@ typedef struct {
 /* Those that several families have. With rg_scores_axis one feature has a variant of its own, and several share the one
  * that asks the call. rg_logit_scores_axis is for kernels that take no bias or dropout, and rg_any_scores_axis for
  * those that always ask the call. With a score function, a variant has exactly the call's features on any of them. */
-extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_kv_dtype_axis, rg_dim_qk_axis, rg_dim_v_axis, rg_block_n_axis,
-    rg_scores_axis, rg_logit_scores_axis, rg_any_scores_axis, rg_strided_axis, rg_mask_axis, rg_tf32_axis;
+extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_kv_dtype_axis, rg_dim_qk_axis, rg_dim_v_axis,
+    rg_block_n_axis, rg_scores_axis, rg_logit_scores_axis, rg_any_scores_axis, rg_strided_axis, rg_mask_axis,
+    rg_tf32_axis;
 
 /* The first is for a family that has variants with pages and without, and the second for one whose name says that it
  * has them. */

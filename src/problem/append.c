@@ -98,27 +98,27 @@ regard_status rg_read_append(const regard_append_args *given, regard_append_args
     int64_t sequence_rows = 1 + a->seq_q * a->heads_q + 2 * a->tokens * a->heads_kv;
     if (a->batch && sequence_rows > (MOST_ROWS - 1) / a->batch)
         return rg_fail(REGARD_UNSUPPORTED,
-                       "batch is %" PRId64 " with %" PRId64 " rows of q, k and v each; an append must have fewer than 2^30",
+                       "batch is %" PRId64 " with %" PRId64
+                       " rows of q, k and v each; an append must have fewer than 2^30",
                        a->batch, sequence_rows - 1);
 
     bool q_advances = !(a->flags & REGARD_ROTARY_Q_AT_START);
     int64_t turned = rg_max(a->tokens, q_advances ? a->seq_q : a->seq_q > 0);
-    *params = (AppendParams){
-        .parts = {part_of(&a->q, &a->rotated_q, a->seq_q, a->heads_q, a->dim_qk, a->pairs),
-                  part_of(&a->k, &a->k_cache, a->tokens, a->heads_kv, a->dim_qk, a->pairs),
-                  part_of(&a->v, &a->v_cache, a->tokens, a->heads_kv, a->dim_v, 0)},
-        .pages = {a->page_table, a->page_table_stride, (int)a->page_count},
-        .capacity = (int)(a->page_table ? a->max_pages * a->page_size : a->page_size),
-        .lengths = a->seqlens_kv,
-        .first_positions = a->first_positions,
-        .new_lengths = a->new_seqlens_kv,
-        .cos = {rg_byte_view(&a->cos), a->cos.dtype},
-        .sin = {rg_byte_view(&a->sin), a->sin.dtype},
-        .last_first_position = (int)(a->positions - turned),
-        .is_interleaved = (a->flags & REGARD_ROTARY_INTERLEAVED) != 0,
-        .q_advances = q_advances,
-        .rows = (u32)(a->batch * sequence_rows),
-        .sequence_rows = (u32)sequence_rows};
+    *params = (AppendParams){.parts = {part_of(&a->q, &a->rotated_q, a->seq_q, a->heads_q, a->dim_qk, a->pairs),
+                                       part_of(&a->k, &a->k_cache, a->tokens, a->heads_kv, a->dim_qk, a->pairs),
+                                       part_of(&a->v, &a->v_cache, a->tokens, a->heads_kv, a->dim_v, 0)},
+                             .pages = {a->page_table, a->page_table_stride, (int)a->page_count},
+                             .capacity = (int)(a->page_table ? a->max_pages * a->page_size : a->page_size),
+                             .lengths = a->seqlens_kv,
+                             .first_positions = a->first_positions,
+                             .new_lengths = a->new_seqlens_kv,
+                             .cos = {rg_byte_view(&a->cos), a->cos.dtype},
+                             .sin = {rg_byte_view(&a->sin), a->sin.dtype},
+                             .last_first_position = (int)(a->positions - turned),
+                             .is_interleaved = (a->flags & REGARD_ROTARY_INTERLEAVED) != 0,
+                             .q_advances = q_advances,
+                             .rows = (u32)(a->batch * sequence_rows),
+                             .sequence_rows = (u32)sequence_rows};
     if (a->page_table) params->pages.size = divisor_of((int)a->page_size);
     return REGARD_OK;
 }

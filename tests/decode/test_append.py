@@ -33,7 +33,11 @@ class Append:
         paged, turns = (chance(rng, 0.6) if given is None else given for given in (paged, turns))
         reals = ("f32", "f16", "bf16", *(() if backend.marker else ("f64",)))
         dtype, dim = rng.choice(reals if turns else reals + FP8), rng.choice((2, 7, 64, 80, 128, 200))
-        batch, tokens, heads = rng.randint(2, 4), rng.randint(1, 200 if backend.marker == "gpu" else 5), rng.randint(1, 3)
+        batch, tokens, heads = (
+            rng.randint(2, 4),
+            rng.randint(1, 200 if backend.marker == "gpu" else 5),
+            rng.randint(1, 3),
+        )
         page_size = rng.choice((1, 3, 16)) if paged else tokens + rng.randint(0, 20)
         max_pages = -(-tokens // page_size) + rng.randint(0, 3) if paged else 0
         self.capacity, page_count = page_size * (max_pages or 1), batch * (max_pages or 1) + 1
@@ -54,13 +58,17 @@ class Append:
         for name in ("seqlens_kv", "new_seqlens_kv", *(["first_positions"] if turns and chance(rng, 0.5) else [])):
             self.places[name] = place(name, "i32", (1, 1, 1, batch), View())
         if paged:
-            self.places["page_table"] = place("page_table", "i32", (batch, 1, 1, max_pages), View(gap=rng.choice((0, 3))))
+            self.places["page_table"] = place(
+                "page_table", "i32", (batch, 1, 1, max_pages), View(gap=rng.choice((0, 3)))
+            )
             sizes["page_table_stride"] = self.places["page_table"].strides[0]
 
         self.buffers = {name: Buffer(at.end_byte, backend.device) for name, at in self.places.items()}
         self.tensors = {name: self.buffers[name].view(at) for name, at in self.places.items()}
         addresses = {name: buffer.address for name, buffer in self.buffers.items()}
-        self.args = point_at_tensors(binding.AppendArgs(device_type=backend.device_type, **sizes), self.places, addresses)
+        self.args = point_at_tensors(
+            binding.AppendArgs(device_type=backend.device_type, **sizes), self.places, addresses
+        )
         for name in shapes:
             self.tensors[name].copy_(torch.randn(self.tensors[name].shape))
         for name in self.tensors.keys() & {"seqlens_kv", "first_positions"}:
@@ -83,7 +91,9 @@ class Append:
 
         x["new_seqlens_kv"] = x["seqlens_kv"] + args.tokens
         for b in set(range(args.batch)) - set(skipped):
-            length, first = (int(x.get(name, x["seqlens_kv"])[0, 0, 0, b]) for name in ("seqlens_kv", "first_positions"))
+            length, first = (
+                int(x.get(name, x["seqlens_kv"])[0, 0, 0, b]) for name in ("seqlens_kv", "first_positions")
+            )
             keys = torch.arange(length, length + args.tokens)
             pages = x["page_table"][b, 0, 0, keys // args.page_size].long() if args.max_pages else keys * 0 + b
             good = (pages >= 0) & (pages < args.page_count)

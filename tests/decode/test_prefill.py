@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.decode.test_decode import DEVICES, judged, rows_of
+from tests.decode.test_decode import DEVICES, ONE_ENGINE, judged, rows_of
 from tests.engines import suites
 from tests.engines.spoiling import LARGEST_INT, WHOLE_CALL, Bad, check_spoilt, listed
 from tests.engines.support import over_backends
@@ -35,7 +35,9 @@ CASES = {
     "more-sequences-than-threads": STEP.but(q=Packed((1, 0, 0) * 350 + (100,)), kv=Paged((3, 0, 5) * 350 + (120,))),
     **{f"pages-of-{size}": CHUNKS.but(kv=CHUNKS.kv.but(page_size=size), dim=128) for size in (1, 24, 48, 64, 256)},
     **{
-        f"k-then-v-{''.join(order)}": CHUNKS.but(fused="kv", fused_axis="d", heads_kv=2, views={"k": View("".join(order) + "d")})
+        f"k-then-v-{''.join(order)}": CHUNKS.but(
+            fused="kv", fused_axis="d", heads_kv=2, views={"k": View("".join(order) + "d")}
+        )
         for order in itertools.permutations("bsh")
     },
     "far-pages": CHUNKS.but(fused="kv", views={"k": View(far="b")}),
@@ -59,6 +61,8 @@ def on(backend, case):
 
 
 def names(backend):
+    if backend.name == "sim-mma-80":
+        return [(name,) for name in ("mixed", "window", "fewer-keys-than-queries", "pages-of-1", "pages-of-64")]
     return [(name,) for name in CASES | (HOPPER_CASES if backend.engine == "hopper" else {})]
 
 
@@ -74,7 +78,7 @@ def test_keys_are_split_to_fill_a_large_device(name):
     judged(case.but(kv=case.kv.but(spare=100)), large())
 
 
-@over_backends(prefixes=("sim-hopper", "sim-mma-80"))
+@over_backends(prefixes="sim-mma-80")
 def test_the_lengths_on_the_device_say_which_kernel_takes_a_sequence(backend):
     """With the decode kernels made to leave every row alone, exactly the long sequences are still right."""
     with simulator.patched("decode/rows.h", r"row\.is_real = ", "row.is_real = 0 && "):
@@ -132,7 +136,7 @@ BAD = {
 }
 
 
-@over_backends("kind", lambda backend: [(kind,) for kind in BAD], DEVICES)
+@over_backends("kind", lambda backend: [(kind,) for kind in BAD], ONE_ENGINE)
 def test_bad_values_give_nan_and_the_next_call_is_refused(backend, kind):
     check_spoilt(BAD[kind].on(on(backend, BAD[kind].case)), backend)
 

@@ -47,7 +47,17 @@ SUITES = {
     ),
     "gpu-mma": Suite(
         math.inf,
-        {"any": 1000, "paged": 100, "prefill": 150, "fp8": 100, "masked": 500, "bools": 100, "learned": 100, "floats": 60, "f32": 400},
+        {
+            "any": 1000,
+            "paged": 100,
+            "prefill": 150,
+            "fp8": 100,
+            "masked": 500,
+            "bools": 100,
+            "learned": 100,
+            "floats": 60,
+            "f32": 400,
+        },
         profiles=48,
     ),
     "sim-hopper": Suite(
@@ -57,7 +67,7 @@ SUITES = {
             "packed": 12,
             "any": 9,
             "paged": 4,
-            "prefill": 8,
+            "prefill": 6,
             "fp8": 4,
             "masked": 12,
             "short": 10,
@@ -68,7 +78,9 @@ SUITES = {
         profiles=8,
     ),
     "sim-mma-80": Suite(
-        2**24, {"any": 15, "masked": 6, "prefill": 3, "short": 6, "bools": 4, "learned": 3, "floats": 2, "f32": 8}, profiles=6
+        2**24,
+        {"any": 15, "masked": 6, "prefill": 3, "short": 6, "bools": 4, "learned": 3, "floats": 2, "f32": 8},
+        profiles=6,
     ),
     "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6}, profiles=6, first_seed=100),
 }

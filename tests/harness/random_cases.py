@@ -205,7 +205,9 @@ def draw_prefill_shape(rng, profile, backend, seed):
         rng.shuffle(queries)
         q = draw_side(rng, rng.choice(("dense", "padded", "packed", "packed", "packed")), tuple(queries))
         keys = [
-            draw_length(rng, size.short, 0) if chance(rng, 0.15) else own + rng.choice((0, *[draw_length(rng, most)] * 2))
+            draw_length(rng, size.short, 0)
+            if chance(rng, 0.15)
+            else own + rng.choice((0, *[draw_length(rng, most)] * 2))
             for own in ([q] * count if isinstance(q, int) else queries)
         ]
         pages = Paged(tuple(keys), rng.choice(PREFILL_PAGES), rng.randint(1, 3), rng.choice((0, 0, 5)))

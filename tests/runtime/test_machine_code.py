@@ -29,7 +29,9 @@ RARER = {"f16", "softcap", "bias", "alibi", "dropout", "mask"}  # every other ho
 
 # By default these families are compiled for one chip of each kind, within a budget of their own.
 FEW_TARGETS = {80, 90, 120}
-ON_FEW_TARGETS = re.compile(r"\w+\.(short_\w+|\w+_f32|forward_paged|append|batch_dbias|sum_bias|align_bias|pack_mask|pack_floats)\b")
+ON_FEW_TARGETS = re.compile(
+    r"\w+\.(short_\w+|\w+_f32|forward_paged|append|batch_dbias|sum_bias|align_bias|pack_mask|pack_floats)\b"
+)
 MAX_PAIRS_ON_FEW_TARGETS = 60
 
 

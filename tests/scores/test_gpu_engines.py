@@ -19,6 +19,7 @@ SAMPLES = {
         "ramps",
         "steep_ramps",
         "paged",
+        "paged_prefill",
         "deterministic",
     ],
     "sim-mma-80": ["sums_by_row_column_diagonal_and_pair", "fp32"],

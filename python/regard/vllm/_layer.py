@@ -16,7 +16,6 @@ from regard.vllm._cache import FP8_DTYPES, keys_and_values
 WIDEST_INVARIANT_HEAD = 256  # up to which a token's bits do not depend on where its prompt was cut
 
 
-
 class RegardImpl(AttentionImpl[RegardMetadata]):
     def __init__(
         self,

@@ -15,7 +15,10 @@ enum { RG_DECODE_MOST_ROWS = 1 << 30 }; /* kernels number rows and partials in 3
 extern const rg_path rg_decode_path;
 extern const rg_family rg_decode_family, rg_combine_family;
 
-enum { RG_CACHE_FEATURES = RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_SCORE_FUNCTION };
+enum {
+    RG_CACHE_FEATURES =
+        RG_SOFTCAP | RG_ALIBI | RG_SINKS | RG_PADDED | RG_PACKED | RG_PAGED | RG_MASK | RG_SCORE_FUNCTION
+};
 
 regard_status rg_add_decodes(rg_gpu_plan *plan, const rg_facts *facts);
 

@@ -1,7 +1,8 @@
 /* How a run cuts its work.
  *
  * In a batch-invariant call, all that changes a sequence's bits follows from the plan's dtypes, heads and dims, and
- * from that sequence's own lengths: which kernel takes it, its items, its splits, and the order of their blending. */
+ * from that sequence's own lengths: which kernel takes it, its items, its splits, and the order of their blending.
+ * The `invariant` variant has no second one, so its items are never cut. */
 #include <limits.h>
 
 #include "gpu/decode/decode.h"

@@ -35,7 +35,8 @@ static rg_cta cta_of(const rg_variant *v) {
 
 const rg_family rg_decode_family = {
     RG_GPU_KERNEL("decode", decode),
-    .axes = {&rg_half_axis, &dim_axis, &rg_kv_dtype_axis, &worker_warps_axis, &rg_logit_scores_axis, &rg_mask_axis, &invariant_axis},
+    .axes = {&rg_half_axis, &dim_axis, &rg_kv_dtype_axis, &worker_warps_axis, &rg_logit_scores_axis, &rg_mask_axis,
+             &invariant_axis},
     RG_TAKES_FUNCTION(DecodeParams, call),
     RG_SHAPES(shapes),
     .cta_of = cta_of,

@@ -12,8 +12,9 @@
 #define RG_HOPPER_KERNEL(kernel) RG_ENGINE_KERNEL(hopper, kernel), .min_target = 90, .max_target = 90
 
 extern const rg_axis rg_hopper_consumers_axis;
-extern const rg_family rg_hopper_forward_family, rg_hopper_paged_family, rg_hopper_backward_family, rg_hopper_key_gradients_family,
-    rg_hopper_query_gradients_family, rg_hopper_sum_parts_family, rg_hopper_order_items_family;
+extern const rg_family rg_hopper_forward_family, rg_hopper_paged_family, rg_hopper_backward_family,
+    rg_hopper_key_gradients_family, rg_hopper_query_gradients_family, rg_hopper_sum_parts_family,
+    rg_hopper_order_items_family;
 
 static inline const rg_family *rg_hopper_forward(bool is_paged) {
     return is_paged ? &rg_hopper_paged_family : &rg_hopper_forward_family;

@@ -123,7 +123,8 @@ static int box_rows_of(const regard_problem *p, const rg_variant *v) {
 static regard_status describe_cache(const regard_problem *problem, const rg_variant *v, ForwardParams *p) {
     const Call *c = &p->work.call;
     PagedCache *cache = &p->cache;
-    *cache = (PagedCache){rg_gpu_pages(problem), box_rows_of(problem, v), rg_gpu_head_values(problem->k_descale), rg_gpu_head_values(problem->v_descale)};
+    *cache = (PagedCache){rg_gpu_pages(problem), box_rows_of(problem, v), rg_gpu_head_values(problem->k_descale),
+                          rg_gpu_head_values(problem->v_descale)};
     p->k = p->v = p->q; /* with no boxes these are only prefetched */
     if (!cache->box_rows) return REGARD_OK;
     int bytes = v->kv_dtype ? 1 : 2;

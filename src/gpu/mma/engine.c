@@ -76,7 +76,8 @@ static regard_status choose_for_prefill(const rg_facts *facts, const rg_device *
     return rg_prefill_choose(&general, facts, device, state);
 }
 
-static const rg_path prefill = {RG_PREFILL_PATH(RG_HALF_DTYPES), .is_for = is_for_prefill, .choose = choose_for_prefill};
+static const rg_path prefill = {RG_PREFILL_PATH(RG_HALF_DTYPES), .is_for = is_for_prefill,
+                                .choose = choose_for_prefill};
 
 const rg_engine rg_mma_engine = {
     .name = "mma",

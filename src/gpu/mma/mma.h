@@ -16,8 +16,8 @@ enum {
         RG_MMA_FEATURES | RG_DETERMINISTIC | RG_D_LSE | RG_D_BIAS | RG_D_SINKS | RG_D_ALIBI_SLOPES
 };
 
-extern const rg_family rg_mma_forward_family, rg_mma_paged_family, rg_mma_fp8_family, rg_mma_dqdkdv_family, rg_mma_convert_family,
-    rg_mma_f32_forward_family, rg_mma_f32_backward_family;
+extern const rg_family rg_mma_forward_family, rg_mma_paged_family, rg_mma_fp8_family, rg_mma_dqdkdv_family,
+    rg_mma_convert_family, rg_mma_f32_forward_family, rg_mma_f32_backward_family;
 extern const rg_path rg_mma_f32_path;
 
 rg_cta rg_mma_forward_cta(const rg_variant *v);

@@ -38,7 +38,8 @@ TEST(pack_fp8, 32) {
 TEST(unpack, 32) {
     for (int i = (int)thread_index(); i < params.n[0]; i += 32) {
         params.out[2 * i] = bits_of_float(MMA_DTYPE == DTYPE_F16 ? f16_pair_low(params.a[i]) : pair_low(params.a[i]));
-        params.out[2 * i + 1] = bits_of_float(MMA_DTYPE == DTYPE_F16 ? f16_pair_high(params.a[i]) : pair_high(params.a[i]));
+        params.out[2 * i + 1] =
+            bits_of_float(MMA_DTYPE == DTYPE_F16 ? f16_pair_high(params.a[i]) : pair_high(params.a[i]));
     }
 }
 
