@@ -88,7 +88,7 @@ INLINE char *own_row(const Consumer *c, const Params *p, const Tile *tile, const
 INLINE void send_lse(const Consumer *c, const Params *p, const Tile *tile, float *factor) {
     float lse[2];
     rows_finish(lse, factor, &c->rows, own_sink(c, p, tile));
-    UNROLL for (int r = 0; r < 2; r++) factor[r] *= keep_scale(&p->work.call);
+    UNROLL for (int r = 0; r < 2; r++) factor[r] *= output_scale(&p->work.call, tile);
     c->shared->lse[16 * c->warp + c->lane / 4 + 8 * (c->lane % 2)] = c->lane % 2 ? lse[1] : lse[0];
 }
 
@@ -110,7 +110,7 @@ INLINE void send_o(Consumer *c, const Params *p, const Tile *tile, const float *
 INLINE void store_split(const Consumer *c, const Params *p, const Tile *tile, int has_rows) {
     const Call *call = &p->work.call;
     SplitLane lane = {
-        {0, 0}, {0, 0}, {0, 0}, {0, 0}, own_sink(c, p, tile), keep_scale(call), has_rows ? call->dim_v : 0};
+        {0, 0}, {0, 0}, {0, 0}, {0, 0}, own_sink(c, p, tile), output_scale(call, tile), has_rows ? call->dim_v : 0};
     UNROLL for (int r = 0; r < 2 * has_rows; r++) {
         lane.row[r] = own_row(c, p, tile, &call->o, r);
         lane.lse[r] = (float *)own_row(c, p, tile, &call->lse, r);
@@ -436,6 +436,7 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
         UNROLL for (int group = 0; group < CONSUMERS; group++) slots_init(shared->q_slots[group], Q_STAGES, 1, 4);
         slots_init(shared->k_slots, KV_STAGES, 1, 4 * CONSUMERS);
         slots_init(shared->v_slots, KV_STAGES, 1, 4 * CONSUMERS);
+        WITH_PAGES(if (WIDENS_CACHE) slots_init(shared->landings, 2, 1, 1);)
         slots_init(shared->o_slots, CONSUMERS, 4, 1);
         mbarrier_init_fence();
     }
@@ -456,12 +457,14 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
         return;
     }
     REGISTERS_SHRINK_TO(CONSUMERS == 2 ? 40 : 32);
-    if (warp >= 2)
-        run_storer(&params, shared, warp - 2);
-    else if (!(MASKED && warp == 1) && !elect_one())
+    if (warp >= 4 - STORERS)
+        run_storer(&params, shared, warp - (4 - STORERS));
+    else if (LOADS_V_APART && warp == 2)
+        run_value_loader(&params, shared);
+    else if (!(LOADER_IS_WARP && warp == 1) && !elect_one())
         return;
     else if (warp == 1)
         run_loader(&params, shared);
     else
-        run_scheduler(&params.work, &shared->queue WITH_MASK(, &params.mask));
+        run_scheduler(&params.work, &shared->queue WITH_MASK(, &params.mask) WITH_PAGES(, &params.cache));
 }

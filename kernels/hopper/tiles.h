@@ -18,6 +18,12 @@
 #else
 typedef int BlockKey; /* a block's first key */
 #endif
+#if PAGED
+#include "io/paged_rows.h"
+typedef PagedKeys KvOrigin;
+#else
+typedef Origin KvOrigin;
+#endif
 
 /* Where logits fall away from the diagonal, blocks that do the same keep softmax on its fast path. */
 #define WALKS_DOWN (!MASKED && (SCORES & SCORE_FAVOURS_DIAGONAL))
@@ -48,7 +54,8 @@ typedef struct ALIGNED(16) {
     int low_key, high_key; /* with WALKS_DOWN, the walk wraps from the lowest block to the highest */
     int sequence, start;   /* `start` is where the sequence's queries begin on their token axis */
     u32 ticket;
-    Origin q, k, v;
+    Origin q;
+    KvOrigin k, v;
     TileExtras extras;
     WITH_MASK(Lines lines; i64 plane;)
 } Tile;
@@ -70,8 +77,20 @@ INLINE ScoreHead head_of_tile(const Tile *tile, int lane) {
         tile->sequence, tile->q.head, tile->band.rows, tile->band.keys, tile->extras.head_values[lane / 4], 1};
 #if IN_IS_FP8
     head.descale = tile->extras.scales.factor;
+#elif WIDENS_CACHE
+    head.descale = tile->extras.k_descale;
 #endif
     return head;
+}
+
+/* What a 16-bit o is multiplied by, beside softmax's own factor. */
+INLINE float output_scale(const Call *call, const Tile *tile) {
+    (void)call, (void)tile;
+#if WIDENS_CACHE
+    return tile->extras.v_descale;
+#else
+    return keep_scale(call);
+#endif
 }
 
 /* The thread's row r in a tensor that has the tile's token 0 at `first`; NULL if either lies outside. The warp's rows
@@ -101,7 +120,8 @@ INLINE KeyWalk begin_walk(Tile *tile, const TileWork *w, const BuiltMask *mask, 
 
 /* Tiles are laid from the sequence's end, so that under a causal mask the partial one is the shortest. Under a built
  * mask they are laid from its start, as cells are, and a warpgroup with rows takes every block. */
-INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, const BuiltMask *mask)) {
+INLINE void describe_tile(Tile *tile, const TileWork *w,
+                          u32 ticket WITH_MASK(, const BuiltMask *mask) WITH_PAGES(, const PagedCache *cache)) {
     const Call *call = &w->call;
     Work work = work_of_ticket(call, &w->list, w->splits > 1 ? ticket / w->splits : ticket);
     work.head <<= w->gqa_shift;
@@ -117,7 +137,7 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
     int row = ((band.rows + tokens - 1) & -tokens) - from_end * CONSUMERS * tokens;
 
     /* The blocks of each warpgroup. One that has rows takes at least one. */
-    int key = first_key_of_walk(band, row, SCORE_ALIGNMENT), seen[CONSUMERS], blocks = 1;
+    int key = first_key_of_walk(band, row, PAGED ? PAGED_KEYS : SCORE_ALIGNMENT), seen[CONSUMERS], blocks = 1;
     UNROLL for (int i = 0; i < CONSUMERS; i++) {
         Range keys = band_keys(band, row + i * tokens, row + (i + 1) * tokens);
         int skew = SKEW ? max_int(keys.begin - key, 0) & -8 : 0;
@@ -155,9 +175,14 @@ INLINE void describe_tile(Tile *tile, const TileWork *w, u32 ticket WITH_MASK(, 
 
     int kv_head = call->group > 1 ? kv_head_of(call, work.head) : work.head;
     tile->q = origin_of(&call->q, work.sequence, work.q, work.head);
+#if PAGED
+    PagedKeys paged = {work.sequence, kv_head, band_keys(band, 0, band.rows)};
+    tile->k = tile->v = paged;
+#else
     tile->k = origin_of(&call->k, work.sequence, work.kv, kv_head);
     tile->v = origin_of(&call->v, work.sequence, work.kv, kv_head);
-    describe_extras(&tile->extras, w, &work, kv_head);
+#endif
+    describe_extras(&tile->extras, w, &work, kv_head WITH_PAGES(, cache));
 }
 
 /* ---- The queue. `n` counts a CTA's tiles. ---- */
@@ -189,13 +214,14 @@ INLINE u32 next_ticket(TicketCounter *counter, u32 ticket, u32 tickets) {
     return cta_count() + draws;
 }
 
-INLINE void run_scheduler(const TileWork *w, TileQueue *queue WITH_MASK(, const BuiltMask *mask)) {
+INLINE void run_scheduler(const TileWork *w,
+                          TileQueue *queue WITH_MASK(, const BuiltMask *mask) WITH_PAGES(, const PagedCache *cache)) {
     u32 ticket = cta_index(), tickets = work_tickets(&w->list) * w->splits;
     for (u32 n = 0;; n++) {
         Tile *tile = &queue->tiles[n % TILES];
         await(tile_release_barrier(queue, n), n / TILES - 1);
         if (ticket < tickets)
-            describe_tile(tile, w, ticket WITH_MASK(, mask));
+            describe_tile(tile, w, ticket WITH_MASK(, mask) WITH_PAGES(, cache));
         else
             tile->blocks = tile->seen[0] = tile->seen[1] = tile->seen[2] = 0;
         mbarrier_arrive(full_of(&queue->slots[n % TILES]));

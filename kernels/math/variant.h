@@ -9,6 +9,8 @@
  *     SCORES     the features of score/features.h that are compiled in
  *     FUNCTION_WORDS  with a score function, how many words it takes from a run; otherwise not defined
  *     MASKED     the call has a built mask
+ *     PAGED      a prefill kernel reads K and V through a page table
+ *     INVARIANT  a decode kernel gives a row the same bits whatever the rows beside it
  *     STRIDED    some tensor cannot be moved 16 bytes at a time
  *     STAGED_BIAS  the bias comes through score/staged_bias.h
  *     ONE_PRODUCT  fp32 operands are rounded to TF32: see mma/tf32.h
@@ -30,6 +32,12 @@
 #endif
 #ifndef MASKED
 #define MASKED 0
+#endif
+#ifndef PAGED
+#define PAGED 0
+#endif
+#ifndef INVARIANT
+#define INVARIANT 0
 #endif
 #ifndef STRIDED
 #define STRIDED 0
@@ -58,9 +66,12 @@
 #endif
 
 /* FP8_DTYPE is that of whichever operands have 8 bits. MMA_DTYPE is that of 16-bit products and of packed pairs. Every
- * FP8 value is an f16, and converts in one instruction. */
+ * FP8 value is an f16, and converts in one instruction. But a prefill kernel widens a cache to q's own type. */
 #if IN_IS_FP8 || KV_DTYPE
 #define FP8_DTYPE (KV_DTYPE ? KV_DTYPE : IN_DTYPE)
+#endif
+#define WIDENS_CACHE (PAGED && KV_DTYPE)
+#if IN_IS_FP8 || (KV_DTYPE && !WIDENS_CACHE)
 #define MMA_DTYPE DTYPE_F16
 #elif IN_IS_F32
 #define MMA_DTYPE DTYPE_BF16 /* only so that the shared code compiles */

@@ -3,18 +3,18 @@
 #include "cuda/cuda.h"
 #include "gpu/scores.h"
 #include "io/ragged.h"
-#include "problem/dtype.h"
+#include "problem/byte_view.h"
 #include "problem/error.h"
 
-View rg_gpu_view(const regard_tensor *tensor) {
-    if (tensor->dtype == REGARD_ABSENT) return (View){0};
-    i64 bytes = (i64)rg_dtype_bytes(tensor->dtype);
-    return (View){tensor->data, tensor->batch_stride * bytes, tensor->token_stride * bytes, tensor->head_stride * bytes,
-                  tensor->dim_stride * bytes};
-}
+View rg_gpu_view(const regard_tensor *tensor) { return rg_byte_view(tensor); }
 
 HeadValues rg_gpu_head_values(regard_head_values values) {
     return (HeadValues){values.data, values.batch_stride, values.head_stride};
+}
+
+Pages rg_gpu_pages(const regard_problem *p) {
+    if (!p->page_table) return (Pages){.count = (int)p->batch};
+    return (Pages){p->page_table, p->page_table_stride, (int)p->page_count, divisor_of((int)p->page_size)};
 }
 
 void rg_gpu_call(const rg_call *call, Call *out) {
@@ -67,6 +67,20 @@ regard_status rg_ragged_map(const View *view, int heads, int dim, int element_by
                     1ull << RAGGED_HIGH_SHIFT},
         .box = {(uint32_t)(width / element_bytes), 1u << gqa_shift, (uint32_t)rows >> gqa_shift, 1, 1},
         .swizzle_bytes = width,
+    };
+    return rg_cuda_encode_map(&shape, map);
+}
+
+regard_status rg_paged_map(const View *view, Pages pages, int heads, int row_bytes, int rows, TensorMap *map) {
+    enum { WIDTH = 128 };
+    rg_map_shape shape = {
+        .base = view->data,
+        .element_bytes = 2,
+        .rank = 5,
+        .sizes = {(uint64_t)row_bytes / 2, (uint64_t)heads, (uint64_t)pages.size.value, (uint64_t)pages.count, 1},
+        .strides = {0, (uint64_t)view->head, (uint64_t)view->token, (uint64_t)view->batch, 1ull << RAGGED_LOW_SHIFT},
+        .box = {WIDTH / 2, 1, (uint32_t)rows, 1, 1},
+        .swizzle_bytes = WIDTH,
     };
     return rg_cuda_encode_map(&shape, map);
 }

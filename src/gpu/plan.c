@@ -21,6 +21,8 @@ static rg_variant wanted_by(const rg_family *family, const rg_facts *facts) {
                         .strided = facts->layout_class == RG_STRIDED,
                         .one_product = facts->allows_tf32,
                         .masked = (facts->features & RG_MASK) != 0,
+                        .paged = (facts->features & RG_PAGED) != 0,
+                        .invariant = (facts->features & RG_BATCH_INVARIANT) != 0,
                         .dim_qk = facts->dim_qk,
                         .dim_v = facts->dim_v,
                         .tokens = facts->short_tokens,
@@ -128,6 +130,18 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
                         .cluster = stage->variant.paired ? 2 : stage->variant.family->cluster,
                         .pdl = pdl && plan->device.target >= 90};
     return rg_cuda_launch(&launch, parameters);
+}
+
+regard_status rg_launch_alone(const rg_family *family, int device_index, uint32_t ctas, void *stream,
+                              const void *parameters) {
+    rg_gpu_plan plan = {.stage_count = 1, .stages[0].variant.family = family};
+    RG_TRY(rg_load_stages(&plan, device_index));
+    if (ctas == 0) return REGARD_OK;
+    void *previous;
+    RG_TRY(rg_cuda_enter(device_index, &previous));
+    regard_status status = rg_launch_stage(&plan, &plan.stages[0], ctas, false, stream, parameters);
+    rg_cuda_leave(previous);
+    return status;
 }
 
 /* A kernel with a function has that function's words at the end of its Call, and the rest of its parameters after them.

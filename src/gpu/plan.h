@@ -17,6 +17,7 @@ typedef struct {
     int query_rows; /* of a query tile */
     int key_rows;   /* of a key block of the backward */
     int gqa_shift;  /* pack GQA: a query tile of the forward has 2^gqa_shift query heads */
+    int decoded;    /* over a paged cache, they leave the sequences with up to so many queries to the decode kernels */
 } rg_tiling;
 
 typedef struct rg_gpu_plan {
@@ -25,6 +26,7 @@ typedef struct rg_gpu_plan {
     const rg_path *masked_path;  /* in a plan that packs a bias, the path that runs once that is done */
     const rg_path *biased_path;  /* in a plan for a float bias that may be a mask: the path that adds it, */
     struct rg_gpu_plan *packing; /* and a plan of its own that packs it */
+    const rg_path *prefills;     /* in a plan of the prefill path, the engine's general one */
     rg_printed function;         /* all zeros if the call has no score function */
     bool sums_slopes;            /* it makes the gradient of ALiBi's slopes */
     int stage_count;
@@ -55,6 +57,10 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
 /* The same on the call's stream, for a stage that may have been compiled with its score function. */
 regard_status rg_launch_for_call(const rg_gpu_plan *plan, const rg_call *call, const rg_stage *stage, uint32_t ctas,
                                  bool pdl, const void *parameters);
+
+/* For a family with one variant, and a call with no plan. It loads the kernel even for no CTAs. */
+regard_status rg_launch_alone(const rg_family *family, int device_index, uint32_t ctas, void *stream,
+                              const void *parameters);
 
 /* The fields of rg_capabilities that the paths for a 16-bit q have in common. */
 #define RG_HALF_Q .q_dtypes = RG_HALF_DTYPES, .dim_qk = {8, 256}, .dim_v = {8, 256}

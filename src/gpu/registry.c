@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "gpu/append.h"
 #include "gpu/blackwell/blackwell.h"
 #include "gpu/dbias.h"
 #include "gpu/decode/decode.h"
@@ -20,6 +21,7 @@
 
 const rg_family *const rg_families[] = {
     &rg_hopper_forward_family,
+    &rg_hopper_paged_family,
     &rg_hopper_fp8_family,
     &rg_hopper_backward_family,
     &rg_hopper_key_gradients_family,
@@ -27,6 +29,7 @@ const rg_family *const rg_families[] = {
     &rg_hopper_sum_parts_family,
     &rg_hopper_order_items_family,
     &rg_mma_forward_family,
+    &rg_mma_paged_family,
     &rg_mma_fp8_family,
     &rg_mma_dqdkdv_family,
     &rg_mma_convert_family,
@@ -52,6 +55,7 @@ const rg_family *const rg_families[] = {
     &rg_decode_family,
     &rg_combine_family,
     &rg_merge_family,
+    &rg_append_family,
     &rg_build_mask_family,
     &rg_guard_mask_family,
     &rg_pack_mask_family,

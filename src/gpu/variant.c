@@ -17,6 +17,8 @@ const rg_axis rg_block_n_axis = RG_NUMBER_AXIS(BLOCK_N, block_n, "n", 1);
 const rg_axis rg_strided_axis = RG_NAMED_AXIS(STRIDED, strided, {0, ""}, {1, "strided"});
 const rg_axis rg_mask_axis = RG_NAMED_AXIS(MASKED, masked, {0, ""}, {1, "mask"});
 const rg_axis rg_tf32_axis = RG_NAMED_AXIS(ONE_PRODUCT, one_product, {0, ""}, {1, "tf32"});
+const rg_axis rg_paged_axis = RG_NAMED_AXIS(PAGED, paged, {0, ""}, {1, "paged"});
+const rg_axis rg_only_paged_axis = RG_NAMED_AXIS(PAGED, paged, {1, ""});
 const rg_axis rg_scores_axis = RG_NAMED_AXIS(SCORES, scores, {0, ""}, {SCORE_SOFTCAP, "softcap"}, {SCORE_BIAS, "bias"},
                                              {SCORE_ALIBI, "alibi"}, {SCORE_DROPOUT, "dropout"}, {SCORE_ANY, "any"});
 const rg_axis rg_logit_scores_axis =
@@ -88,7 +90,8 @@ static bool serves(const rg_variant *shape, const rg_variant *wanted) {
     return is_enough(shape->dim_qk, wanted->dim_qk) && is_enough(shape->dim_v, wanted->dim_v) &&
            is_enough(shape->query_rows, wanted->query_rows) && is_enough(shape->tokens, wanted->tokens) &&
            !(unwanted & rg_all_scores(wanted)) && !(shape->only_for & ~wanted->only_for) &&
-           shape->masked <= wanted->masked &&
+           shape->masked <= wanted->masked && (!shape->widens || wanted->kv_dtype) &&
+           (!shape->invariant || (wanted->invariant && !wanted->masked)) &&
            (!shape->out_dtypes || shape->out_dtypes & RG_DTYPE_BIT(wanted->out_dtype));
 }
 
@@ -121,6 +124,7 @@ bool rg_choose_variant(rg_variant wanted, rg_variant *chosen) {
     chosen->strided = wanted.strided;
     chosen->one_product = wanted.one_product;
     chosen->masked = wanted.masked;
+    chosen->paged = wanted.paged;
     for (const rg_axis *const *axis = axes; *axis; axis++)
         if ((*axis)->choices && !(chosen->function && is_scores_axis(*axis)) && !token_of(chosen, *axis)) return false;
     return true;

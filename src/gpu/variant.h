@@ -29,7 +29,7 @@ typedef struct rg_family rg_family;
 typedef struct {
     /* From the call. kv_dtype is that of an FP8 cache, or 0. */
     const rg_family *family;
-    int in_dtype, kv_dtype, out_dtype, scores, strided, one_product;
+    int in_dtype, kv_dtype, out_dtype, scores, strided, one_product, paged;
     const rg_printed *function; /* the plan's, if it has one and the family takes one; `scores` lacks its bits */
     int masked;                 /* in a table, a shape that only a call with a mask gets */
 
@@ -38,11 +38,13 @@ typedef struct {
     int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim, staged_bias;
     int sums_gradients, wgmma, cached, latent, held, paired;
     int result; /* of a wide kernel; only a call that asks for the same gets the shape */
+    int invariant; /* only a batch-invariant call with no mask gets such a shape */
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */
     int without;         /* it has none of these score features; SCORE_ANY stands for a function too */
     int only_for;        /* it is in these classes */
     uint32_t out_dtypes; /* if there are any, the RG_DTYPE_BIT of its o is among them */
+    bool widens;         /* it has an FP8 cache */
     bool second;         /* it got the shape above, and gets this one as well; each run launches what it needs */
 } rg_variant;
 
@@ -76,6 +78,10 @@ typedef struct {
 extern const rg_axis rg_half_axis, rg_fp8_axis, rg_f32_axis, rg_kv_dtype_axis, rg_dim_qk_axis, rg_dim_v_axis,
     rg_block_n_axis, rg_scores_axis, rg_logit_scores_axis, rg_any_scores_axis, rg_strided_axis, rg_mask_axis,
     rg_tf32_axis;
+
+/* The first is for a family that has variants with pages and without, and the second for one whose name says that it
+ * has them. */
+extern const rg_axis rg_paged_axis, rg_only_paged_axis;
 
 typedef struct {
     int threads, shared_bytes;

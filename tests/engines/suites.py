@@ -35,6 +35,7 @@ SUITES = {
             "packed": 600,
             "any": 300,
             "paged": 150,
+            "prefill": 500,
             "fp8": 150,
             "masked": 500,
             "short": 300,
@@ -50,6 +51,7 @@ SUITES = {
         {
             "any": 1000,
             "paged": 100,
+            "prefill": 150,
             "fp8": 100,
             "masked": 500,
             "bools": 100,
@@ -67,6 +69,7 @@ SUITES = {
             "packed": 12,
             "any": 9,
             "paged": 4,
+            "prefill": 6,
             "fp8": 4,
             "masked": 12,
             "short": 10,
@@ -78,7 +81,9 @@ SUITES = {
         profiles=8,
     ),
     "sim-mma-80": Suite(
-        2**24, {"any": 15, "masked": 6, "short": 6, "bools": 4, "learned": 3, "floats": 2, "f32": 8}, profiles=6
+        2**24,
+        {"any": 15, "masked": 6, "prefill": 3, "short": 6, "bools": 4, "learned": 3, "floats": 2, "f32": 8},
+        profiles=6,
     ),
     "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6, "wide": 2}, profiles=6, first_seed=100),
 }

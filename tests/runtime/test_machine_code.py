@@ -29,8 +29,10 @@ RARER = {"f16", "softcap", "bias", "alibi", "dropout", "any", "mask"}  # every o
 
 # By default these families are compiled for one chip of each kind, within a budget of their own.
 FEW_TARGETS = {80, 90, 120}
-ON_FEW_TARGETS = re.compile(r"\w+\.(short_\w+|\w+_f32|batch_dbias|sum_bias|align_bias|pack_mask|pack_floats)\b")
-MAX_PAIRS_ON_FEW_TARGETS = 47
+ON_FEW_TARGETS = re.compile(
+    r"\w+\.(short_\w+|\w+_f32|forward_paged|append|batch_dbias|sum_bias|align_bias|pack_mask|pack_floats)\b"
+)
+MAX_PAIRS_ON_FEW_TARGETS = 60
 
 # So are these, within another.
 WIDE = re.compile(r"\w+\.wide")
@@ -86,8 +88,9 @@ def cover_family(pairs, chosen):
 
 def cover(pairs):
     chosen = {pair for pair in pairs if pair.family[0] == "hopper" and not pair.tokens & RARER}
+    chosen -= {pair for pair in chosen if pair.family[1] == "forward_paged" and pair.tokens & {"e4m3", "e5m2"}}
     # Decode asks for a cache hint, which only sm_90 may take: see kernels/ptx/memory.h.
-    unusual = {"f16", "e5m2", "softcap", "alibi"}
+    unusual = {"f16", "e5m2", "softcap", "alibi", "invariant"}
     decodes = [pair for pair in pairs if pair.family == ("gpu", "decode") and not pair.tokens & unusual]
     chosen |= {pair for pair in decodes if pair.target == 90 or pair.tokens == {"bf16", "d128", "m16"}}
     for target in {pair.target for pair in pairs}:

@@ -86,6 +86,11 @@ static PyObject *merge(PyObject *module, PyObject *const *args, Py_ssize_t count
     return rg_py_has_count(count, MERGE_ARGS) ? rg_py_merge(args) : NULL;
 }
 
+static PyObject *append(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    return rg_py_has_count(count, APPEND_ARGS) ? rg_py_append(args) : NULL;
+}
+
 static PyObject *is_eager(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     for (Py_ssize_t i = 0; i < count; i++)
@@ -102,6 +107,7 @@ static PyMethodDef functions[] = {
     RG_PY_FAST_CALL(layout),
     RG_PY_FAST_CALL(explain),
     RG_PY_FAST_CALL(merge),
+    RG_PY_FAST_CALL(append),
     RG_PY_FAST_CALL(is_eager),
     {"try_sdpa", (PyCFunction)(void (*)(void))rg_py_try_sdpa, METH_FASTCALL, NULL},
     {"try_sdpa_backward", (PyCFunction)(void (*)(void))rg_py_try_sdpa_backward, METH_FASTCALL, NULL},

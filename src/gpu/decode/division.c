@@ -1,7 +1,8 @@
 /* How a run cuts its work.
  *
  * In a batch-invariant call, all that changes a sequence's bits follows from the plan's dtypes, heads and dims, and
- * from that sequence's own lengths: which kernel takes it, its items, its splits, and the order of their blending. */
+ * from that sequence's own lengths: which kernel takes it, its items, its splits, and the order of their blending.
+ * The `invariant` variant has no second one, so its items are never cut. */
 #include <limits.h>
 
 #include "gpu/decode/decode.h"
@@ -177,17 +178,17 @@ static int few_queries(const rg_gpu_plan *plan, const regard_problem *p, bool in
 }
 
 /* Either kernel is right for any sequence, so a hint may spare the launch of the other. */
-void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, rg_decode_launch launches[2]) {
+void rg_decode_divide(const rg_gpu_plan *plan, const regard_problem *p, int most, rg_decode_launch launches[2]) {
     bool invariant = p->flags & REGARD_BATCH_INVARIANT, ragged = p->cu_seqlens_q || p->seqlens_q;
     int few = few_queries(plan, p, invariant);
     int64_t longest = ragged && p->max_seqlen_q && !invariant ? p->max_seqlen_q : p->seq_q;
     if (p->batch == 0 || p->seq_q == 0) return;
     if (longest <= few) {
-        launches[1] = divide(plan, true, p, 1, INT_MAX);
+        launches[1] = divide(plan, true, p, 1, most);
     } else if (!ragged || few == 0) {
-        launches[0] = divide(plan, false, p, 1, INT_MAX);
+        launches[0] = divide(plan, false, p, 1, most);
     } else {
-        launches[0] = divide(plan, false, p, few + 1, INT_MAX);
+        launches[0] = divide(plan, false, p, few + 1, most);
         launches[1] = divide(plan, true, p, 1, few);
     }
 }

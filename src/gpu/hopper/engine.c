@@ -3,6 +3,7 @@
 #include "gpu/hopper/hopper.h"
 #include "gpu/mask/bools.h"
 #include "gpu/mask/floats.h"
+#include "gpu/prefill.h"
 #include "gpu/scores.h"
 #include "gpu/short/short.h"
 #include "gpu/staged_bias.h"
@@ -23,7 +24,7 @@ static regard_status choose(const rg_facts *facts, const rg_device *device, void
     (void)device;
     rg_gpu_plan *plan = state;
     if (facts->pass == RG_FORWARD) {
-        RG_TRY(rg_add_stages(plan, &rg_hopper_forward_family, facts));
+        RG_TRY(rg_add_stages(plan, rg_hopper_forward(facts->features & RG_PAGED), facts));
     } else if (rg_has_variant(&rg_hopper_backward_family, facts)) {
         /* It adds by plain atomics, and its dS is the gradient by the score, so it has a softcap's slope in it. */
         if (plan->function.adds_for_keys && !(facts->features & (RG_DETERMINISTIC | RG_SOFTCAP | RG_D_ALIBI_SLOPES)))
@@ -77,11 +78,20 @@ static regard_status choose_for_floats(const rg_facts *facts, const rg_device *d
 
 static const rg_path floats = {RG_FLOATS_PATH(RG_HALF_DTYPES), .choose = choose_for_floats};
 
+static bool is_for_prefill(const rg_facts *facts) { return rg_prefill_is_for(&rg_hopper_paged_family, facts); }
+
+static regard_status choose_for_prefill(const rg_facts *facts, const rg_device *device, void *state) {
+    return rg_prefill_choose(&general, facts, device, state);
+}
+
+static const rg_path prefill = {RG_PREFILL_PATH(RG_HALF_DTYPES | RG_FP8_DTYPES), .is_for = is_for_prefill,
+                                .choose = choose_for_prefill};
+
 const rg_engine rg_hopper_engine = {
     .name = "hopper",
     .min_target = 90,
     .max_target = 90,
     .paths = RG_PATHS(&rg_hopper_fp8_path, &rg_short_path, &bools, &floats, &rg_hopper_wide_cache_path,
-                      &rg_hopper_wide_path, &rg_decode_path, &general),
+                      &rg_hopper_wide_path, &prefill, &rg_decode_path, &general),
     RG_GPU_ENGINE,
 };
