@@ -4,6 +4,7 @@
 #ifndef SCORE_DELTA_ERROR_H
 #define SCORE_DELTA_ERROR_H
 
+#include "math/delta.h"
 #include "score/pass.h"
 
 #define HEAVY_WEIGHT 0.0625f /* of a thread's part of one row in one tile */
@@ -41,7 +42,7 @@ INLINE float delta_correction(const DeltaError *error, const Call *call, const P
                               RowWeight weight, float delta) {
     float keys = quad_sum(error->weights[r]), dot = multiply_add(delta, keys, quad_sum(error->gradients[r]));
     float whole = keys + (call->sinks ? weight_in_row(weight, call->sinks[at->head]) : 0);
-    if (row >= at->q.length || !(abs_float(whole - 1) < 0x1p-12f)) return 0;
+    if (row >= at->q.length || !is_whole_row(whole)) return 0;
     float d_lse =
         call->d_lse.data ? *(const float *)view_row(&call->d_lse, at->sequence, at->q.start + row, at->head) : 0;
     return dot * fast_reciprocal(whole) - d_lse - delta;

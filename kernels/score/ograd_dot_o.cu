@@ -20,13 +20,19 @@ INLINE char *element_of(const View *view, const Work *work, int row, int column)
     return view_row(view, work->sequence, work->q.start + row, work->head) + column_bytes(view->dim, column);
 }
 
-/* Rows past the end repeat the last one, so that all loads can be in flight at once. */
-INLINE void dot_rows(float *dots, const Call *call, const Work *work, int first_row) {
+/* Rows past the end repeat earlier ones, so that all loads can be in flight at once. */
+INLINE int row_to_read(const Work *work, int row) {
+    return row < work->q.length ? row : clamp_int(row - 16, 0, work->q.length - 1);
+}
+
+/* Returns the thread's part of the likeness of its first and last row of o. */
+INLINE float dot_rows(float *dots, const Call *call, const Work *work, int first_row) {
+    float alike = 0;
     UNROLL for (int i = 0; i < 4; i++) dots[i] = 0;
     for (int column = (int)thread_index() % 8 * 8; column < COLUMNS_OF(call->dim_v); column += 64) {
         u32 o[16], d_o[16];
         UNROLL for (int i = 0; i < 4; i++) {
-            int row = min_int(first_row + dot_row(i), work->q.length - 1);
+            int row = row_to_read(work, first_row + dot_row(i));
             chunk_read(&o[4 * i], element_of(&call->o, work, row, column), call->o.dim);
             chunk_read(&d_o[4 * i], element_of(&call->d_o, work, row, column), call->d_o.dim);
         }
@@ -36,10 +42,44 @@ INLINE void dot_rows(float *dots, const Call *call, const Work *work, int first_
             dots[i / 4] = multiply_add(pair_low(o[i]), pair_low(d_o[i]), dots[i / 4]);
             dots[i / 4] = multiply_add(pair_high(o[i]), pair_high(d_o[i]), dots[i / 4]);
         }
+        UNROLL for (int i = 0; !IN_IS_F32 && i < 4; i++) {
+            alike += likeness(pair_low(o[i]), pair_low(o[12 + i])) + likeness(pair_high(o[i]), pair_high(o[12 + i]));
+        }
     }
     UNROLL for (int i = 0; i < 4; i++) {
         UNROLL for (int distance = 4; distance > 0; distance /= 2) dots[i] += warp_exchange(dots[i], distance);
     }
+    return alike;
+}
+
+/* For a warp whose rows of o are alike: whether their deltas need the walk. Two lanes share a row. */
+INLINE int needs_correction(const Call *call, const Work *work, int first_row) {
+    int lane = (int)thread_index_anew() % 32, rows = min_int(work->q.length - first_row, 16);
+    Range keys = band_keys(band_of_work(call, work), first_row, first_row + 16);
+    if (rows <= 0 || keys.end <= keys.begin) return 0;
+    const char *k = view_row(&call->k, work->sequence, work->kv.start + keys.begin, kv_head_of(call, work->head));
+    float squares = 0, mean = 0;
+    NO_UNROLL for (int column = 2 * lane; column < call->dim_qk; column += 64) {
+        float low = 0, high = 0;
+        UNROLL for (int i = 0; i < DELTA_SAMPLE; i++) {
+            const char *key = k + sampled_key(i, keys.end - keys.begin) * call->k.token;
+            u32 pair = pair_read(key + column_bytes(call->k.dim, column), call->k.dim);
+            low += pair_low(pair);
+            high += pair_high(pair);
+        }
+        mean = max_float(mean, max_float(abs_float(low), abs_float(high)) * (1.0f / DELTA_SAMPLE));
+    }
+    NO_UNROLL for (int column = lane % 2 * 8; lane / 2 < rows && column < call->dim_v; column += 16) {
+        u32 o[4], d_o[4];
+        chunk_read(o, element_of(&call->o, work, first_row + lane / 2, column), call->o.dim);
+        chunk_read(d_o, element_of(&call->d_o, work, first_row + lane / 2, column), call->d_o.dim);
+        UNROLL for (int i = 0; i < 4; i++) {
+            float low = pair_low(o[i]) * pair_low(d_o[i]), high = pair_high(o[i]) * pair_high(d_o[i]);
+            squares += low * low + high * high;
+        }
+    }
+    UNROLL for (int distance = 16; distance > 0; distance /= 2) mean = max_float(mean, warp_exchange(mean, distance));
+    return warp_any(rounding_shows(call->scale, squares + warp_exchange(squares, 1), mean));
 }
 
 /* +infinity makes every P of the row 0. */
@@ -96,20 +136,25 @@ INLINE int sees_large_lse(const OgradParams *p, const Tile *tile) {
     return large;
 }
 
-/* Returns whether the tile is large, which leaves the rest to write_large_stats. */
+/* Reasons for a warp to look again. */
+enum { TILE_IS_LARGE = 1, ROWS_ARE_ALIKE = 2 };
+
+INLINE float d_lse_of(const Call *call, const Work *work, int row) {
+    return call->d_lse.data && row < work->q.length ? *(const float *)element_of(&call->d_lse, work, row, 0) : 0;
+}
+
+/* Returns those that the warp has, which leaves the rest to revise_stats. */
 INLINE int write_stats(const OgradParams *p, const Tile *tile) {
     const Call *call = &p->call;
     const Work *work = &tile->work;
     int lane = (int)thread_index_anew() % 32, row = stats_row(), large = sees_large_lse(p, tile);
     float lse = row_lse(call, work, tile->first_row + row), dots[4], *stats = stats_of(p, tile);
-    dot_rows(dots, call, work, tile->first_row);
-    large = warp_any(large);
+    float alike = dot_rows(dots, call, work, tile->first_row);
+    UNROLL for (int distance = 16; !IN_IS_F32 && distance > 0; distance /= 2) alike += warp_exchange(alike, distance);
+    int reasons = (warp_any(large) ? TILE_IS_LARGE : 0) | (warp_any(alike > 0 && lse < INFINITE) ? ROWS_ARE_ALIKE : 0);
 
     float delta = lane % 4 == 0 ? dots[0] : lane % 4 == 1 ? dots[1] : lane % 4 == 2 ? dots[2] : dots[3];
-    if (lse == INFINITE)
-        delta = 0;
-    else if (call->d_lse.data)
-        delta -= *(const float *)element_of(&call->d_lse, work, tile->first_row + row, 0);
+    delta = lse == INFINITE ? 0 : delta - d_lse_of(call, work, tile->first_row + row);
     if (writes_stats()) {
         stats[stats_slot(row)] = lse * LOG2_E;
         stats[TILE_ROWS + stats_slot(row)] = delta;
@@ -117,21 +162,32 @@ INLINE int write_stats(const OgradParams *p, const Tile *tile) {
     LargeRows none = {0, 0, 0};
     if (thread_index() == 0) *(LargeRows *)&stats[2 * TILE_ROWS] = none;
     RowWeight weight = {lse, 0};
-    if (call->d_sinks && !large) write_sink_term(p, tile, weight, delta);
-    return large;
+    if (call->d_sinks && !reasons) write_sink_term(p, tile, weight, delta);
+    return reasons;
 }
 
-INLINE void write_large_stats(const OgradParams *p, const Tile *tile) {
-    int row = stats_row();
-    float lse = row_lse(&p->call, &tile->work, tile->first_row + row);
-    RowWeight weight = reweigh(&p->call, &tile->work, tile->first_row + warp_uniform(row / 16 * 16), row % 16,
-                               lse WITH_MASK(, &p->mask));
+INLINE void revise_stats(const OgradParams *p, const Tile *tile, int reasons) {
+    const Call *call = &p->call;
+    int first = warp_uniform(stats_row() / 16 * 16);
+    int corrects = reasons & ROWS_ARE_ALIKE && needs_correction(call, &tile->work, tile->first_row + first);
+    float dots[2], lse = row_lse(call, &tile->work, tile->first_row + stats_row());
+    sync_warp();
+    UNROLL for (int r = 0; r < 2; r++) {
+        int row = first + (int)thread_index_anew() % 32 / 4 + 8 * r;
+        dots[r] = stats_of(p, tile)[TILE_ROWS + stats_slot(row)] + d_lse_of(call, &tile->work, tile->first_row + row);
+    }
+    sync_warp();
+    Reweighed found = reweigh(call, &tile->work, tile->first_row + first, stats_row() % 16, lse, corrects,
+                              dots WITH_MASK(, &p->mask));
     float *stats = stats_of(p, tile) + stats_slot(stats_row());
+    if (writes_stats()) stats[TILE_ROWS] += found.correction;
+    if (call->d_sinks) write_sink_term(p, tile, found.weight, writes_stats() ? stats[TILE_ROWS] : 0);
+    if (!(reasons & TILE_IS_LARGE)) return;
     LargeRows rows = {tile->rows, 0, p->excess + entry_of(p, tile)};
     if (thread_index() == 0) *(LargeRows *)&stats_of(p, tile)[2 * TILE_ROWS] = rows;
-    if (writes_stats()) *stats = weight.reference;
-    if (writes_stats() && stats_row() < tile->rows) p->excess[entry_of(p, tile) + (u32)stats_row()] = weight.excess;
-    if (p->call.d_sinks) write_sink_term(p, tile, weight, writes_stats() ? stats[TILE_ROWS] : 0);
+    if (writes_stats()) *stats = found.weight.reference;
+    if (writes_stats() && stats_row() < tile->rows)
+        p->excess[entry_of(p, tile) + (u32)stats_row()] = found.weight.excess;
 }
 
 INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
@@ -166,9 +222,9 @@ KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_TH
     NO_UNROLL for (int ticket = (int)(work_tickets(&params.list) - 1 - cta_index()); ticket >= 0;
                    ticket -= (int)cta_count()) {
         Tile tile = tile_of_ticket(&params, ticket);
-        int large = write_stats(&params, &tile);
+        int reasons = write_stats(&params, &tile);
         clear_tile(&params, &tile);
-        if (!large && ticket < (int)cta_count()) return; /* here, since the code beyond would arrive late */
-        if (large) write_large_stats(&params, &tile);
+        if (!reasons && ticket < (int)cta_count()) return; /* here, since the code beyond would arrive late */
+        if (reasons) revise_stats(&params, &tile, reasons);
     }
 }

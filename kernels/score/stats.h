@@ -3,7 +3,7 @@
  * The stats of one head's tile of `rows` queries are:
  *
  *   [rows] floats  lse * log2(e); +infinity for a row that is empty or past the end
- *   [rows] floats  delta: the sum of dO * o, less dLSE; 0 for such a row
+ *   [rows] floats  delta: the sum of dO * o, less dLSE, and corrected where math/delta.h says; 0 for such a row
  *   LargeRows
  *
  * Rows are in the order of stats_slot. Tile t of a head is at index (first_query_tile + t) * heads_q + head.

@@ -4,6 +4,7 @@
  * and it has 16 keys, for which it makes dV and dK. dBias is summed in registers over the CTA's items. Nothing is added
  * atomically, so the bits never vary. */
 #include "dbias/tile.h"
+#include "math/delta.h"
 #include "score/gradient.h"
 #include "score/softmax.h"
 #include "short/items.h"
@@ -82,6 +83,20 @@ INLINE void make_weights(float *s, const Given *given) {
 
 /* ---- Gradients ---- */
 
+/* A row's dS adds up to its dLSE. What it adds up to beyond that is the rounding of o, times the row's weights. */
+INLINE void correct_gradients(float *ds, const float *p, Given given) {
+    float weights[2] = {0, 0}, errors[2] = {0, 0};
+    UNROLL for (int i = 0; i < SCORES_EACH; i++) {
+        weights[i / 2 % 2] += p[i];
+        errors[i / 2 % 2] += ds[i];
+    }
+    UNROLL for (int r = 0; r < 2; r++) {
+        float whole = quad_sum(weights[r]), sum = quad_sum(errors[r]);
+        errors[r] = is_whole_row(whole) ? multiply_add(sum, fast_reciprocal(whole), -given.d_lse[r]) : 0;
+    }
+    UNROLL for (int i = 0; i < SCORES_EACH; i++) ds[i] = multiply_add(p[i], -errors[i / 2 % 2], ds[i]);
+}
+
 /* Leaves the warp's rows in shared memory, from strip `first` of the columns on. */
 INLINE void share_scores(const u32 *packed, int first) {
     UNROLL for (int k = 0; k < STRIPS; k++) fragment_store(weights(), warp_row(), first + k, &packed[4 * k]);
@@ -132,7 +147,8 @@ KERNEL(regard_short_backward, THREADS, SHORT_BACKWARD_CTAS(TOKENS, DIM, SCORES),
         /* The inputs, and the stats */
         hold_bias(bias, &params, item, n);
         u32 stage = await_inputs(&params, item, n, SHORT_BACKWARD_INPUTS);
-        Given given = take_given(coming);
+        float loaded = coming;
+        Given given = take_given(loaded);
         coming = load_given(call, item_after(&params, item));
         make_deltas(deltas, stage, &given);
 
@@ -147,10 +163,10 @@ KERNEL(regard_short_backward, THREADS, SHORT_BACKWARD_CTAS(TOKENS, DIM, SCORES),
 
         /* dP = dO V^T, and dS = P (dP - delta) */
         multiply_rows(ds, input(stage, INPUT_D_O), input(stage, INPUT_V));
-        UNROLL for (int i = 0; i < SCORES_EACH; i++) {
-            ds[i] = score_gradient(call, p[i], ds[i], deltas[i / 2 % 2], kept, i);
-            if (SCORES & SCORE_BIAS) bias_sums[i] += ds[i];
-        }
+        UNROLL for (int i = 0; i < SCORES_EACH; i++) ds[i] =
+            score_gradient(call, p[i], ds[i], deltas[i / 2 % 2], kept, i);
+        correct_gradients(ds, p, take_given(loaded));
+        UNROLL for (int i = 0; SCORES & SCORE_BIAS && i < SCORES_EACH; i++) bias_sums[i] += ds[i];
         UNROLL for (int i = 0; i < TOKENS / 4; i++) packed[i] = pack_pair(ds[2 * i], ds[2 * i + 1]);
         share_scores(packed, STRIPS);
 

@@ -10,6 +10,7 @@
  * no item follows another, so it serves when the workers far outnumber the units and the rounds would be thin. */
 #include "cpu/backward_schedule.h"
 #include "cpu/carry.h"
+#include "cpu/deltas.h"
 #include "cpu/normalisers.h"
 #include "cpu/padding.h"
 #include "cpu/passes.h"
@@ -45,8 +46,9 @@ static backward lay_out(const rg_job *job, rg_cpu_arena *arena) {
     pass.scratch = rg_cpu_take(arena, job->slots, sizeof *pass.scratch);
     pass.first_item = rg_cpu_take(arena, job->batch + 1, sizeof(int64_t));
     rg_normaliser *normalisers = rg_cpu_take(arena, query_rows, sizeof *normalisers);
+    float *corrections = rg_cpu_take(arena, rg_has_corrections(job) ? query_rows : 0, sizeof(float));
     for (int slot = 0; slot < job->workers; slot++) {
-        rg_gradient_scratch scratch = {.normalisers = normalisers};
+        rg_gradient_scratch scratch = {.normalisers = normalisers, .corrections = corrections};
         rg_take_gradient_scratch(job, arena, &scratch);
         if (pass.scratch) pass.scratch[slot] = scratch;
     }
@@ -386,6 +388,7 @@ void rg_cpu_backward(const rg_job *job) {
     pass.schedule = rg_schedule_backward(job);
     rg_touch_outputs(job);
     rg_find_normalisers(job, pass.scratch, pass.first_item);
+    rg_find_corrections(job, pass.scratch, pass.first_item);
     switch (pass.schedule.kind) {
     case RG_WHOLE: run_whole(&pass); break;
     case RG_DIAGONAL: run_diagonals(&pass); break;

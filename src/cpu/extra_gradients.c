@@ -136,17 +136,15 @@ static void sink_item(void *context, int worker, int64_t head) {
     const extra_pass *pass = context;
     const rg_job *job = pass->job;
     const rg_gradient_scratch *scratch = &pass->scratch[worker];
-    double sink = job->problem->sinks[head], sum = 0;
+    double sum = 0;
     for (int b = 0; b < job->batch; b++) {
         rg_sequence sequence = rg_sequence_at(job, b);
         for (int token = 0; token < sequence.q.length; token += RG_BACKWARD_BLOCK) {
             rg_block block;
             rg_make_block(job, &sequence, (int)head, 1, token, RG_BACKWARD_BLOCK, &block);
             rg_load_statistics(job, &block, scratch);
-            for (int row = 0; row < block.rows; row++) {
-                double weight = sink > scratch->top[row] ? 1 : exp(sink - scratch->top[row]);
-                sum -= weight * scratch->share[row] * scratch->delta[row];
-            }
+            for (int row = 0; row < block.rows; row++)
+                sum -= rg_sink_weight(job, &block, row, scratch) * scratch->delta[row];
         }
     }
     job->call->d_sinks[head] = (float)sum;

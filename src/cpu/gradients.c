@@ -24,6 +24,12 @@ void rg_take_gradient_scratch(const rg_job *job, rg_cpu_arena *arena, rg_gradien
         rg_cpu_take(arena, job->problem->bias.dtype ? RG_KEY_TILE : 0, RG_BACKWARD_BLOCK * sizeof(double));
 }
 
+void rg_make_listed_block(const rg_job *job, const int64_t *first_item, int64_t item, rg_block *block) {
+    rg_sequence sequence = rg_sequence_at(job, rg_find_item(job, first_item, &item));
+    rg_make_block(job, &sequence, (int)(item % job->heads_kv) * job->group, job->group,
+                  item / job->heads_kv * RG_BACKWARD_BLOCK, RG_BACKWARD_BLOCK, block);
+}
+
 /* `loaded` is the rows of dO, if they are at hand in fp32. */
 static void load_statistics(const rg_job *job, const rg_block *block, const float *loaded,
                             const rg_gradient_scratch *scratch) {
@@ -44,9 +50,10 @@ static void load_statistics(const rg_job *job, const rg_block *block, const floa
             if (!isinf(lse)) {
                 delta = job->path->dot(o_rows + i * pitch, d_o_rows + i * pitch, job->v.width);
                 if (call->d_lse.dtype) delta -= *(const float *)rg_query_address(block, &call->d_lse, row);
+                if (rg_has_corrections(job)) delta += scratch->corrections[rg_row_index(job, block, row)];
             }
             rg_normaliser normaliser = {isinf(lse) ? INFINITY : lse, 1};
-            if (rg_is_large(lse)) normaliser = *rg_normaliser_of(job, block, row, scratch);
+            if (rg_is_large(lse)) normaliser = scratch->normalisers[rg_row_index(job, block, row)];
             scratch->top[row] = normaliser.top;
             scratch->share[row] = normaliser.share;
             scratch->delta[row] = delta;

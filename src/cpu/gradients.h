@@ -32,19 +32,35 @@ static inline bool rg_any_large(const float *values, int count) {
 typedef struct {
     rg_tile_scratch tile;
     rg_operand q, d_o;
-    float *dq;                  /* columns, without the scale */
-    float *top, *share;         /* each row's normaliser */
-    float *delta;               /* o . dO - dLSE */
-    float *weights, *d_scores;  /* [key][RG_SCORE_PITCH] */
-    float *panel_scores;        /* two of [key][panel], for scores on their way to pairs */
-    double *d_bias;             /* [key][RG_BACKWARD_BLOCK] */
-    rg_normaliser *normalisers; /* the workers share it: [token][head], set only where lse is large */
+    float *dq;                 /* columns, without the scale */
+    float *top, *share;        /* each row's normaliser */
+    float *delta;              /* o . dO - dLSE */
+    float *weights, *d_scores; /* [key][RG_SCORE_PITCH] */
+    float *panel_scores;       /* two of [key][panel], for scores on their way to pairs */
+    double *d_bias;            /* [key][RG_BACKWARD_BLOCK] */
+
+    /* The workers share these, by rg_row_index. */
+    rg_normaliser *normalisers; /* set only where lse is large */
+    float *corrections;         /* of delta */
 } rg_gradient_scratch;
 
-static inline rg_normaliser *rg_normaliser_of(const rg_job *job, const rg_block *block, int row,
-                                              const rg_gradient_scratch *scratch) {
+static inline bool rg_has_corrections(const rg_job *job) { return job->call->o.dtype != REGARD_F32; }
+
+static inline int64_t rg_row_index(const rg_job *job, const rg_block *block, int row) {
     int64_t token = rg_tokens_before(&job->queries, block->sequence.index, block->sequence.q) + block->token[row];
-    return scratch->normalisers + token * job->problem->heads_q + block->head[row];
+    return token * job->problem->heads_q + block->head[row];
+}
+
+/* For the passes that fill them. `first_item` sums the blocks of the sequences before each. */
+static inline int64_t rg_count_blocks(const rg_job *job, int tokens) {
+    return rg_divide_up((int64_t)tokens * job->group, RG_BACKWARD_BLOCK) * job->heads_kv;
+}
+void rg_make_listed_block(const rg_job *job, const int64_t *first_item, int64_t item, rg_block *block);
+
+/* With the statistics loaded. A sink may lie above an lse that was rounded or merged. */
+static inline double rg_sink_weight(const rg_job *job, const rg_block *block, int row,
+                                    const rg_gradient_scratch *scratch) {
+    return exp(fmin((double)job->problem->sinks[block->head[row]] - scratch->top[row], 0)) * scratch->share[row];
 }
 
 /* The sums for one KV head of one sequence. Each key has a row of dK, without the scale, and then one of dV. */

@@ -68,10 +68,8 @@ static void search_block(void *context, int worker, int64_t item) {
     const search *pass = context;
     const rg_job *job = pass->job;
     const rg_gradient_scratch *scratch = &pass->scratch[worker];
-    rg_sequence sequence = rg_sequence_at(job, rg_find_item(job, pass->first_item, &item));
     rg_block block;
-    rg_make_block(job, &sequence, (int)(item % job->heads_kv) * job->group, job->group,
-                  item / job->heads_kv * RG_BACKWARD_BLOCK, RG_BACKWARD_BLOCK, &block);
+    rg_make_listed_block(job, pass->first_item, item, &block);
     float *lse = scratch->top;
     for (int row = 0; row < rg_round_up(block.rows, job->panel); row++)
         lse[row] = *(const float *)rg_query_address(&block, &job->call->lse, row);
@@ -80,15 +78,14 @@ static void search_block(void *context, int worker, int64_t item) {
     sum_rows(job, &block, scratch, &sums);
     for (int row = 0; row < block.rows; row++)
         if (rg_is_large(lse[row]))
-            *rg_normaliser_of(job, &block, row, scratch) = choose(lse[row], sums.top[row], sums.sum[row]);
+            scratch->normalisers[rg_row_index(job, &block, row)] = choose(lse[row], sums.top[row], sums.sum[row]);
 }
 
 void rg_find_normalisers(const rg_job *job, const rg_gradient_scratch *scratch, int64_t *first_item) {
     first_item[0] = 0;
     for (int b = 0; b < job->batch; b++) {
         rg_sequence sequence = rg_sequence_at(job, b);
-        int64_t rows = has_large_lse(job, &sequence) ? (int64_t)sequence.q.length * job->group : 0;
-        first_item[b + 1] = first_item[b] + rg_divide_up(rows, RG_BACKWARD_BLOCK) * job->heads_kv;
+        first_item[b + 1] = first_item[b] + rg_count_blocks(job, has_large_lse(job, &sequence) ? sequence.q.length : 0);
     }
     search pass = {job, scratch, first_item};
     rg_for_each(job, first_item[job->batch], search_block, &pass);

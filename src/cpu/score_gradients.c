@@ -5,6 +5,7 @@
  * same queries of every sequence and head, so no two meet. */
 #include "cpu/score_gradients.h"
 
+#include "cpu/deltas.h"
 #include "cpu/walk.h"
 
 enum {
@@ -32,38 +33,6 @@ static void sweep_block(const rg_job *job, const rg_block *block, const rg_gradi
     }
 }
 
-typedef struct {
-    double sums[RG_BACKWARD_BLOCK], sizes[RG_BACKWARD_BLOCK];
-} row_dots;
-
-static void add_dots(void *context, const rg_block *block, const rg_scores *d_scores) {
-    row_dots *dots = context;
-    int first = d_scores->token[0] - block->token[0];
-    for (int key = 0; key < d_scores->keys; key++) {
-        const float *terms = d_scores->values + key * d_scores->pitch;
-        for (int lane = 0; lane < d_scores->queries; lane++) {
-            dots->sums[first + lane] += terms[lane];
-            dots->sizes[first + lane] += fabsf(terms[lane]);
-        }
-    }
-}
-
-/* A delta has the rounding of a 16-bit o in it, which a function's derivative may magnify. With deltas of 0, a row's dS
- * adds up to the unrounded dO . o. Where that differs by more than a rounding, o has keys that this call lacks. */
-static void correct_deltas(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
-    const rg_call *call = job->call;
-    double rounding = call->o.dtype == REGARD_BF16 ? 0x1p-6 : 0x1p-9;
-    float given[RG_BACKWARD_BLOCK];
-    row_dots dots = {0};
-    memcpy(given, scratch->delta, (size_t)block->rows * sizeof(float));
-    memset(scratch->delta, 0, (size_t)block->rows * sizeof(float));
-    sweep_block(job, block, scratch, add_dots, &dots);
-    for (int row = 0; row < block->rows; row++) {
-        double found = dots.sums[row] - (call->d_lse.dtype ? *(float *)rg_query_address(block, &call->d_lse, row) : 0);
-        scratch->delta[row] = fabs(found - given[row]) <= rounding * dots.sizes[row] ? (float)found : given[row];
-    }
-}
-
 static void visit_block(const rg_job *job, const rg_sequence *sequence, int head, int token,
                         const rg_gradient_scratch *scratch, panel_visitor visit, void *context) {
     rg_block block;
@@ -71,7 +40,7 @@ static void visit_block(const rg_job *job, const rg_sequence *sequence, int head
     Range all = rg_visible_keys(&block, 0, block.rows);
     if (rg_next_tile(job, &block, all.begin, all).begin >= all.end) return;
     rg_load_block(job, &block, scratch);
-    if (job->call->o.dtype != REGARD_F32) correct_deltas(job, &block, scratch);
+    if (rg_has_corrections(job)) rg_correct_deltas(job, &block, scratch); /* a derivative may magnify their error */
     sweep_block(job, &block, scratch, visit, context);
 }
 

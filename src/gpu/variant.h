@@ -37,7 +37,7 @@ typedef struct {
     int dim_qk, dim_v, query_rows, tokens;
     int block_n, stages, consumers, skew, makes_dq, qk_form, warp_rows, worker_warps, product_k, k_dim, staged_bias;
     int sums_gradients, wgmma, cached, latent, held, paired;
-    int result; /* of a wide kernel; only a call that asks for the same gets the shape */
+    int result;    /* of a wide kernel; only a call that asks for the same gets the shape */
     int invariant; /* only a batch-invariant call with no mask gets such a shape */
 
     /* What else a call must be to get the shape. It gets the first in the table that serves it. */

@@ -4,9 +4,10 @@
  *
  * o and lse are taken as given, so they may belong to more keys than this call has. But a large lse has lost to
  * rounding some or all of the log of its row's sum. If this call's keys account for it, p is their softmax, as in the
- * forward. */
+ * forward. Likewise they then give delta, in place of an o of 16 bits. */
 #include <float.h>
 
+#include "math/delta.h"
 #include "problem/dtype.h"
 #include "problem/operand.h"
 #include "reference/reference.h"
@@ -69,8 +70,7 @@ static bool differentiate(const rg_ref *ref, const rg_ref_row *row, row_terms te
     return true;
 }
 
-/* What the rounding of o has taken from delta, if this call has all of the row's keys. A function's derivative may
- * magnify that. */
+/* What the rounding of o has taken from delta, if this call has all of the row's keys. */
 static double delta_correction(const rg_ref *ref, const rg_ref_row *row, row_terms terms) {
     int64_t dim = ref->problem->dim_v;
     double weight = ref->problem->sinks ? probability(ref->problem->sinks[row->head], terms) : 0, dot = 0;
@@ -80,14 +80,14 @@ static double delta_correction(const rg_ref *ref, const rg_ref_row *row, row_ter
         weight += score.probability;
         dot += score.weight * rg_ref_dot(ref->d_o, ref->v + key * dim, dim);
     }
-    return fabs(weight - 1) < 0x1p-12 ? dot / weight - rg_ref_dot(ref->d_o, ref->o, dim) : 0;
+    return is_whole_row((float)weight) ? dot / weight - rg_ref_dot(ref->d_o, ref->o, dim) : 0;
 }
 
 /* Stores the row's dq, and adds to the other sums. */
 static void backward_row(const rg_ref *ref, const rg_ref_row *row) {
     const regard_problem *p = ref->problem;
     row_terms terms = load_row(ref, row);
-    double correction = ref->call->wanted_arrays ? delta_correction(ref, row, terms) : 0;
+    if (rg_dtype_bytes(ref->call->o.dtype) == 2) terms.delta += delta_correction(ref, row, terms);
     memset(ref->dq, 0, (size_t)p->dim_qk * sizeof(double));
     for (int64_t key = row->first_key; key < row->end_key; key++) {
         score_terms score;
@@ -97,7 +97,7 @@ static void backward_row(const rg_ref *ref, const rg_ref_row *row) {
         rg_ref_add(ref->dv + key * p->dim_v, score.weight, ref->d_o, p->dim_v);
         ref->d_alibi_slopes[row->sequence->index * p->heads_q + row->head] -=
             score.d_score * fabs((double)(row->diagonal - key));
-        if (ref->call->wanted_arrays) rg_ref_add_array_gradients(ref, score.d_score - score.probability * correction);
+        if (ref->call->wanted_arrays) rg_ref_add_array_gradients(ref, score.d_score);
     }
     rg_ref_store(&ref->call->dq, rg_ref_row_offset(&ref->call->dq, row), p->dim_qk, 1, ref->dq);
     if (p->sinks && !isinf(terms.top)) ref->d_sinks[row->head] -= probability(p->sinks[row->head], terms) * terms.delta;

@@ -97,6 +97,7 @@ class Data(Record):
     k: float = 1.0
     v: float = 1.0
     mean: float = 0.0
+    kv_mean: float = 0.0  # k and v have this too
     offset: float = 0.0  # added to every logit
     slope: float = 0.0  # logits rise by this much a key
     needle: float = 0.0  # added to the logit of one early key, whose value stands out

@@ -131,7 +131,8 @@ def fill_inputs(case, tensors, rows, keys):
     def normal(name, mean=0.0, spread=1.0):
         return torch.empty(tensors[name].shape, device=device).normal_(mean, spread, generator=generator)
 
-    values = {name: normal(name, case.data.mean, getattr(case.data, name)) for name in "qkv"}
+    means = dict.fromkeys("kv", case.data.mean + case.data.kv_mean) | {"q": case.data.mean}
+    values = {name: normal(name, means[name], getattr(case.data, name)) for name in "qkv"}
     shape_logits(case, **values)
     values |= {name: normal(name) for name in ("d_o", "d_lse") if name in tensors}
     for name, value in values.items():
