@@ -24,6 +24,8 @@ PEAKED_TOLERANCE = 0.03
 
 FORMULA_ROWS = 2048  # queries at a time, which bounds the formula's memory
 STEEP_DEVIATION = 30
+RISE = 0.25  # of the logits, for each key
+OFFSET = 10_000
 SOFTCAP = 5.0  # low enough to change the result by more than the tolerance
 
 
@@ -83,6 +85,8 @@ class Problem:
         self.k = normal(*rows_kv, shape.heads_kv, shape.dim_qk)
         self.v = normal(*rows_kv, shape.heads_kv, shape.dim_v)
         self.d_o = normal(*rows_q, shape.heads_q, shape.dim_v)
+        if shape.variation in ("rising", "offset"):
+            self._shift_logits()
         if shape.cache_dtype:
             self.k, self.v = (tensor.to(DTYPES[shape.cache_dtype]) for tensor in (self.k, self.v))
         if shape.mla:
@@ -104,6 +108,14 @@ class Problem:
             self.bias = normal(1, shape.heads_q, shape.seq_q, shape.seq_kv)
             self.bias = self.bias.bfloat16() if shape.fp8 else self.bias
             self.learned = [self.bias]
+
+    def _shift_logits(self) -> None:
+        """Takes over two columns of q and k. A key's place goes in as two digits, since bf16 has only eight bits."""
+        place = torch.arange(self.k.shape[-3], device=self.k.device)[:, None]
+        digits = torch.stack((place // 256 * 256, place % 256), -1)
+        rises = self.shape.variation == "rising"
+        self.q[..., :2] = (RISE if rises else OFFSET / 512) * self.shape.dim_qk**0.5
+        self.k[..., :2] = digits if rises else 256
 
     def _add_function(self, device: str) -> None:
         """Sets `visible`, a mask function, and `seen`, its value at every pair."""

@@ -12,7 +12,7 @@ PASSES = ("fwd", "bwd", "bwd-det")
 SIZES = {"bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e5m2": 1}
 DTYPES = tuple(SIZES)
 FEATURES = ("alibi", "sinks", "softcap")
-VARIATIONS = ("plain", "fp16", "steep", "real", *FEATURES)
+VARIATIONS = ("plain", "fp16", "steep", "rising", "offset", "real", *FEATURES)
 REQUIRED = ("name", "batch", "heads_q", "seq_q", "dim_qk")
 OPTIONAL = (
     *("suite", "passes", "dtype", "heads_kv", "seq_kv", "dim_v"),

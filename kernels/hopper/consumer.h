@@ -30,6 +30,7 @@ typedef struct {
     float o[DIM_V / 2];
     u32 bias[BLOCK_N / 4]; /* with STAGED_BIAS, the current block's */
     Rows rows;
+    int wary; /* for so many more blocks: see forward.cu */
     u64 kept; /* by dropout, of the current block */
     Dropout dropout;
     u32 tiles;          /* before the current one */

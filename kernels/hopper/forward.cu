@@ -9,7 +9,8 @@
  * The steps run on across tiles where they can: "the block before" may be the last one of the previous tile.
  *
  * Only a tile's first block takes a maximum. If a later block's sum shows that this reference has become too low, the
- * block is done again from S, which is still in registers. So the time depends on the data, and the result does not. */
+ * block is done again from S, which is still in registers. The warp is then wary for some blocks: it looks at their
+ * maxima first, which costs far less than doing them twice. */
 #include "hopper/consumer.h"
 #include "hopper/producers_16.h"
 #include "hopper/splits.h"
@@ -17,6 +18,7 @@
 
 enum {
     RUN_BLOCKS = (RUN_KEYS(BLOCK_N) + BLOCK_N - 1) / BLOCK_N,
+    WARY_BLOCKS = 8, /* after the last that rose above the reference */
 
     /* Of a block; their P is made while P V still runs. More of them hide the loads of a function's tables. */
     EARLY_KEYS = CONSUMERS == 3 || SKIPS_SLICES                           ? 0
@@ -128,16 +130,27 @@ INLINE void release_tile(const Consumer *c, u32 back) {
 
 /* ---- Blocks ---- */
 
-/* Large logits lose their reference first, which takes less code than a second way to exponentiate. */
+/* What a block's P is made from, beside S. */
+typedef struct {
+    Rows rows;
+    float scale;
+} Reference;
+
+/* Large logits lose their reference first, which takes less code than a second way to exponentiate. So must those of
+ * the next block, and that of a row which has seen no key counts as large. */
+INLINE Reference take_reference(Consumer *c, const Params *p) {
+    Reference from = {c->rows, p->scale}, none = {{{0, 0}, {0, 0}}, 1};
+    if (!warp_any(rows_are_large(&c->rows))) return from;
+    UNROLL for (int i = 0; i < BLOCK_N / 2; i++) c->s[i] = multiply_rounded(c->s[i], p->scale) - c->rows.top[i / 2 % 2];
+    c->wary = max_int(c->wary, 1);
+    return none;
+}
+
+/* Wariness changes the rounding, so it must not come from whichever tile the CTA had before. */
 INLINE void exponentiate_first(Consumer *c, const Params *p) {
-    Rows from = c->rows;
-    float scale = p->scale;
-    if (warp_any(rows_are_large(&c->rows))) {
-        UNROLL for (int i = 0; i < BLOCK_N / 2; i++) c->s[i] = multiply_rounded(c->s[i], scale) - from.top[i / 2 % 2];
-        from.top[0] = from.top[1] = 0;
-        scale = 1;
-    }
-    exponentiate(c->p, c->rows.sum, &from, c->s, 0, BLOCK_N, scale, 1);
+    c->wary = 0;
+    Reference from = take_reference(c, p);
+    exponentiate(c->p, c->rows.sum, &from.rows, c->s, 0, BLOCK_N, from.scale, 1);
     drop_pairs(c->p, 0, BLOCK_N, c->kept);
 }
 
@@ -195,7 +208,8 @@ INLINE void joining_block(Consumer *c, const Params *p) {
 }
 
 /* P of a block but for its early keys. With SKIPS_SLICES, the block is yet to be masked. */
-INLINE void exponentiate_rest(Consumer *c, const Params *p, float *sums) {
+INLINE void exponentiate_rest(Consumer *c, const Params *p, const Reference *from, float *sums) {
+    (void)p;
 #if SKIPS_SLICES
     if (c->is_masked) {
         u32 shown[2] = {shown_scores(c, p, 0), shown_scores(c, p, 1)};
@@ -203,12 +217,12 @@ INLINE void exponentiate_rest(Consumer *c, const Params *p, float *sums) {
             UNROLL for (int j = 0; j < 4; j++) c->p[4 * i + j] = 0;
             if (!warp_any((shown[0] | shown[1]) >> 4 * i & 15)) continue;
             UNROLL for (int r = 0; r < 2; r++) keep_scores(&c->s[8 * i], 16, r, shown[r] >> 4 * i, MINUS_INFINITY);
-            exponentiate(c->p, sums, &c->rows, c->s, 16 * i, 16 * i + 16, p->scale, 1);
+            exponentiate(c->p, sums, &from->rows, c->s, 16 * i, 16 * i + 16, from->scale, 1);
         }
         return;
     }
 #endif
-    exponentiate(c->p, sums, &c->rows, c->s, EARLY_KEYS, BLOCK_N, p->scale, 1);
+    exponentiate(c->p, sums, &from->rows, c->s, EARLY_KEYS, BLOCK_N, from->scale, 1);
 }
 
 /* Rarely, the reference was too low: raise it, rescale o, and make P again. */
@@ -263,7 +277,9 @@ INLINE void exponentiate_ramps(Consumer *c, float *sums, const Exponents *e, int
 
 /* As make_weights below. A block on one side of the diagonal skips the hook, unless it must be done again. It must be
  * if it is masked and the scale is not positive, since the sums are then not finite. */
-INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
+INLINE void make_weights(Consumer *c, const Params *p, float *sums) {
+    float limit = rows_are_large(&c->rows) ? -1 : P_LIMIT;
+    pin_floats(&limit, 1);
     Exponents e;
     int skips_hook = find_exponents(&e, c, p);
     WGMMA_WAIT(1);
@@ -289,21 +305,44 @@ INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit)
     exponentiate_again(c, p, sums);
 }
 #else
-/* Makes P while the products run. A thread's sums may reach the limit. */
-INLINE void make_weights(Consumer *c, const Params *p, float *sums, float limit) {
+/* Raises the reference if the block's P could pass the limit. Only that needs P V to have ended. */
+INLINE Reference look_first(Consumer *c, const Params *p) {
+    WITH_MASK(if (SKIPS_SLICES) mask_block(c, p);)
+    int rises = 0;
+    UNROLL for (int r = 0; r < 2; r++) {
+        rises |= multiply_rounded(largest_own_score(c->s, BLOCK_N, r), p->scale) - c->rows.top[r] > P_HEADROOM;
+    }
+    c->wary--;
+    if (warp_any(rises)) {
+        WGMMA_WAIT(0);
+        pin_floats(c->o, DIM_V / 2);
+        rows_raise(&c->rows, c->o, DIM_V, c->s, BLOCK_N, p->scale);
+        if (c->wary > 0) c->wary = WARY_BLOCKS;
+    }
+    return take_reference(c, p);
+}
+
+/* Makes P while the products run. */
+INLINE void make_weights(Consumer *c, const Params *p, float *sums) {
     /* Wait for S alone, and make its logits. */
     prepare_features(c, p);
     WGMMA_WAIT(1);
     finish_qk(c, p, 0);
+    Reference from = {c->rows, p->scale};
+    int is_wary = c->wary > 0;
+    if (!USUALLY(!is_wary)) from = look_first(c, p);
 
     /* P of the early keys, whose registers P V has let go. */
-    exponentiate(c->p, sums, &c->rows, c->s, 0, EARLY_KEYS, p->scale, 1);
+    exponentiate(c->p, sums, &from.rows, c->s, 0, EARLY_KEYS, from.scale, 1);
     if (EARLY_KEYS > 0) keep_ahead_of_wait(c, sums);
 
     /* Wait for P V, and make the rest of P. */
     finish_pv(c);
-    exponentiate_rest(c, p, sums);
-    if (warp_any(!(sums[0] + sums[1] <= limit))) exponentiate_again(c, p, sums);
+    exponentiate_rest(c, p, &from, sums);
+    if (warp_any(!(sums[0] + sums[1] <= P_LIMIT)) && !is_wary) {
+        exponentiate_again(c, p, sums);
+        c->wary = WARY_BLOCKS;
+    }
 }
 #endif
 
@@ -313,12 +352,10 @@ INLINE void next_block(Consumer *c, const Params *p) {
 #if !MASKED
     c->key = next_key(tile_back(c, 0), c->key);
 #endif
-    float limit = rows_are_large(&c->rows) ? -1 : P_LIMIT;
-    pin_floats(&limit, 1); /* made here, where the warp has time */
 
     /* Start this block's S = Q K^T and the last one's o += P V, and turn S into P. */
     start_products(c, EARLY_KEYS);
-    make_weights(c, p, sums, limit);
+    make_weights(c, p, sums);
 
     /* The row sums count what dropout drops. */
     drop_pairs(c->p, 0, BLOCK_N, c->kept);

@@ -24,6 +24,9 @@
 #define P_LIMIT 0x1p12f
 #endif
 
+/* In 16 bits, a thread's 64 logits that are at most so far above the reference keep within P_LIMIT. */
+#define P_HEADROOM (P_SHIFT ? 20.0f : 6.0f)
+
 typedef struct {
     float top[2]; /* the reference logit; finite even if the row has seen no key, so that P is 0 and not NaN */
     float sum[2]; /* of this thread's part of P */

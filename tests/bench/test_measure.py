@@ -145,6 +145,9 @@ def test_the_logits_are_what_the_variations_promise(tensors):
 
     steep = Problem(DENSE.varied("steep"), "cpu")
     assert logits(steep.q[0, :, 0], steep.k[0, :, 0]).std() == pytest.approx(30, rel=0.1)
+    rising, offset = (Problem(DENSE.varied(name), "cpu") for name in ("rising", "offset"))
+    assert logits(rising.q[0, :, 0], rising.k[0, :, 0]).diff().mean() == pytest.approx(0.25, rel=0.1)
+    assert logits(offset.q[0, :, 0], offset.k[0, :, 0]).mean() == pytest.approx(10_000, rel=0.01)
     real, saved = Problem(DENSE.varied("real", tensors), "cpu"), torch.load(tensors)
     expected = logits(saved["q"][16:56, 2], saved["k"][:56, 2])  # the third KV head of all, and the last queries
     torch.testing.assert_close(logits(real.q[1, :, 1], real.k[1, :, 0]), expected, atol=0.03, rtol=0)
