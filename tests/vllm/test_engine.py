@@ -74,7 +74,7 @@ def models(tmp_path_factory):
 def engine(folder, **settings):
     usual = {"attention_backend": "REGARD", "skip_tokenizer_init": True, "distributed_executor_backend": "uni"}
     usual |= {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": CHUNK, "block_size": 16}
-    usual |= {"enable_prefix_caching": True, "kv_cache_memory_bytes": 2**21, "gpu_memory_utilization": 0.2}
+    usual |= {"enable_prefix_caching": True, "kv_cache_memory_bytes": 2**21, "gpu_memory_utilization": 0.02}
     if torch.cuda.is_available():
         usual |= {"dtype": "float16"}
     else:
