@@ -61,6 +61,7 @@ static const option_rule rules[] = {
     {"--page-size", "N", SIZE, AT(page_size), PROBLEM, "keep k and v in pages of N tokens"},
     {"--deterministic", "", SWITCH, AT(deterministic), PROBLEM, "a backward with the same bits on every run"},
     {"--batch-invariant", "", SWITCH, AT(batch_invariant), PROBLEM, "a forward whose bits do not depend on the batch"},
+    {"--sm-margin", "N", INTEGER, AT(sm_margin), PROBLEM, "leave N SMs of a GPU free (0)"},
     {"--d-lse", "", SWITCH, AT(d_lse), PROBLEM, "give the backward a gradient of lse"},
     {"--d-bias", "", SWITCH, AT(d_bias), PROBLEM, "ask the backward for the gradient of the bias"},
     {"--d-sinks", "", SWITCH, AT(d_sinks), PROBLEM, "ask the backward for the gradient of the sinks"},

@@ -20,7 +20,7 @@ typedef struct {
     option_value batch, seq, seq_q, seq_kv, heads, heads_kv, dim, dim_v, dtype, kv_dtype, out_dtype, head_major;
     option_value causal, window_left, window_right, top_left, scale, softcap, bias, alibi, sinks, dropout;
     option_value packed, padded, page_size, deterministic, batch_invariant, d_lse, d_bias, d_sinks;
-    option_value engine, forward, backward, device, target, threads, jobs, verbose;
+    option_value sm_margin, engine, forward, backward, device, target, threads, jobs, verbose;
 } options;
 
 typedef struct {

@@ -101,6 +101,7 @@ static void set_options(const options *given, regard_problem *problem) {
     problem->scale = given->scale.real;
     problem->softcap = given->softcap.real;
     problem->dropout_p = given->dropout.real;
+    problem->sm_margin = given->sm_margin.integer;
 }
 
 static void set_outputs(const options *given, workload *work) {

@@ -280,6 +280,10 @@ typedef struct regard_problem {
      * score's dtype. Queries and keys count from their sequence's start. What it gives at a hidden pair is ignored.
      * On a GPU a plan serves one list of nodes, with any scalars and arrays. */
     regard_function score;
+
+    /* How many SMs the persistent kernels leave free for other streams, such as a collective's. It must leave the call
+     * one. The CPU ignores it. */
+    int64_t sm_margin;
 } regard_problem;
 
 /* ---- Arguments ---- */
@@ -340,7 +344,8 @@ REGARD_API regard_status regard_output_layout(const regard_problem *problem, reg
 /* ---- Plans ---- */
 
 /* Immutable; any threads and streams may run it at once. It fixes the pass, the device, the dtypes, the head counts
- * and dims, the features and the layout class. Batch, lengths, strides, scale and window may differ in each run. */
+ * and dims, the features, the layout class and sm_margin. Batch, lengths, strides, scale and window may differ in each
+ * run. */
 typedef struct regard_plan regard_plan;
 
 /* These route the problem, and compile or load its kernels. `args` may be NULL, which stands for the layout of

@@ -124,6 +124,7 @@ static regard_status match_plan(const regard_plan *plan, const rg_call *call, co
     RG_TRY(match_number("dim_v", given->dim_v, planned->dim_v));
     RG_TRY(match_features(given->features, planned->features));
     RG_TRY(match_number("REGARD_ALLOW_TF32", given->allows_tf32, planned->allows_tf32));
+    RG_TRY(match_number("sm_margin", given->sm_margin, planned->sm_margin));
     if (given->wanted_arrays != planned->wanted_arrays)
         return rg_fail(REGARD_UNSUPPORTED, "d_arrays has the entries of the bits %#x; the plan was made for %#x",
                        given->wanted_arrays, planned->wanted_arrays);

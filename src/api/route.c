@@ -34,8 +34,13 @@ regard_status rg_find_device(rg_request *request) {
     const regard_problem *p = &request->call.problem;
     request->device = (rg_device){0};
     if (p->device_type == REGARD_CPU) return REGARD_OK;
-    if (p->target) return rg_cuda_describe_target(p->target, &request->device);
-    return rg_cuda_describe_device(p->device_index, &request->device);
+    RG_TRY(p->target ? rg_cuda_describe_target(p->target, &request->device)
+                     : rg_cuda_describe_device(p->device_index, &request->device));
+    int margin = request->facts.sm_margin, present = request->device.multiprocessors;
+    if (margin >= present)
+        return rg_fail(REGARD_INVALID, "sm_margin is %d; it must be less than the device's %d SMs", margin, present);
+    request->device.multiprocessors -= margin;
+    return REGARD_OK;
 }
 
 rg_destination rg_route(const rg_engine *const *engines, const rg_request *request, char *text, size_t capacity) {

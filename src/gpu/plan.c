@@ -107,6 +107,7 @@ regard_status rg_gpu_load(const rg_facts *facts, const rg_device *device, void *
     bool may_report = facts->features & (RG_PADDED | RG_PACKED | RG_MASK) || ((rg_gpu_plan *)state)->packing;
     for (rg_gpu_plan *plan = state; plan; plan = plan->packing) {
         plan->device = *device;
+        plan->has_margin = facts->sm_margin > 0;
         RG_TRY(rg_load_stages(plan, facts->device_index));
     }
     Mailbox *mailbox;
@@ -128,7 +129,7 @@ regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, ui
                         .threads = (unsigned)stage->cta.threads,
                         .shared_bytes = (unsigned)stage->cta.shared_bytes,
                         .cluster = stage->variant.paired ? 2 : stage->variant.family->cluster,
-                        .pdl = pdl && plan->device.target >= 90};
+                        .pdl = pdl && plan->device.target >= 90 && !plan->has_margin};
     return rg_cuda_launch(&launch, parameters);
 }
 

@@ -29,6 +29,7 @@ typedef struct rg_gpu_plan {
     const rg_path *prefills;     /* in a plan of the prefill path, the engine's general one */
     rg_printed function;         /* all zeros if the call has no score function */
     bool sums_slopes;            /* it makes the gradient of ALiBi's slopes */
+    bool has_margin;             /* sm_margin keeps some SMs free */
     int stage_count;
     rg_stage stages[RG_MOST_STAGES];
 } rg_gpu_plan;
@@ -50,7 +51,8 @@ const rg_stage *rg_stage_of(const rg_gpu_plan *plan, const rg_family *family);
 /* For a kernel whose threads share out so many elements. */
 uint32_t rg_spread_ctas(const rg_gpu_plan *plan, int64_t elements, int threads);
 
-/* Launches nothing for no CTAs. `pdl` is as in rg_launch, on the chips that have it. */
+/* Launches nothing for no CTAs. `pdl` is as in rg_launch, on the chips that have it. A plan with a margin ignores it,
+ * since a kernel that started early would wait on the very SMs that are to stay free. */
 regard_status rg_launch_stage(const rg_gpu_plan *plan, const rg_stage *stage, uint32_t ctas, bool pdl, void *stream,
                               const void *parameters);
 

@@ -8,9 +8,9 @@
 
 /* All zeros for the CPU. */
 typedef struct {
-    int target; /* compute capability, such as 90 */
-    int multiprocessors;
-    int shared_bytes; /* the most that one CTA may ask for */
+    int target;          /* compute capability, such as 90 */
+    int multiprocessors; /* in a request or a plan, those that sm_margin leaves to the call */
+    int shared_bytes;    /* the most that one CTA may ask for */
     int l2_bytes;
 } rg_device;
 

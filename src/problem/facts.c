@@ -109,6 +109,7 @@ rg_facts rg_call_facts(const rg_call *call) {
                       .layout_class = rg_strided_tensor(call) ? RG_STRIDED : RG_ALIGNED,
                       .allows_tf32 =
                           p->flags & REGARD_ALLOW_TF32 && p->q.dtype == REGARD_F32 && p->device_type == REGARD_CUDA,
+                      .sm_margin = (int32_t)p->sm_margin,
                       .size_class = (int32_t)size_class_of(p),
                       .band_class = (int32_t)band_class_of(p),
                       .short_tokens = short_tokens_of(p),

@@ -55,6 +55,7 @@ typedef struct {
     uint32_t wanted_arrays; /* as in rg_call */
     int32_t layout_class;
     int32_t allows_tf32; /* REGARD_ALLOW_TF32 is set, and q is f32 on a GPU */
+    int32_t sm_margin;   /* 0 on the CPU */
 
     /* These guide tuning alone: a plan must be right for every value. */
     int32_t size_class, band_class;

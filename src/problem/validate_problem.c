@@ -30,6 +30,8 @@ static regard_status read_device(regard_problem *p) {
     if (p->target < 0 || (p->target && p->device_type == REGARD_CPU))
         return rg_fail(REGARD_INVALID, "target is %d; it must be 0, or with REGARD_CUDA a compute capability",
                        p->target);
+    RG_TRY(rg_check_size("sm_margin", p->sm_margin, 0));
+    if (p->device_type == REGARD_CPU) p->sm_margin = 0;
     return REGARD_OK;
 }
 

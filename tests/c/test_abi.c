@@ -52,7 +52,7 @@ static void test_problem(void) {
     AT(problem, page_table, 432); AT(problem, page_table_stride, 440); AT(problem, max_pages, 448);
     AT(problem, page_count, 456); AT(problem, page_size, 464);
     AT(problem, q_descale, 472); AT(problem, k_descale, 496); AT(problem, v_descale, 520); AT(problem, mask, 544);
-    AT(problem, score, 608);
+    AT(problem, score, 608); AT(problem, sm_margin, 648);
 }
 
 static void test_other_structs(void) {
@@ -103,7 +103,7 @@ static void test_mask_structs(void) {
 
 /* These alone rise, when a struct gains a field. */
 static void test_sizes(void) {
-    CHECK(sizeof(regard_problem) == 648 && sizeof(regard_forward_args) == 216 && sizeof(regard_backward_args) == 464);
+    CHECK(sizeof(regard_problem) == 656 && sizeof(regard_forward_args) == 216 && sizeof(regard_backward_args) == 464);
     CHECK(sizeof(regard_layout) == 248 && sizeof(regard_route) == 5160 && sizeof(regard_variant) == 40);
     CHECK(sizeof(regard_compilation) == 8208 && sizeof(regard_device_info) == 144 && sizeof(regard_merge_args) == 384);
     CHECK(sizeof(regard_mask_args) == 504 && sizeof(regard_survey) == 104 && sizeof(regard_append_args) == 592);
@@ -134,7 +134,7 @@ static void test_newer_caller(void) {
     CHECK(layout.known.size == sizeof layout && layout.known.dv.dtype == REGARD_F32);
 
     p.later[15] = f.later[0] = b.later[3] = 9;
-    CHECK_FAILS(regard_forward(plan, &p.known, &forward), REGARD_INVALID, "byte 663 of problem is 9");
+    CHECK_FAILS(regard_forward(plan, &p.known, &forward), REGARD_INVALID, "byte 671 of problem is 9");
     CHECK_FAILS(regard_forward(plan, &problem, &f.known), REGARD_INVALID, "byte 216 of args is 9");
     CHECK_FAILS(regard_backward_key(&problem, &b.known, &key), REGARD_INVALID, "byte 467 of args is 9");
     regard_plan_destroy(plan);
@@ -155,7 +155,18 @@ static void test_impossible_sizes(void) {
     CHECK_FAILS(regard_forward_key(&problem, NULL, &key), REGARD_INVALID, "problem.size is 536");
 }
 
-/* No public struct has grown yet, so this one stands in. */
+/* What lies past an older caller's struct is not its margin. */
+static void test_problem_without_a_margin(void) {
+    regard_key key;
+    reset_fixture();
+    problem.sm_margin = -1;
+    CHECK_FAILS(regard_forward_key(&problem, NULL, &key), REGARD_INVALID, "sm_margin is -1; it must be from 0");
+    problem.size = RG_SIZE_THROUGH(regard_problem, score);
+    CHECK_OK(regard_forward_key(&problem, NULL, &key));
+    problem.size = RG_SIZE_THROUGH(regard_problem, v_descale);
+    CHECK_OK(regard_forward_key(&problem, NULL, &key));
+}
+
 static void test_older_caller(void) {
     typedef struct {
         size_t size, first, added;
@@ -177,6 +188,7 @@ int main(void) {
     test_sizes();
     test_newer_caller();
     test_impossible_sizes();
+    test_problem_without_a_margin();
     test_older_caller();
     return check_summary();
 }

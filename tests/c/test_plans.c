@@ -64,6 +64,7 @@ static void test_free_arguments(void) {
     problem.seq_kv = 2;
     problem.q = regard_bhsd(memory.d_o, REGARD_F32, HQ, SQ, D);
     problem.flags = REGARD_HAS_SCALE | REGARD_TOP_LEFT | REGARD_DETERMINISTIC;
+    problem.sm_margin = 1000; /* which the CPU ignores */
     forward.lse = (regard_tensor){0};
     CHECK(has_planned_key());
     CHECK_OK(run_fixture(RG_FORWARD, plan));

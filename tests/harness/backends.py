@@ -48,6 +48,7 @@ class Backend:
     device = "cpu"  # where torch keeps the tensors
     device_type = binding.CPU
     target = 0
+    multiprocessors = 132  # the most for which problems are drawn
     marker = None
     runner = "tests.harness"  # the module that runs a case again
     size = Size(short=150, long=(385, 600), work=2**22)
@@ -124,7 +125,6 @@ class Cpu(Backend):
 
 class Gpu(Backend):
     device, device_type, marker = "cuda", binding.CUDA, "gpu"
-    multiprocessors = 132  # the most for which problems are drawn
     size = Size(short=450, long=(512, 1700), work=2**31, crowd=4 * 132)
 
     @functools.cached_property

@@ -91,6 +91,7 @@ class Problem(Sized):
         *fields(HeadValues, "q_descale k_descale v_descale"),
         ("mask", Mask),
         ("score", Function),
+        ("sm_margin", c_int64),
     )
 
 

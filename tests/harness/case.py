@@ -154,6 +154,7 @@ class Case(Record):
     deterministic: bool = False
     batch_invariant: bool = False
     tf32: bool = False
+    sm_margin: int = 0
     hints: tuple = (0, 0)  # max_seqlen_q and max_seqlen_kv
     lse: bool = True  # False leaves it out, and so the backward too
     empty_lse_positive: bool = False  # the backward gets +inf for the lse of empty rows

@@ -203,6 +203,7 @@ def describe(case, places, addresses=None, **fields):
         scale=case.scale or 0.0,
         softcap=case.softcap,
         dropout_p=case.dropout,
+        sm_margin=case.sm_margin,
         max_seqlen_q=case.hints[0],
         max_seqlen_kv=case.hints[1],
         **fields,

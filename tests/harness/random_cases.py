@@ -326,6 +326,11 @@ def with_float_mask(rng, case):
     return case.but(bias_axes=axes, bias_values=values, sinks=False, d_sinks=False, plan_batch=batch)
 
 
+def draw_margin(rng, backend):
+    """Small enough for any GPU, and odd or even, since some kernels run in pairs."""
+    return min(rng.choice((1, 2, 7, 8)), backend.multiprocessors - 1) if chance(rng, 0.15) else 0
+
+
 def first_served(backend, kind, draw):
     """An engine may take two options and decline their mix, or take only its forward."""
     for _ in range(ATTEMPTS):
@@ -344,6 +349,7 @@ def can_draw(backend, kind):
 
 def random_case(backend, seed, kind="any", profiles=0):
     """A problem that the backend serves. With `profiles`, the seeds share that many profiles."""
+    margin = draw_margin(random.Random(f"margin {seed} {kind}"), backend)  # apart, so that it changes no other draw
     rng, support, kind = random.Random(f"case {seed} {kind}"), backend.support, KINDS[kind]
     of_masks = random.Random(f"mask {seed}")  # apart, so that a mask changes no other draw
     if kind.short:
@@ -389,4 +395,4 @@ def random_case(backend, seed, kind="any", profiles=0):
             case = as_in_vllm(rng, case)
         return with_staged_bias(rng, case) if kind.learned else case
 
-    return first_served(backend, kind, draw)
+    return first_served(backend, kind, draw).but(sm_margin=margin)

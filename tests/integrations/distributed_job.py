@@ -63,15 +63,20 @@ def check_refusals():
         distributed.attention(x[:, :4], x[:, :2], x[:, :2])
     with pytest.raises(ValueError, match="window"):
         distributed.attention(x[:, :4], x[:, :4], x[:, :4], window=(-1, 0))
+    with pytest.raises(ValueError, match="sm_margin is -2"):
+        distributed.attention(x[:, :4], x[:, :4], x[:, :4], sm_margin=-2)
 
 
 def check_overlap():
-    """In both passes, every transfer of keys has attention between its start and the wait for it."""
+    """In both passes, every transfer of keys has attention between its start and the wait for it.
+    Just those calls have the margin."""
     events = []
 
     def logged(name, function):
         def wrapper(*args, **kwargs):
             events.append(name)
+            if name == "a":
+                assert kwargs["sm_margin"] == (5 if events.count("(") > events.count(")") else 0), events
             return function(*args, **kwargs)
 
         return wrapper
@@ -83,7 +88,7 @@ def check_overlap():
         mock.patch.object(distributed, "_local_attention", logged("a", distributed._local_attention)),
         mock.patch.object(distributed, "attention_backward", logged("a", distributed.attention_backward)),
     ):
-        o = distributed.attention(x, x, x, causal=True)
+        o = distributed.attention(x, x, x, causal=True, sm_margin=5)
         forward = "".join(events)
         o.sum().backward()
     backward, transfers = "".join(events)[len(forward) :], dist.get_world_size() - 1

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -61,3 +62,8 @@ def test_blocks_cover_the_band_once_and_only_reached_keys_travel(ranks, chunk):
 def test_without_a_process_group():
     with pytest.raises(ValueError, match="launch with torchrun"):
         distributed.shard(torch.zeros(1, 8))
+
+
+def test_the_default_margin_is_a_sixteenth_of_a_gpu():
+    with mock.patch.object(torch.cuda, "get_device_properties", return_value=mock.Mock(multi_processor_count=132)):
+        assert [distributed._default_margin(torch.device(name)) for name in ("cuda", "cpu")] == [8, 0]

@@ -87,6 +87,7 @@ def arguments(problem):
         "out_dtype": TORCH_TYPES[case.o_type] if case.dtype in FP8 else None,
         "deterministic": case.deterministic,
         "batch_invariant": case.batch_invariant,
+        "sm_margin": case.sm_margin or None,
         **({"allow_tf32": True} if case.tf32 else {}),  # regard.jax has no such option
         "return_lse": case.lse,
     }

@@ -7,6 +7,8 @@ import torch
 
 import regard
 from regard._binding import launch
+from regard._binding.call import Call
+from regard._ops.operators import ATTENTION
 
 MATMUL = torch.backends.cuda.matmul
 SETTERS = {
@@ -64,7 +66,8 @@ def test_a_graph_is_traced_again_under_another_setting():
     settings = []
 
     def note(graph, _):
-        settings.extend(node.args[-1] for node in graph.graph.nodes if "regard.attention" in str(node.target))
+        calls = (node.args for node in graph.graph.nodes if "regard.attention" in str(node.target))
+        settings.extend(Call(*ATTENTION.unpack(args)).allow_tf32 for args in calls)
         return graph
 
     compiled = torch.compile(lambda *qkv: regard.attention(*qkv), backend=note, fullgraph=True)

@@ -8,9 +8,17 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 TIMINGS = ("random", "earliest", "latest")
 _PATCH = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_char_p)
+_LISTENER = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_uint32, ctypes.c_int)
+
+
+class Launch(NamedTuple):
+    name: str
+    blocks: int
+    overlaps: bool  # it may start before the previous kernel ends
 
 
 class StalePatch(Exception):
@@ -65,6 +73,18 @@ def last_fault() -> str | None:
 def watchdog(seconds: float = 10) -> None:
     """A launch fails if no barrier, copy or thread ends in so much processor time."""
     _library().sim_watchdog(round(1000 * seconds))
+
+
+@contextlib.contextmanager
+def launches() -> Iterator[list[Launch]]:
+    """A list that receives the launches made meanwhile."""
+    made: list[Launch] = []
+    callback = _LISTENER(lambda name, blocks, overlap: made.append(Launch(name.decode(), blocks, bool(overlap))))
+    _library().sim_listen(callback)
+    try:
+        yield made
+    finally:
+        _library().sim_listen(None)
 
 
 @contextlib.contextmanager

@@ -74,6 +74,7 @@ typedef struct {
     X(DETERMINISTIC,   "deterministic",   .kind = RG_FLAG, RG_OPTIONAL, .flag = REGARD_DETERMINISTIC) \
     X(BATCH_INVARIANT, "batch_invariant", .kind = RG_FLAG, .initial = "False", .flag = REGARD_BATCH_INVARIANT) \
     X(ALLOW_TF32,      "allow_tf32",      .kind = RG_FLAG, RG_OPTIONAL, .flag = REGARD_ALLOW_TF32, .added = 3) \
+    X(SM_MARGIN,       "sm_margin",       .kind = RG_INTEGER, RG_OPTIONAL, RG_FIELD(sm_margin), .added = 4) \
     X(ENGINE,          "engine",          .kind = RG_NAME, RG_OPTIONAL, RG_FIELD(engine)) \
     X(MASK_SHAPE,      "mask_shape",      .kind = RG_MASK_SHAPE, RG_OPTIONAL, .added = 2) \
     /* The inputs end here. */ \

@@ -43,6 +43,7 @@ class Call(NamedTuple):
     deterministic: bool | None = None
     batch_invariant: bool = False
     allow_tf32: bool | None = None
+    sm_margin: int | None = None
     engine: str | None = None
     mask_shape: Sequence[int] | None = None
     return_lse: bool = False

@@ -47,6 +47,7 @@ def attention(
     deterministic: bool | None = None,
     batch_invariant: bool = False,
     allow_tf32: bool | None = None,
+    sm_margin: int | None = None,
     return_lse: bool = False,
     return_max_logit: bool = False,
     engine: str | None = None,
@@ -79,6 +80,7 @@ def attention(
         deterministic: The same gradient bits on every run. None follows `torch.use_deterministic_algorithms`.
         batch_invariant: A sequence's o and lse have the same bits whatever else is in the batch.
         allow_tf32: A GPU may round fp32 operands to TF32. None follows torch's setting for matrix products.
+        sm_margin: How many SMs the persistent kernels of both passes leave free, so that communication can overlap.
         return_lse: Also return each row's log-sum-exp, [batch, heads, tokens] or [heads, tokens].
         return_max_logit: Also return each row's largest logit, in lse's shape, with no gradient.
         engine: Pins an engine by name.
@@ -99,8 +101,8 @@ def attention(
     fields = (
         q, k, v, bias, sinks, alibi_slopes, seqlens_q, seqlens_kv, cu_seqlens_q, cu_seqlens_kv, page_table,
         q_descale, k_descale, v_descale, out_scale, None, mask_data, causal, left, right, align, scale, softcap,
-        dropout_p, max_seqlen_q, max_seqlen_kv, out_dtype, deterministic, batch_invariant, allow_tf32, engine,
-        mask_shape, return_lse, out, out_amax,
+        dropout_p, max_seqlen_q, max_seqlen_kv, out_dtype, deterministic, batch_invariant, allow_tf32, sm_margin,
+        engine, mask_shape, return_lse, out, out_amax,
     )  # fmt: skip
     if score is not None or return_max_logit is not False:
         if not isinstance(return_max_logit, bool):

@@ -18,12 +18,15 @@ from regard._binding.call import make_call, tf32_by_default, with_readable_array
 from regard._binding.layout import empty_outputs
 from regard._ops.attention import attention as _local_attention
 from regard._ops.autograd import attention_backward
+from regard._ops.explain import explain
 from regard._ops.merge import merge
 from regard.distributed._schedule import Block, Parcel, Schedule, chunks_of
 
 __all__ = ["attention", "shard", "unshard"]
 
 Group = dist.ProcessGroup | None
+
+_SMS_FOR_EACH_FREE_ONE = 16  # by default
 
 
 def _place(group: Group) -> tuple[int, int]:
@@ -87,6 +90,10 @@ class _Transfer:
         operations += [dist.P2POp(dist.irecv, x, group=group, group_peer=source) for x in incoming]
         self._requests = dist.batch_isend_irecv(operations) if operations else []
 
+    @property
+    def moves_data(self) -> bool:
+        return bool(self._requests)
+
     def wait(self) -> list[Tensor]:
         for request in self._requests:
             request.wait()
@@ -111,6 +118,7 @@ class _Job:
     rank: int
     schedule: Schedule
     options: dict[str, Any]
+    sm_margin: int
 
     def peers(self, step: int) -> tuple[int, int]:
         """The owner of the keys that this rank reads in a step, and the reader of this rank's."""
@@ -121,19 +129,26 @@ class _Job:
         owner, reader = self.peers(step)
         return self.schedule.parcels(self.rank, owner), self.schedule.parcels(reader, self.rank)
 
-    def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Parcel], list[Tensor]]]:
-        """Each step's parcels, with k and v of each in turn. The next step's transfer has begun by then."""
+    def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Parcel], list[Tensor], bool]]:
+        """Each step's parcels, k and v of each in turn, and whether the next step's keys are travelling meanwhile."""
         parcels = self.parcels(0)[0]
         tensors = _cut(parcels, k, v)
         for step in range(1, self.schedule.ranks):
             (owner, reader), (theirs, ours) = self.peers(step), self.parcels(step)
             transfer = _Transfer(self.group, _cut(ours, k, v), reader, _buffers(_cut(theirs, k, v)), owner)
-            yield parcels, tensors
+            yield parcels, tensors, transfer.moves_data
             parcels, tensors = theirs, transfer.wait()
-        yield parcels, tensors
+        yield parcels, tensors, False
 
-    def block_options(self, block: Block, sinks: Tensor | None) -> dict[str, Any]:
-        return {"window": block.window, "align": "top_left", "sinks": sinks if block.diagonal else None, **self.options}
+    def block_options(self, block: Block, sinks: Tensor | None, in_flight: bool) -> dict[str, Any]:
+        own = {"window": block.window, "align": "top_left", "sinks": sinks if block.diagonal else None}
+        return self.options | own | {"sm_margin": self.sm_margin if in_flight else 0}
+
+
+def _default_margin(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) // _SMS_FOR_EACH_FREE_ONE
 
 
 def _blocks(parcels: Sequence[Parcel], *pairs: Sequence[Tensor]) -> Iterator[tuple[Block, list[Tensor]]]:
@@ -146,10 +161,10 @@ def _blocks(parcels: Sequence[Parcel], *pairs: Sequence[Tensor]) -> Iterator[tup
 def _forward(job: _Job, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     o = _accumulator(q[..., :1].expand(-1, -1, -1, v.shape[-1]))
     lse = o.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf)
-    for parcels, tensors in job.steps(k, v):
+    for parcels, tensors, in_flight in job.steps(k, v):
         for block, keys in _blocks(parcels, tensors):
             rows = block.queries
-            part = _local_attention(q[:, rows], *keys, return_lse=True, **job.block_options(block, sinks))
+            part = _local_attention(q[:, rows], *keys, return_lse=True, **job.block_options(block, sinks, in_flight))
             total = o[:, rows], lse[:, :, rows]
             merge(*total, *part, out=total)
     return o.to(q.dtype), lse
@@ -167,10 +182,11 @@ def _backward(job: _Job, saved: Sequence[Any], d_o: Tensor) -> list[Tensor | Non
     dq, dk, dv = (_accumulator(x) for x in (q, k, v))
     d_sinks = None if sinks is None else _accumulator(sinks)
     returning: list[tuple[list[Tensor], _Transfer]] = []
-    for step, (parcels, tensors) in enumerate(job.steps(k, v)):
+    for step, (parcels, tensors, keys_travel) in enumerate(job.steps(k, v)):
+        in_flight = keys_travel or any(transfer.moves_data for _, transfer in returning)
         gradients = [_accumulator(x) for x in tensors] if step else _cut(parcels, dk, dv)
         for block, (keys, values, d_keys, d_values) in _blocks(parcels, tensors, gradients):
-            rows, options = block.queries, job.block_options(block, sinks)
+            rows, options = block.queries, job.block_options(block, sinks, in_flight)
             inputs = q[:, rows], keys, values, o[:, rows], lse[:, :, rows], d_o[:, rows]
             parts = attention_backward(*inputs, want_d_sinks=options["sinks"] is not None, **options)
             _add((dq[:, rows], d_keys, d_values, None, d_sinks), parts)
@@ -210,6 +226,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool | None = None,
+    sm_margin: int | None = None,
     engine: str | None = None,
     group: Group = None,
 ) -> Tensor:
@@ -218,15 +235,22 @@ def attention(
     They are [batch, tokens, heads, dim], and the options are those of `regard.attention`. Every rank of `group` must
     make the same call, and run its backward. The gradient of `sinks` covers this rank's queries only, like that of
     any parameter that every rank holds.
+
+    `sm_margin` applies only while a transfer is in flight. None is a sixteenth of the GPU's SMs.
     """
     rank, ranks = _place(group)
     options = {"scale": scale, "softcap": softcap, "deterministic": deterministic, "engine": engine}
     options["allow_tf32"] = bool(tf32_by_default(q))  # the backward must have the forward's
-    call = with_readable_arrays(make_call(q, k, v, window, causal=causal, sinks=sinks, **options))
+    call = with_readable_arrays(make_call(q, k, v, window, causal=causal, sinks=sinks, sm_margin=sm_margin, **options))
     tensors = [(tuple(x.shape), x.dtype) for x in (q, k, v, sinks) if x is not None]
     tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks))
-    _agree(f"tensors {tensors}, {causal=}, {window=}, {scale=}, {softcap=}, gradients={tracked}", q.device, group)
+    settings = f"{causal=}, {window=}, {scale=}, {softcap=}, {sm_margin=}"
+    _agree(f"tensors {tensors}, {settings}, gradients={tracked}", q.device, group)
     empty_outputs(call)  # refuses bad input before anything is sent
+    if sm_margin is None:
+        sm_margin = _default_margin(q.device)
+    elif sm_margin:
+        explain(q, k, v, sm_margin=sm_margin)  # and a margin that leaves no SM, which only routing can know
     if k.shape[1] != q.shape[1]:
         raise ValueError(
             f"k has {k.shape[1]} tokens, but it must have q's {q.shape[1]}: both are shards of one sequence"
@@ -235,5 +259,5 @@ def attention(
         raise NotImplementedError(f"q is {q.dtype}, but context parallelism needs 16 bits or more")
     left, right = window_bounds(window)
     schedule = Schedule(ranks, _chunk_length("q", q.shape[1], 2), left, 0 if causal else right)
-    o: Tensor = _ContextParallel.apply(_Job(group, rank, schedule, options), q, k, v, sinks)
+    o: Tensor = _ContextParallel.apply(_Job(group, rank, schedule, options, sm_margin), q, k, v, sinks)
     return o

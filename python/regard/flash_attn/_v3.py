@@ -1,7 +1,7 @@
 """FlashAttention-3's attention functions, with their argument order and conventions, computed by Regard.
 
 Unlike FlashAttention-2's they have no dropout and no ALiBi, and the lse of a row that sees no key is -inf.
-`pack_gqa`, `sm_margin` and `scheduler_metadata` only tune FlashAttention's own kernels, and have no effect.
+`pack_gqa` and `scheduler_metadata` only tune FlashAttention's own kernels, and have no effect.
 """
 
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ def flash_attn_func(
 ) -> Any:
     """q, k and v are [batch, tokens, heads, dim]. Returns o, or with `return_attn_probs` (o, lse)."""
     _refuse(qv, attention_chunk)
-    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options = score_options(softmax_scale, causal, window_size, softcap, None) | {"sm_margin": sm_margin}
     options |= _descales(q_descale, k_descale, v_descale)
     return _run((q, k, v), deterministic, return_attn_probs, options)
 
@@ -91,7 +91,7 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """As `flash_attn_func`, with qkv of [batch, tokens, 3, heads, dim], or with all heads on one axis, q's first."""
     _refuse(None, attention_chunk)
-    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options = score_options(softmax_scale, causal, window_size, softcap, None) | {"sm_margin": sm_margin}
     options |= _descales(q_descale, k_descale, v_descale)
     one_axis = isinstance(qkv, Tensor) and qkv.ndim == 4
     tensors = _split_heads(qkv, num_heads_q) if one_axis else unpack("qkv", qkv, 3, 5)
@@ -125,7 +125,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """As `flash_attn_func`, for packed [tokens, heads, dim]. A side whose offsets are None is a dense batch."""
     _refuse(qv, attention_chunk)
-    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options = score_options(softmax_scale, causal, window_size, softcap, None) | {"sm_margin": sm_margin}
     options |= _descales(q_descale, k_descale, v_descale)
     options |= _side("q", cu_seqlens_q, seqused_q, max_seqlen_q) | _side("kv", cu_seqlens_k, seqused_k, max_seqlen_k)
     return _run((q, k, v), deterministic, return_attn_probs, options)
@@ -173,7 +173,7 @@ def flash_attn_with_kvcache(
         raise NotImplementedError(
             "Regard appends k and v only for a dense batch; with cu_seqlens_q or cu_seqlens_k_new, write them first"
         )
-    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options = score_options(softmax_scale, causal, window_size, softcap, None) | {"sm_margin": sm_margin}
     options |= _descales(q_descale, k_descale, v_descale) | _side("q", cu_seqlens_q, None, max_seqlen_q)
     options |= {"batch_invariant": num_splits == 1, "return_lse": bool(return_softmax_lse)}
     cache = _kv_cache.Cache(k_cache, v_cache, cache_batch_idx, cache_leftpad, page_table)

@@ -115,6 +115,7 @@ def attention(
     page_table: ArrayLike | None = None,
     deterministic: bool = False,
     batch_invariant: bool = False,
+    sm_margin: int | None = None,
     return_lse: bool = False,
     engine: str | None = None,
 ) -> Any:
@@ -164,6 +165,7 @@ def attention(
         "max_seqlen_kv": max_seqlen_kv,
         "deterministic": deterministic,
         "batch_invariant": batch_invariant,
+        "sm_margin": sm_margin,
         "engine": engine,
     }
     if isinstance(mask, Mask):

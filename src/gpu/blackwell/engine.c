@@ -102,8 +102,8 @@ static regard_status launch(const void *state, const rg_call *call) {
                          .first_rows_first = rg_first_rows_first(&call->problem, BAND_UNBOUNDED)};
     rg_gpu_call(call, &p.call);
 
-    /* A pair of CTAs takes each query tile. */
-    uint32_t pairs = rg_persistent_ctas(&run, 2 * rg_count_items(&p.list)) / 2;
+    /* A pair of CTAs takes each query tile, even where sm_margin leaves only one SM. */
+    uint32_t ctas = rg_persistent_ctas(&run, 2 * rg_count_items(&p.list)), pairs = ctas == 1 ? 1 : ctas / 2;
     if (pairs) RG_TRY(make_maps(&p));
     RG_TRY(rg_run_prologue(&run, &p.call));
     return rg_run_stage(&run, &plan->stages[0], 2 * pairs, false, &p);

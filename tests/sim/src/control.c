@@ -105,6 +105,12 @@ void sim_patch(Patch *patch) {
     unlock(0);
 }
 
+void sim_listen(Listener *listener) {
+    lock();
+    settings.listener = listener;
+    unlock(0);
+}
+
 void sim_watchdog(u32 milliseconds) {
     lock();
     settings.watchdog_milliseconds = milliseconds;

@@ -15,12 +15,16 @@ typedef enum { TIMING_RANDOM, TIMING_EARLIEST, TIMING_LATEST } Timing;
 /* Gives the text to compile in place of a source file's. It must last until the next call. */
 typedef const char *Patch(const char *path, const char *text);
 
+/* Hears of each launch: its kernel, its blocks, and whether it may start before the previous one ends. */
+typedef void Listener(const char *name, u32 blocks, int overlap);
+
 typedef struct {
     int target, multiprocessors, resident_blocks;
     int sm_shared_bytes, sm_threads; /* what one SM holds */
     u64 seed, launches;
     Timing timing;
-    Patch *patch; /* NULL for none */
+    Patch *patch;       /* NULL for none */
+    Listener *listener; /* the same */
     u32 patch_serial, watchdog_milliseconds;
 } Settings;
 
@@ -52,6 +56,7 @@ SIM_EXPORT void sim_register(const void *address, size_t bytes, const char *name
 SIM_EXPORT void sim_clear(void);
 SIM_EXPORT const char *sim_last_fault(void);
 SIM_EXPORT void sim_patch(Patch *patch);
+SIM_EXPORT void sim_listen(Listener *listener);
 SIM_EXPORT void sim_watchdog(u32 milliseconds);
 bool read_environment(void);
 

@@ -161,6 +161,7 @@ int cuLaunchKernelEx(const rg_cu_launch_config *config, void *function, void **p
                             .shared_bytes = config->shared_bytes}};
     memcpy(work.parameters, parameters[0], launched->kernel->parameter_bytes);
     error = read_attributes(config, &work.launch);
+    if (settings.listener) settings.listener(work.launch.name, work.launch.blocks, work.launch.overlap);
     return unlock(error ? error : submit(&work, config->stream));
 }
 
