@@ -328,7 +328,8 @@ def with_float_mask(rng, case):
 
 def draw_margin(rng, backend):
     """Small enough for any GPU, and odd or even, since some kernels run in pairs."""
-    return min(rng.choice((1, 2, 7, 8)), backend.multiprocessors - 1) if chance(rng, 0.15) else 0
+    margins = [margin for margin in (1, 2, 7, 8) if margin < backend.multiprocessors]
+    return rng.choice(margins) if margins and chance(rng, 0.15) else 0
 
 
 def first_served(backend, kind, draw):
