@@ -60,7 +60,8 @@ class Regard(Contender):
 
     def bind(self, problem: Problem, pass_: str) -> Call:
         shape, regard = problem.shape, self._regard
-        features = {"softcap": problem.softcap, "alibi_slopes": problem.alibi_slopes, "sinks": problem.sinks}
+        features: dict[str, Any] = {"softcap": problem.softcap, "alibi_slopes": problem.alibi_slopes}
+        features |= {"sinks": problem.sinks} | ({"batch_invariant": True} if shape.variation == "invariant" else {})
         # Only regard.attention has a place for an engine, a feature or determinism.
         extras = (
             self._engine or problem.score or pass_ == "bwd-det" or any(value is not None for value in features.values())

@@ -12,7 +12,7 @@ PASSES = ("fwd", "bwd", "bwd-det")
 SIZES = {"bf16": 2, "fp16": 2, "fp32": 4, "e4m3": 1, "e5m2": 1}
 DTYPES = tuple(SIZES)
 FEATURES = ("alibi", "sinks", "softcap")
-VARIATIONS = ("plain", "fp16", "steep", "rising", "offset", "real", *FEATURES)
+VARIATIONS = ("plain", "fp16", "steep", "rising", "offset", "real", "invariant", *FEATURES)
 REQUIRED = ("name", "batch", "heads_q", "seq_q", "dim_qk")
 OPTIONAL = (
     *("suite", "passes", "dtype", "heads_kv", "seq_kv", "dim_v"),
@@ -74,7 +74,7 @@ class Shape:
 
     def asked_of(self, contender: str) -> "Shape":
         """No peer takes every feature, so a feature's cost is held against their times without it."""
-        without = contender == "plain" or (contender not in ("regard", "baseline") and self.variation in FEATURES)
+        without = contender == "plain" or (contender not in ("regard", "baseline") and self.variation in (*FEATURES, "invariant"))
         return self.origin if self.origin and without else self
 
     @property

@@ -68,6 +68,7 @@ INLINE Row find_row(const CombineParams *p, u32 index) {
 
 KERNEL(regard_combine, COMBINE_THREADS, 8, CombineParams) {
     const Call *call = &params.call;
+    let_next_kernel_start();
     int lane = (int)(thread_index() % 32), lanes = 32 / params.spread;
     u32 warp = cta_index() * (COMBINE_THREADS / 32) + thread_index() / 32;
     int column = 4 * ((int)(warp % params.row_warps) * lanes + lane % lanes);

@@ -264,7 +264,7 @@ INLINE void set_share_aside(const Share *share, int warp) {
 }
 
 KERNEL(regard_decode, THREADS, DECODE_CTAS(DIM), DecodeParams) {
-    wait_for_previous_kernel();
+    if (!params.runs_beside) wait_for_previous_kernel();
     let_next_kernel_start();
     u32 sector = own_sector();
     ask_for_inputs(&params, sector);
@@ -273,7 +273,7 @@ KERNEL(regard_decode, THREADS, DECODE_CTAS(DIM), DecodeParams) {
     int spoils = judge_lengths(&params, sector);
     if (__builtin_expect(spoils, 0)) {
         if (params.answers_for_lengths) answer_for_lengths(&params, spoils);
-        if (spoils == SPOILS_CALL) return;
+        if (spoils == SPOILS_CALL) share.size = share.at;
     }
     *mark_of(warp / WORKER_WARPS) = -1;
     int kept_blocks = kept_blocks_of(&params.division, &share);
@@ -283,4 +283,7 @@ KERNEL(regard_decode, THREADS, DECODE_CTAS(DIM), DecodeParams) {
         attend(&params, &split, warp, &kept_blocks);
         share = *share_aside(warp);
     }
+
+    /* So that whatever waits for this kernel waits for that one too. */
+    if (params.runs_beside && cta_index() == 0) wait_for_previous_kernel();
 }

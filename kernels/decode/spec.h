@@ -10,6 +10,10 @@
 #include "io/pages.h"
 #include "math/dtypes.h"
 #include "math/fault.h"
+#include "math/tensor_map.h"
+#if defined(WGMMA) && WGMMA
+#include "mask/cells.h"
+#endif
 
 /* ---- decode: IN_DTYPE, DIM (both head dims), KV_DTYPE (0 for q's), WORKER_WARPS ---- */
 
@@ -104,8 +108,15 @@ typedef struct {
     Partials partials;
     u32 table_sectors, q_sectors; /* of 32 bytes; each thread asks for one while it waits for the lengths */
     Mailbox *mailbox;
+    int runs_beside;         /* it needs nothing of the kernel before it, which is one of the same call's */
     int answers_for_lengths; /* of a call's two launches, the first fills spoilt rows and reports bad lengths */
-    WITH_MASK(BuiltMask mask;)
+#if !defined(TARGET) || (defined(WGMMA) && WGMMA)
+    BuiltMask mask;
+    int box_rows;       /* of TMA, for Hopper's wide kernel: they divide the page size, or else are 0 */
+    TensorMap boxes[2]; /* K and V */
+#elif MASKED
+    BuiltMask mask;
+#endif
 } DecodeParams;
 
 /* ---- combine: IN_DTYPE. Blends partial results, and fills the rows of o and lse that belong to no sequence. ---- */

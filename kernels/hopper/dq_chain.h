@@ -210,9 +210,13 @@ INLINE void count_turn(const BackwardParams *p, u32 tile) {
 
 /* `before` counts the CTA's steps before this pass. */
 #if MASKED
-/* Claims the turn of the CTA's n-th step, and waits for it. */
-INLINE Turn take_turn(const BackwardParams *p, ChainControl *chain, const Item *item, Step step, u32 n) {
+#define NO_TILE (~0u)
+
+/* Claims the turn of the CTA's n-th step, and waits for it. First it counts the writer's last turn, at the tile `owed`:
+ * that sum has travelled while the step was looked up. */
+INLINE Turn take_turn(const BackwardParams *p, ChainControl *chain, const Item *item, Step step, u32 n, u32 owed) {
     u32 tile = step_tile(p, item, step), turns = p->claims[tile].turns;
+    if (owed != NO_TILE) count_turn(p, owed);
     if (n > 0) await_writer(chain, n - 1);
     Turn turn = {p->deterministic ? blocks_before_key(&p->mask, plane_of_step(p, item, step.head), item->band, step.row,
                                                       64, ITEM_KEYS, item->key)
@@ -228,14 +232,16 @@ INLINE Turn take_turn(const BackwardParams *p, ChainControl *chain, const Item *
 
 INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item,
                          const StepNotes *notes, u32 before, u32 writer) {
+    u32 owed = NO_TILE;
     NO_UNROLL for (u32 own = before + (before + writer) % 2; (int)(before + (u32)item->steps - own) > 0; own += 2) {
         Step step = await_step(notes, own);
         mbarrier_arrive(note_release_barrier(notes, own));
         Sum sum = sum_of(p, item, step);
-        Turn turn = take_turn(p, chain, item, step, own);
+        Turn turn = take_turn(p, chain, item, step, own, owed);
         deliver(p, boxes, chain, item, step, sum, turn, own);
-        if (!turn.is_last) count_turn(p, step_tile(p, item, step));
+        owed = turn.is_last ? NO_TILE : step_tile(p, item, step);
     }
+    if (owed != NO_TILE) count_turn(p, owed);
 }
 #else
 INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, int pass,

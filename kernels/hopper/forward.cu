@@ -485,6 +485,7 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
     }
     sync_cta();
     if (params.work.list.entries) wait_for_previous_kernel();
+    if (PAGED) let_next_kernel_start(); /* the decodes of a mixed batch take each SM that this kernel leaves */
 
     /* ptxas lays the last branch out first, where the launch has begun to fetch. The first load waits for this code. */
     if (warp >= 4) {

@@ -161,25 +161,36 @@ typedef struct {
 INLINE u32 stage_of(const Loader *l, const Ring *ring) { return l->stages + ring->stage * l->stage_bytes; }
 
 #if CACHED
-INLINE void end_stage(Loader *l) {
-    mbarrier_arrive_after_copies(ring_full(&l->ring));
-    ring_advance(&l->ring);
+/* Piece i goes to to[i], if bit i of the constant `wanted` is set. The pieces share the ring's next stage, or else each
+ * has its own. It waits for them all, so that DRAM is asked for whole rows. */
+INLINE void fill_stages(Loader *l, const Params *p, int which, const u32 *to, u32 wanted) {
+    Ring ring = l->ring;
+    u32 barriers[MOST_PIECES];
+    UNROLL for (int i = 0; i < MOST_PIECES; i++) {
+        barriers[i] = ring_full(&ring);
+        if (!LATENT && wanted >> i & 1 && wanted >> i > 1) ring_advance(&ring);
+    }
+    int in_boxes = has_boxes(&l->source, p);
+    ring_wait_empty(&ring);
+    if (in_boxes)
+        load_boxes(to, barriers, wanted, &l->source, p, l->item, which);
+    else
+        copy_pieces(to, wanted, own_row_of(&l->source, p, l->item, which), &l->source, p, which);
+    UNROLL for (int i = 0; i < (LATENT ? 1 : MOST_PIECES); i++) {
+        if (!LATENT && !(wanted >> i & 1)) continue;
+        mbarrier_arrive_after_copies(ring_full(&l->ring));
+        ring_advance(&l->ring);
+    }
 }
 #endif
 
 #if CACHED && !LATENT
-/* The pieces [first, end) of a matrix. It waits for all their stages, so that DRAM is asked for whole rows. */
+/* The pieces [first, end) of a matrix. */
 INLINE void load_pieces(Loader *l, const Params *p, int which, int first, int end) {
     Ring ring = l->ring;
     u32 to[MOST_PIECES] = {0};
-    UNROLL for (int i = first; i < end; i++) {
-        to[i] = stage_of(l, &ring);
-        if (i + 1 < end) ring_advance(&ring);
-    }
-    u64 own = own_row_of(&l->source, p, l->item, which);
-    ring_wait_empty(&ring);
-    copy_pieces(to, (1u << end) - (1u << first), own, &l->source, p, which);
-    UNROLL for (int i = first; i < end; i++) end_stage(l);
+    UNROLL for (int i = first; i < end; i++, ring_advance(&ring)) to[i] = stage_of(l, &ring);
+    fill_stages(l, p, which, to, (1u << end) - (1u << first));
 }
 #elif !CACHED
 INLINE void load_pieces(Loader *l, const Params *p, int which, int first, int end) {
@@ -206,10 +217,7 @@ INLINE void load_pieces(Loader *l, const Params *p, int which, int first, int en
 INLINE void load_step(Loader *l, const Params *p, int is_near) {
     const u32 far_pieces = ((1u << FAR_PIECES) - 1) << 1, at = stage_of(l, &l->ring);
     const u32 to[MOST_PIECES] = {at, at, at + PIECE_BYTES, at + 2 * PIECE_BYTES, at + PIECE_BYTES};
-    u64 own = own_row_of(&l->source, p, l->item, FOR_S);
-    ring_wait_empty(&l->ring);
-    copy_pieces(to, is_near ? ~far_pieces : far_pieces, own, &l->source, p, FOR_S);
-    end_stage(l);
+    fill_stages(l, p, FOR_S, to, is_near ? ~far_pieces : far_pieces);
 }
 #else
 INLINE void load_step(Loader *l, const Params *p, int is_near) {

@@ -1,4 +1,4 @@
-/* Copies a step's keys from a paged or dense cache, by cp.async. Two warps do that, each for half of the keys.
+/* Copies a step's keys from a paged or dense cache, by cp.async or TMA. Two warps do that, each for half of the keys.
  *
  * Shared memory holds them in 16 bits, as swizzled panels of 64 columns. Sixteen columns of FP8 land in the place of
  * the first eight, and the thread that has copied them widens them there. */
@@ -80,6 +80,34 @@ INLINE void copy_pieces(const u32 *to, u32 wanted, u64 own, const Source *source
         }
     }
 }
+
+#if WGMMA
+/* TMA spares the loaders most of their instructions. But a box must lie within a page, and cannot leave out slots. */
+INLINE int has_boxes(const Source *source, const Params *p) {
+    u32 first_slot = warp_read(source->slot, 0);
+    return warp_uniform(p->box_rows && source->keys >= WARP_KEYS && !(first_slot & (u32)(p->box_rows - 1)));
+}
+
+/* As copy_pieces. The bytes of piece i count at barriers[i]. */
+INLINE void load_boxes(const u32 *to, const u32 *barriers, u32 wanted, const Source *source, const Params *p,
+                       const Item *item, int which) {
+    int head = warp_uniform(kv_head_of_item(p, item)), first = warp_uniform(first_copied_row());
+    u64 policy = warp_uniform(source->kept_blocks) < 0 ? evict_first() : evict_normal();
+    NO_UNROLL for (int row = 0; row < WARP_KEYS; row += p->box_rows) {
+        int slot = (int)warp_read(source->slot, row), page = (int)warp_read(source->page, row);
+        if (elect_one()) {
+            UNROLL for (int i = 0; i < width_of(which); i += 64) {
+                if (!(wanted >> i / PIECE & 1)) continue;
+                int at[5] = {i, head, slot, page, 0};
+                mbarrier_expect(barriers[i / PIECE], (u32)p->box_rows * 128);
+                tma_load(to[i / PIECE] + (u32)(i % PIECE / 64 * PANEL_BYTES + (first + row) * 128), &p->boxes[which], at,
+                         barriers[i / PIECE], policy);
+            }
+        }
+        sync_warp();
+    }
+}
+#endif
 
 /* Once this thread's copies into the matrix have landed. */
 INLINE void widen_columns(u32 matrix, int columns) {

@@ -115,20 +115,31 @@ static uint64_t number_partials(Division *d, const regard_problem *p) {
 
 /* Keys that only one item reads should leave L2 first: then partials, o and the table stay there, and no write to
  * memory breaks into the stream of reads. But what earlier kernels left dirty would then trickle out all through a long
- * run, which costs more than one burst. So such a run first reads as much as L2 holds in the usual way. */
+ * run, which costs more than one burst. So such a run first reads in the usual way, one and a half times as much as L2
+ * holds. */
 static void choose_policy(Division *d, const rg_gpu_plan *plan, bool is_read_once, int key_block_bytes) {
     int filling = divide_up(plan->device.l2_bytes / key_block_bytes, d->shares * d->team.value);
-    d->kept_blocks = is_read_once ? filling : INT_MAX;
+    d->kept_blocks = is_read_once ? filling + filling / 2 : INT_MAX;
     d->long_share = is_read_once ? 2 * filling : 0;
 }
 
-/* A wide item's partials are large. Sequences of one length need the fewest if each share is whole items, or each item
- * whole shares, and that is worth a few idle SMs. */
-static int even_shares(const Division *d, const regard_problem *p, int most) {
+/* The partials of an item with many rows are large. Sequences of one length need none if each share is whole items, and
+ * few if each item is whole shares. That is worth a few idle SMs. Returns 0 if there is no such number near `most`. */
+static int even_shares(const Division *d, const regard_problem *p, int most, bool may_cut) {
     int64_t items = p->batch * divide_up((int)even_queries(p), d->tile_tokens) * d->bundles;
     for (int shares = most; items && 16 * shares >= 15 * most; shares--)
-        if (items % shares == 0 || shares % items == 0) return shares;
-    return most;
+        if (items % shares == 0 || (may_cut && shares % items == 0)) return shares;
+    return 0;
+}
+
+/* One CTA of a 16-bit cache keeps an SM's share of memory busy at width 128, if the scores are plain. */
+static int count_shares(const rg_gpu_plan *plan, const Division *d, const regard_problem *p, const workers *w) {
+    const rg_variant *v = &w->stage->variant;
+    int most = w->count / d->team.value, even = 0;
+    if (v->cached || v->worker_warps > 1) even = even_shares(d, p, most, v->cached);
+    if (!even && v->worker_warps > 1 && v->dim_qk == 128 && !v->kv_dtype && !v->scores && !v->masked && !v->function)
+        even = even_shares(d, p, plan->device.multiprocessors, false);
+    return even ? even : most;
 }
 
 /* Takes the sequences with `fewest` to `most` queries. */
@@ -155,8 +166,7 @@ static rg_decode_launch divide(const rg_gpu_plan *plan, bool few, const regard_p
         d.fixed_splits = 1;
     }
 
-    int most_shares = w.count / d.team.value;
-    if (wide) most_shares = even_shares(&d, p, most_shares);
+    int most_shares = count_shares(plan, &d, p, &w);
     int64_t items = rg_min(p->batch * divide_up(queries, d.tile_tokens), most_shares) * rg_min(d.bundles, most_shares);
     int item_shares = d.fixed_splits ? d.fixed_splits : divide_up(key_blocks + d.item_cost, d.least_blocks);
     d.shares = (int)rg_min(items * item_shares, most_shares);

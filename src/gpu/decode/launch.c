@@ -7,6 +7,7 @@
 #include "gpu/function/tabulate.h"
 #include "gpu/function/words.h"
 #include "gpu/mask/guard.h"
+#include "gpu/wide/wide.h"
 #include "problem/built_mask.h"
 #include "problem/error.h"
 
@@ -65,6 +66,15 @@ static void count_sectors(DecodeParams *decode, const regard_problem *p) {
         sectors_of((p->batch - 1) * q->batch + (p->seq_q - 1) * q->token + (p->heads_q - 1) * q->head + 2 * p->dim_qk);
 }
 
+/* A warp loads half of a step's keys. */
+static regard_status describe_boxes(DecodeParams *decode, const regard_problem *p) {
+    const Call *c = &decode->call;
+    if (!p->page_table || p->page_count == 0 || p->page_size % PAGED_KEYS) return REGARD_OK;
+    decode->box_rows = p->page_size % (WIDE_STEP(1) / 2) ? PAGED_KEYS : WIDE_STEP(1) / 2;
+    RG_TRY(rg_paged_map(&c->k, decode->pages, c->heads_kv, 2 * c->dim_qk, decode->box_rows, &decode->boxes[0]));
+    return rg_paged_map(&c->v, decode->pages, c->heads_kv, 2 * c->dim_v, decode->box_rows, &decode->boxes[1]);
+}
+
 regard_status rg_launch_decodes(const rg_gpu_plan *plan, const rg_call *call, const rg_decode_layout *l) {
     const regard_problem *p = &call->problem;
     DecodeParams decode = {.pages = rg_gpu_pages(p),
@@ -73,15 +83,19 @@ regard_status rg_launch_decodes(const rg_gpu_plan *plan, const rg_call *call, co
                            .partials = l->partials};
     rg_gpu_call(call, &decode.call);
     if (p->mask.kind) decode.mask = rg_built_mask(&p->mask);
+    if (plan->stages[0].variant.wgmma) RG_TRY(describe_boxes(&decode, p));
     if (p->batch) count_sectors(&decode, p);
     decode.answers_for_lengths = rg_has_lengths(p) && !l->follows_prefill;
     if (rg_has_lengths(p)) RG_TRY(rg_gpu_mailbox(p->device_index, &decode.mailbox));
     if (!l->follows_prefill) RG_TRY(rg_run_tabulate(plan, call, &decode.call));
     bool pdl = l->follows_prefill;
     for (int i = 0; i < RG_COUNT(l->launches); i++) {
-        if (!l->launches[i].ctas) continue;
-        decode.division = l->launches[i].division;
-        RG_TRY(rg_launch_for_call(plan, call, l->launches[i].stage, l->launches[i].ctas, pdl, &decode));
+        /* Beside a prefill few SMs are free, and most decodes are the second launch's. */
+        const rg_decode_launch *launch = &l->launches[l->follows_prefill ? 1 - i : i];
+        if (!launch->ctas) continue;
+        decode.division = launch->division;
+        decode.runs_beside = pdl;
+        RG_TRY(rg_launch_for_call(plan, call, launch->stage, launch->ctas, pdl, &decode));
         pdl = true;
         decode.answers_for_lengths = false;
     }

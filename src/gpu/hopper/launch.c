@@ -148,8 +148,8 @@ static regard_status run_forward(const layout *l) {
     RG_TRY(v->paged ? describe_cache(&run->call->problem, v, &p) : map_keys_and_values(c, c->k, c->v, box, &p.k, &p.v));
     RG_TRY(rg_run_prologue(run, c));
     RG_TRY(launch(run, &l->tiles, run->ticket || run->plan->function.table_count, &p));
-    RG_TRY(sum_parts(run, &l->tiles));
-    return rg_finish_decodes(run);
+    RG_TRY(rg_finish_decodes(run));
+    return sum_parts(run, &l->tiles);
 }
 
 static regard_status order_items(const layout *l, const Call *c) {

@@ -83,6 +83,8 @@ void mbarrier_arrive_expect(u32 barrier, u32 bytes) {
     yield();
 }
 
+void mbarrier_expect(u32 barrier, u32 bytes) { count(machine.thread->block, barrier, 0, bytes); }
+
 static void arrive_once(Warp *warp) {
     require_same_value(warp);
     count(warp->block, warp->lanes[0].operands.value, 1, 0);

@@ -94,6 +94,7 @@ INSTRUCTION(void, mbarrier_arrive_warp, u32 barrier);
 INSTRUCTION(void, mbarrier_arrive_expect, u32 barrier, u32 bytes);
 INSTRUCTION(void, mbarrier_arrive_after_copies, u32 barrier);
 INSTRUCTION(void, mbarrier_wait, u32 barrier, u32 parity);
+INSTRUCTION(void, mbarrier_expect, u32 barrier, u32 bytes);
 INSTRUCTION(void, fence_async_shared, void);
 
 INSTRUCTION(void, tma_prefetch_map, const TensorMap *map);
