@@ -74,7 +74,9 @@ class Shape:
 
     def asked_of(self, contender: str) -> "Shape":
         """No peer takes every feature, so a feature's cost is held against their times without it."""
-        without = contender == "plain" or (contender not in ("regard", "baseline") and self.variation in (*FEATURES, "invariant"))
+        without = contender == "plain" or (
+            contender not in ("regard", "baseline") and self.variation in (*FEATURES, "invariant")
+        )
         return self.origin if self.origin and without else self
 
     @property

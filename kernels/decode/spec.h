@@ -95,7 +95,8 @@ typedef struct {
     float *o; /* [count, width] */
     Weight *weights;
     RowPartials *rows; /* by sequence, token and head; NULL if no combine follows */
-    int *spoils;       /* what the lengths spoil; NULL unless a combine follows and there are offsets */
+    int *
+        spoils; /* what the lengths spoil; NULL unless a combine follows, there are offsets, and no launch has set it */
     u32 count;
     int width; /* the decode kernels' DIM, or a wide kernel's DIM_V */
 } Partials;

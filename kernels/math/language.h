@@ -2,9 +2,6 @@
 #ifndef MATH_LANGUAGE_H
 #define MATH_LANGUAGE_H
 
-#ifndef KNOB
-#define KNOB 0
-#endif
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;

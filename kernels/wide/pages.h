@@ -100,8 +100,8 @@ INLINE void load_boxes(const u32 *to, const u32 *barriers, u32 wanted, const Sou
                 if (!(wanted >> i / PIECE & 1)) continue;
                 int at[5] = {i, head, slot, page, 0};
                 mbarrier_expect(barriers[i / PIECE], (u32)p->box_rows * 128);
-                tma_load(to[i / PIECE] + (u32)(i % PIECE / 64 * PANEL_BYTES + (first + row) * 128), &p->boxes[which], at,
-                         barriers[i / PIECE], policy);
+                tma_load(to[i / PIECE] + (u32)(i % PIECE / 64 * PANEL_BYTES + (first + row) * 128), &p->boxes[which],
+                         at, barriers[i / PIECE], policy);
             }
         }
         sync_warp();

@@ -98,6 +98,7 @@ regard_status rg_launch_decodes(const rg_gpu_plan *plan, const rg_call *call, co
         RG_TRY(rg_launch_for_call(plan, call, launch->stage, launch->ctas, pdl, &decode));
         pdl = true;
         decode.answers_for_lengths = false;
+        decode.partials.spoils = NULL;
     }
     if (!l->rows) return REGARD_OK;
 
