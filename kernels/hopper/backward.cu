@@ -359,7 +359,9 @@ KERNEL(regard_hopper_backward, BACKWARD_THREADS(DIM_QK), 1, BackwardParams) {
     }
     if (warp == 1 && elect_one()) items_prefetch_maps(&params);
     sync_cta();
-    wait_for_previous_kernel();
+
+    /* Where the shapes give the items, the first is drawn and its K and V are loaded while the stats are made. */
+    if (MASKED || params.list.entries || warp == 2 || warp == 3) wait_for_previous_kernel();
 
     /* ptxas lays the last branch out first, where the launch has begun to fetch. */
     if (warp >= 8) {

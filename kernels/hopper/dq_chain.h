@@ -143,6 +143,8 @@ INLINE void send_panel(const BackwardParams *p, Boxes boxes, ChainControl *chain
 
 /* ---- The writers ---- */
 
+#define NO_TILE (~0u)
+
 /* A tile's sum, one panel after the other. The last tile of a sequence has only the pairs of rows that it needs. */
 typedef struct {
     char *data;
@@ -210,8 +212,6 @@ INLINE void count_turn(const BackwardParams *p, u32 tile) {
 
 /* `before` counts the CTA's steps before this pass. */
 #if MASKED
-#define NO_TILE (~0u)
-
 /* Claims the turn of the CTA's n-th step, and waits for it. First it counts the writer's last turn, at the tile `owed`:
  * that sum has travelled while the step was looked up. */
 INLINE Turn take_turn(const BackwardParams *p, ChainControl *chain, const Item *item, Step step, u32 n, u32 owed) {
@@ -246,7 +246,7 @@ INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *cha
 #else
 INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *chain, const Item *item, int pass,
                          u32 before, u32 writer) {
-    u32 own = before + (before + writer) % 2, end = before + (u32)item->steps, counted = 0;
+    u32 own = before + (before + writer) % 2, end = before + (u32)item->steps, counted = 0, owed = NO_TILE;
     Step step = pass_start(item->first, pass);
     if (own != before) step = next_step(p, step, item->stride);
     NO_UNROLL for (; (int)(end - own) > 0; own += 2) {
@@ -259,9 +259,17 @@ INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *cha
         counted = 0;
         if (turn.is_last) continue;
 
+        /* Two turns may share a fence, if the writer's next one is counted too. */
+        if (p->pairs_turns && owed == NO_TILE && end - own > 2 && step.row >= item->last_below) {
+            owed = tile;
+            continue;
+        }
+
         /* The count's fence also acquires a look at the next tile's counter. */
         counted = *(const volatile u32 *)&p->turns[end - own > 2 ? step_tile(p, item, step) : tile];
         count_turn(p, tile);
+        if (owed != NO_TILE) atomic_add(&p->turns[owed], 1);
+        owed = NO_TILE;
     }
 }
 #endif

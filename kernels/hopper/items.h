@@ -343,6 +343,7 @@ INLINE void run_loader(const BackwardParams *p, ItemMatrices *matrices, ItemCont
     Ring ring = ring_make(control->q_slots, STAGES);
     for (u32 n = 0;; n++) {
         draw_item(p, control, n);
+        if (n == 0) wait_for_previous_kernel(); /* for the stats */
         const Item *before = &control->items[(n - 1) % ITEMS], *item = &control->items[n % ITEMS];
         if (n > 0 && before->steps > 0) load_step(p, matrices, control, before, control->last_step, &ring);
         if (n > 0) mbarrier_arrive(item_release_barrier(control, n - 1));

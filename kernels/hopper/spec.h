@@ -140,7 +140,8 @@ typedef struct {
     u32 splits;
     KeyOrder order;
     int deterministic;
-    u32 stagger; /* clocks of delay for each ticket of the first wave, so that the CTAs do not all load at once */
+    int pairs_turns; /* a writer counts two at a time */
+    u32 stagger;     /* clocks of delay for each ticket of the first wave, so that the CTAs do not all load at once */
     WITH_MASK(BuiltMask mask; Claims * claims;)    /* for each tile of stats */
     WITH_MASK(const Draw *draws; u32 extra_draws;) /* from order_items, or else NULL and 0 */
 } BackwardParams;

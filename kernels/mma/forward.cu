@@ -625,6 +625,7 @@ INLINE void take_ticket(const MmaForwardParams *p, u32 ticket) {
 
 KERNEL(regard_mma_forward, THREADS, CTAS, MmaForwardParams) {
     wait_for_previous_kernel();
+    if (PAGED) let_next_kernel_start(); /* the decodes of a mixed batch fill its last wave */
     u32 ticket = cta_index();
     if (ticket >= work_tickets(&params.list)) return;
     for (;;) {

@@ -168,6 +168,12 @@ INLINE u32 load_acquire(const u32 *counter) { PTX_RETURN_LOAD(u32, "=r", "ld.acq
 /* Orders this thread's earlier accesses before its later ones, for the whole GPU. */
 INLINE void fence_gpu(void) { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+/* A kernel that overlaps this one may use the word without a wait. No thread of the CTA may have let it start yet. */
+INLINE void store_for_next_kernel(u32 *word, u32 value) {
+    *(volatile u32 *)word = value;
+    fence_gpu();
+}
+
 /* Starts to bring the 32 bytes around an address into L2. */
 INLINE void prefetch_sector(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

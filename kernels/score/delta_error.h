@@ -42,7 +42,7 @@ INLINE float delta_correction(const DeltaError *error, const Call *call, const P
                               RowWeight weight, float delta) {
     float keys = quad_sum(error->weights[r]), dot = multiply_add(delta, keys, quad_sum(error->gradients[r]));
     float whole = keys + (call->sinks ? weight_in_row(weight, call->sinks[at->head]) : 0);
-    if (row >= at->q.length || !is_whole_row(whole)) return 0;
+    if (row >= at->q.length || !is_whole_row(whole, multiply_add(weight.excess, LN_2, weight.reference))) return 0;
     float d_lse =
         call->d_lse.data ? *(const float *)view_row(&call->d_lse, at->sequence, at->q.start + row, at->head) : 0;
     return dot * fast_reciprocal(whole) - d_lse - delta;

@@ -25,9 +25,9 @@ INLINE int row_to_read(const Work *work, int row) {
     return row < work->q.length ? row : clamp_int(row - 16, 0, work->q.length - 1);
 }
 
-/* Returns the thread's part of the likeness of its first and last row of o. */
-INLINE float dot_rows(float *dots, const Call *call, const Work *work, int first_row) {
-    float alike = 0;
+/* Returns whether the thread's first two rows of o are alike, or its last two. */
+INLINE int dot_rows(float *dots, const Call *call, const Work *work, int first_row) {
+    float alike[2] = {0, 0};
     UNROLL for (int i = 0; i < 4; i++) dots[i] = 0;
     for (int column = (int)thread_index() % 8 * 8; column < COLUMNS_OF(call->dim_v); column += 64) {
         u32 o[16], d_o[16];
@@ -42,44 +42,57 @@ INLINE float dot_rows(float *dots, const Call *call, const Work *work, int first
             dots[i / 4] = multiply_add(pair_low(o[i]), pair_low(d_o[i]), dots[i / 4]);
             dots[i / 4] = multiply_add(pair_high(o[i]), pair_high(d_o[i]), dots[i / 4]);
         }
-        UNROLL for (int i = 0; !IN_IS_F32 && i < 4; i++) {
-            alike += likeness(pair_low(o[i]), pair_low(o[12 + i])) + likeness(pair_high(o[i]), pair_high(o[12 + i]));
+        UNROLL for (int i = 0; !IN_IS_F32 && i < 8; i++) {
+            u32 x = o[i / 4 * 8 + i % 4], y = o[i / 4 * 8 + i % 4 + 4];
+            alike[i / 4] += likeness(pair_low(x), pair_low(y)) + likeness(pair_high(x), pair_high(y));
         }
     }
-    UNROLL for (int i = 0; i < 4; i++) {
-        UNROLL for (int distance = 4; distance > 0; distance /= 2) dots[i] += warp_exchange(dots[i], distance);
+    UNROLL for (int distance = 4; distance > 0; distance /= 2) {
+        UNROLL for (int i = 0; i < 4; i++) dots[i] += warp_exchange(dots[i], distance);
+        UNROLL for (int i = 0; !IN_IS_F32 && i < 2; i++) alike[i] += warp_exchange(alike[i], distance);
     }
-    return alike;
+    return alike[0] > 0 || alike[1] > 0;
 }
 
-/* For a warp whose rows of o are alike: whether their deltas need the walk. Two lanes share a row. */
-INLINE int needs_correction(const Call *call, const Work *work, int first_row) {
-    int lane = (int)thread_index_anew() % 32, rows = min_int(work->q.length - first_row, 16);
-    Range keys = band_keys(band_of_work(call, work), first_row, first_row + 16);
-    if (rows <= 0 || keys.end <= keys.begin) return 0;
-    const char *k = view_row(&call->k, work->sequence, work->kv.start + keys.begin, kv_head_of(call, work->head));
-    float squares = 0, mean = 0;
-    NO_UNROLL for (int column = 2 * lane; column < call->dim_qk; column += 64) {
-        float low = 0, high = 0;
-        UNROLL for (int i = 0; i < DELTA_SAMPLE; i++) {
-            const char *key = k + sampled_key(i, keys.end - keys.begin) * call->k.token;
-            u32 pair = pair_read(key + column_bytes(call->k.dim, column), call->k.dim);
-            low += pair_low(pair);
-            high += pair_high(pair);
+/* The largest element of any sample's mean, for the warp's rows from `first_row` on. */
+INLINE float mean_key(const Call *call, const Work *work, int first_row) {
+    Band band = band_of_work(call, work);
+    Range keys = band_keys(band, first_row, first_row + 16);
+    int diagonal = first_row + window_diagonal(call->window, band.rows, band.keys);
+    const char *k = view_row(&call->k, work->sequence, work->kv.start, kv_head_of(call, work->head));
+    float mean = 0;
+    NO_UNROLL for (int sample = 0; keys.begin < keys.end && sample < DELTA_SAMPLES; sample++) {
+        NO_UNROLL for (int column = 2 * (int)(thread_index_anew() % 32); column < call->dim_qk; column += 64) {
+            float low = 0, high = 0;
+            NO_UNROLL for (int first = 0; first < SAMPLE_KEYS; first += 4) {
+                UNROLL for (int i = first; i < first + 4; i++) {
+                    const char *key = k + sampled_key(sample, i, keys, diagonal) * call->k.token;
+                    u32 pair = pair_read(key + column_bytes(call->k.dim, column), call->k.dim);
+                    low += pair_low(pair);
+                    high += pair_high(pair);
+                }
+            }
+            mean = max_float(mean, max_float(abs_float(low), abs_float(high)) * (1.0f / SAMPLE_KEYS));
         }
-        mean = max_float(mean, max_float(abs_float(low), abs_float(high)) * (1.0f / DELTA_SAMPLE));
     }
-    NO_UNROLL for (int column = lane % 2 * 8; lane / 2 < rows && column < call->dim_v; column += 16) {
+    UNROLL for (int distance = 16; distance > 0; distance /= 2) mean = max_float(mean, warp_exchange(mean, distance));
+    return mean;
+}
+
+/* Of the terms of a row's delta. The lanes that are four apart share the row, as they do its stats. */
+INLINE float sum_of_squares(const Call *call, const Work *work, int row) {
+    float squares = 0;
+    NO_UNROLL for (int column = (int)(thread_index_anew() & 4) * 2; row < work->q.length && column < call->dim_v;
+                   column += 16) {
         u32 o[4], d_o[4];
-        chunk_read(o, element_of(&call->o, work, first_row + lane / 2, column), call->o.dim);
-        chunk_read(d_o, element_of(&call->d_o, work, first_row + lane / 2, column), call->d_o.dim);
+        chunk_read(o, element_of(&call->o, work, row, column), call->o.dim);
+        chunk_read(d_o, element_of(&call->d_o, work, row, column), call->d_o.dim);
         UNROLL for (int i = 0; i < 4; i++) {
             float low = pair_low(o[i]) * pair_low(d_o[i]), high = pair_high(o[i]) * pair_high(d_o[i]);
             squares += low * low + high * high;
         }
     }
-    UNROLL for (int distance = 16; distance > 0; distance /= 2) mean = max_float(mean, warp_exchange(mean, distance));
-    return warp_any(rounding_shows(call->scale, squares + warp_exchange(squares, 1), mean));
+    return squares + warp_exchange(squares, 4);
 }
 
 /* +infinity makes every P of the row 0. */
@@ -149,9 +162,12 @@ INLINE int write_stats(const OgradParams *p, const Tile *tile) {
     const Work *work = &tile->work;
     int lane = (int)thread_index_anew() % 32, row = stats_row(), large = sees_large_lse(p, tile);
     float lse = row_lse(call, work, tile->first_row + row), dots[4], *stats = stats_of(p, tile);
-    float alike = dot_rows(dots, call, work, tile->first_row);
-    UNROLL for (int distance = 16; !IN_IS_F32 && distance > 0; distance /= 2) alike += warp_exchange(alike, distance);
-    int reasons = (warp_any(large) ? TILE_IS_LARGE : 0) | (warp_any(alike > 0 && lse < INFINITE) ? ROWS_ARE_ALIKE : 0);
+    int alike = dot_rows(dots, call, work, tile->first_row);
+
+    /* An empty row tells nothing of the one that it was compared with. */
+    alike |= !IN_IS_F32 && lse == INFINITE && tile->first_row + row < work->q.length;
+    int reasons =
+        (warp_any(large) ? TILE_IS_LARGE : 0) | (warp_any(alike) && warp_any(lse < INFINITE) ? ROWS_ARE_ALIKE : 0);
 
     float delta = lane % 4 == 0 ? dots[0] : lane % 4 == 1 ? dots[1] : lane % 4 == 2 ? dots[2] : dots[3];
     delta = lse == INFINITE ? 0 : delta - d_lse_of(call, work, tile->first_row + row);
@@ -169,7 +185,11 @@ INLINE int write_stats(const OgradParams *p, const Tile *tile) {
 INLINE void revise_stats(const OgradParams *p, const Tile *tile, int reasons) {
     const Call *call = &p->call;
     int first = warp_uniform(stats_row() / 16 * 16);
-    int corrects = reasons & ROWS_ARE_ALIKE && needs_correction(call, &tile->work, tile->first_row + first);
+    int corrects = !IN_IS_F32 && reasons & ROWS_ARE_ALIKE;
+    if (corrects) {
+        float squares = sum_of_squares(call, &tile->work, tile->first_row + stats_row());
+        corrects = warp_any(rounding_shows(call->scale, squares, mean_key(call, &tile->work, tile->first_row + first)));
+    }
     float dots[2], lse = row_lse(call, &tile->work, tile->first_row + stats_row());
     sync_warp();
     UNROLL for (int r = 0; r < 2; r++) {
@@ -180,7 +200,10 @@ INLINE void revise_stats(const OgradParams *p, const Tile *tile, int reasons) {
     Reweighed found = reweigh(call, &tile->work, tile->first_row + first, stats_row() % 16, lse, corrects,
                               dots WITH_MASK(, &p->mask));
     float *stats = stats_of(p, tile) + stats_slot(stats_row());
-    if (writes_stats()) stats[TILE_ROWS] += found.correction;
+    if (corrects) {
+        float squares = sum_of_squares(call, &tile->work, tile->first_row + stats_row());
+        if (writes_stats() && is_rounding(found.correction, squares, IN_DTYPE)) stats[TILE_ROWS] += found.correction;
+    }
     if (call->d_sinks) write_sink_term(p, tile, found.weight, writes_stats() ? stats[TILE_ROWS] : 0);
     if (!(reasons & TILE_IS_LARGE)) return;
     LargeRows rows = {tile->rows, 0, p->excess + entry_of(p, tile)};
@@ -213,10 +236,14 @@ INLINE void clear_tile(const OgradParams *p, const Tile *tile) {
 #define RESIDENT_THREADS (STRIDED || MASKED || IN_IS_F32 ? 512 : TARGET < 90 ? 640 : 1024)
 
 KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_THREADS(TILE_ROWS), OgradParams) {
-    let_next_kernel_start();
     /* Under a mask and without lengths, what comes before is at most an order of the work. One CTA's wait covers it. */
+    if (cta_index() > 0) let_next_kernel_start();
     if (!MASKED || params.list.entries || cta_index() == 0) wait_for_previous_kernel();
-    if (cta_index() == 0 && thread_index() == 0) *params.ticket = 0;
+    if (cta_index() == 0) {
+        if (thread_index() == 0) store_for_next_kernel(params.ticket, 0);
+        sync_cta();
+        let_next_kernel_start();
+    }
 
     /* Backwards, so that what the main kernel reads first is still in L2. */
     NO_UNROLL for (int ticket = (int)(work_tickets(&params.list) - 1 - cta_index()); ticket >= 0;

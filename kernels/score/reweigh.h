@@ -164,7 +164,7 @@ INLINE Reweighed reweigh(const Call *call, const Work *work, int row, int own, f
     float error = of_own_row(errors, own, lane);
     result.weight = found_or_given(found, lse);
     float whole = weight_in_row(result.weight, found.reference) * fast_exp2(found.excess);
-    if (corrects && is_whole_row(whole)) result.correction = error;
+    if (corrects && is_whole_row(whole, lse)) result.correction = error;
     return result;
 }
 

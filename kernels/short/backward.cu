@@ -44,22 +44,33 @@ INLINE Given take_given(float own) {
     return given;
 }
 
-/* The sum of dO times o, less dLSE; 0 for a row that is empty or past the end. */
-INLINE void make_deltas(float *deltas, u32 stage, const Given *given) {
+/* A quad's sums of its two rows, in one register: an even lane gets the first, and an odd lane the second. */
+INLINE float sum_of_own_row(const float *parts) {
+    int odd = (int)(thread_index_anew() % 2);
+    float half = (odd ? parts[1] : parts[0]) + warp_exchange(odd ? parts[0] : parts[1], 1);
+    return half + warp_exchange(half, 2);
+}
+
+/* The sum of dO times o, less dLSE; 0 for a row that is empty or past the end. Returns the sum_of_own_row of those
+ * terms' squares. */
+INLINE float make_deltas(float *deltas, u32 stage, const Given *given) {
+    float squares[2] = {0, 0};
     floats_clear(deltas, 2);
     UNROLL for (int k = 0; k < DIM / 16; k++) {
         u32 o[4], d_o[4];
         fragment_load(o, input(stage, INPUT_O), warp_row(), k);
         fragment_load(d_o, input(stage, INPUT_D_O), warp_row(), k);
         UNROLL for (int i = 0; i < 4; i++) {
-            deltas[i % 2] = multiply_add(pair_low(o[i]), pair_low(d_o[i]), deltas[i % 2]);
-            deltas[i % 2] = multiply_add(pair_high(o[i]), pair_high(d_o[i]), deltas[i % 2]);
+            float low = pair_low(o[i]) * pair_low(d_o[i]), high = pair_high(o[i]) * pair_high(d_o[i]);
+            deltas[i % 2] += low + high;
+            squares[i % 2] = multiply_add(low, low, multiply_add(high, high, squares[i % 2]));
         }
     }
     UNROLL for (int r = 0; r < 2; r++) {
         float delta = quad_sum(deltas[r]) - given->d_lse[r];
         deltas[r] = abs_float(given->lse[r]) == -MINUS_INFINITY ? 0 : delta;
     }
+    return sum_of_own_row(squares);
 }
 
 /* Turns logits into P. What the rounding of a large lse has lost is found again from the row itself. */
@@ -83,17 +94,19 @@ INLINE void make_weights(float *s, const Given *given) {
 
 /* ---- Gradients ---- */
 
-/* A row's dS adds up to its dLSE. What it adds up to beyond that is the rounding of o, times the row's weights. */
-INLINE void correct_gradients(float *ds, const float *p, Given given) {
-    float weights[2] = {0, 0}, errors[2] = {0, 0};
+/* A row's dS adds up to its dLSE. What it adds up to beyond that is the rounding of o, times the row's weights.
+ * `loaded` is from load_given. */
+INLINE void correct_gradients(float *ds, const float *p, float loaded, float squares) {
+    float weights[2] = {0, 0}, sums[2] = {0, 0};
     UNROLL for (int i = 0; i < SCORES_EACH; i++) {
         weights[i / 2 % 2] += p[i];
-        errors[i / 2 % 2] += ds[i];
+        sums[i / 2 % 2] += ds[i];
     }
-    UNROLL for (int r = 0; r < 2; r++) {
-        float whole = quad_sum(weights[r]), sum = quad_sum(errors[r]);
-        errors[r] = is_whole_row(whole) ? multiply_add(sum, fast_reciprocal(whole), -given.d_lse[r]) : 0;
-    }
+    int lane = (int)(thread_index_anew() % 32), odd = lane % 2, row = lane / 4 + 8 * odd;
+    float lse = float_of_bits(warp_read(bits_of_float(loaded), row));
+    float error = sum_of_own_row(sums) - float_of_bits(warp_read(bits_of_float(loaded), row + 16));
+    error = is_whole_row(sum_of_own_row(weights), lse) & is_rounding(error, squares, IN_DTYPE) ? error : 0;
+    float other = warp_exchange(error, 1), errors[2] = {odd ? other : error, odd ? error : other};
     UNROLL for (int i = 0; i < SCORES_EACH; i++) ds[i] = multiply_add(p[i], -errors[i / 2 % 2], ds[i]);
 }
 
@@ -150,7 +163,7 @@ KERNEL(regard_short_backward, THREADS, SHORT_BACKWARD_CTAS(TOKENS, DIM, SCORES),
         float loaded = coming;
         Given given = take_given(loaded);
         coming = load_given(call, item_after(&params, item));
-        make_deltas(deltas, stage, &given);
+        float squares = make_deltas(deltas, stage, &given);
 
         /* S = Q K^T, and from it P */
         ScoreHead head = head_of_item(call, item);
@@ -165,7 +178,7 @@ KERNEL(regard_short_backward, THREADS, SHORT_BACKWARD_CTAS(TOKENS, DIM, SCORES),
         multiply_rows(ds, input(stage, INPUT_D_O), input(stage, INPUT_V));
         UNROLL for (int i = 0; i < SCORES_EACH; i++) ds[i] =
             score_gradient(call, p[i], ds[i], deltas[i / 2 % 2], kept, i);
-        correct_gradients(ds, p, take_given(loaded));
+        correct_gradients(ds, p, loaded, squares);
         UNROLL for (int i = 0; SCORES & SCORE_BIAS && i < SCORES_EACH; i++) bias_sums[i] += ds[i];
         UNROLL for (int i = 0; i < TOKENS / 4; i++) packed[i] = pack_pair(ds[2 * i], ds[2 * i + 1]);
         share_scores(packed, STRIPS);

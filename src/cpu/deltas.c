@@ -5,6 +5,21 @@
 #include "cpu/walk.h"
 #include "math/delta.h"
 
+static void load_row(const rg_job *job, const rg_block *block, const regard_tensor *tensor, int row, float *to) {
+    rg_addresses room;
+    rg_rows one = rg_query_rows(block, tensor, job->v.dim, row, 1, &room);
+    job->path->load_rows(&one, to, job->v.pitch);
+}
+
+/* Of the terms of a row's delta. */
+static float sum_of_squares(const rg_job *job, const rg_block *block, int row, float *staging) {
+    float *o = staging, *d_o = staging + job->v.pitch;
+    load_row(job, block, &job->call->o, row, o);
+    load_row(job, block, &job->call->d_o, row, d_o);
+    for (int i = 0; i < job->v.width; i++) o[i] *= d_o[i];
+    return job->path->dot(o, o, job->v.width);
+}
+
 /* ---- The walk ---- */
 
 typedef struct {
@@ -48,7 +63,10 @@ static void find_errors(const rg_job *job, const rg_block *block, const rg_gradi
         double sink = job->problem->sinks ? rg_sink_weight(job, block, row, scratch) : 0;
         double whole = sums.weights[row] + sink, gradients = sums.gradients[row] - sink * scratch->delta[row];
         double d_lse = call->d_lse.dtype ? *(const float *)rg_query_address(block, &call->d_lse, row) : 0;
-        errors[row] = is_whole_row((float)whole) ? (float)(gradients / whole - d_lse) : 0;
+        float error = (float)(gradients / whole - d_lse),
+              squares = sum_of_squares(job, block, row, scratch->tile.staging);
+        bool is_whole = is_whole_row((float)whole, scratch->top[row]);
+        errors[row] = is_whole && is_rounding(error, squares, call->o.dtype) ? error : 0;
     }
 }
 
@@ -60,46 +78,39 @@ void rg_correct_deltas(const rg_job *job, const rg_block *block, const rg_gradie
 
 /* ---- Which blocks need it ---- */
 
-static void load_row(const rg_job *job, const rg_block *block, const regard_tensor *tensor, int row, float *to) {
-    rg_addresses room;
-    rg_rows one = rg_query_rows(block, tensor, job->v.dim, row, 1, &room);
-    job->path->load_rows(&one, to, job->v.pitch);
+static bool is_empty(const rg_job *job, const rg_block *block, int row) {
+    return isinf(*(const float *)rg_query_address(block, &job->call->lse, row));
 }
 
-/* It compares the first and the last of each 16 rows. A lone row counts as alike. */
+/* It compares the first and the last of each 16 rows that see a key. A lone row counts as alike. */
 static bool has_alike_rows(const rg_job *job, const rg_block *block, float *staging) {
-    float *first = staging, *last = staging + job->v.pitch;
+    float *one = staging, *other = staging + job->v.pitch;
     for (int row = 0; row < block->rows; row += 16) {
-        load_row(job, block, &job->call->o, row, first);
-        load_row(job, block, &job->call->o, min_int(row + 16, block->rows) - 1, last);
+        int first = row, last = min_int(row + 16, block->rows) - 1;
+        while (first < last && is_empty(job, block, first)) first++;
+        while (first < last && is_empty(job, block, last)) last--;
+        load_row(job, block, &job->call->o, first, one);
+        load_row(job, block, &job->call->o, last, other);
         float sum = 0;
-        for (int i = 0; i < job->v.dim; i++) sum += likeness(first[i], last[i]);
+        for (int i = 0; i < job->v.dim; i++) sum += likeness(one[i], other[i]);
         if (sum > 0) return true;
     }
     return false;
 }
 
-static float largest_squares(const rg_job *job, const rg_block *block, float *staging) {
-    float *o = staging, *d_o = staging + job->v.pitch, largest = 0;
-    for (int row = 0; row < block->rows; row++) {
-        load_row(job, block, &job->call->o, row, o);
-        load_row(job, block, &job->call->d_o, row, d_o);
-        for (int i = 0; i < job->v.width; i++) o[i] *= d_o[i];
-        largest = fmaxf(largest, job->path->dot(o, o, job->v.width));
-    }
-    return largest;
-}
-
-static float mean_key(const rg_job *job, const rg_block *block, Range keys, float *staging) {
+static float mean_key(const rg_job *job, const rg_block *block, Range keys, int sample, float *staging) {
+    const rg_sequence *sequence = &block->sequence;
+    int diagonal =
+        block->token[0] + (job->problem->flags & REGARD_TOP_LEFT ? 0 : sequence->kv.length - sequence->q.length);
     float *mean = staging, *key = staging + job->qk.pitch, largest = 0;
     memset(mean, 0, (size_t)job->qk.width * sizeof(float));
-    for (int i = 0; i < DELTA_SAMPLE; i++) {
+    for (int i = 0; i < SAMPLE_KEYS; i++) {
         rg_addresses room;
-        int at = keys.begin + sampled_key(i, keys.end - keys.begin);
-        rg_rows one = rg_key_rows(job, &block->sequence, block->kv_head, &job->problem->k, job->qk.dim,
-                                  (Range){at, at + 1}, at + 1, &room);
+        int at = sampled_key(sample, i, keys, diagonal);
+        rg_rows one = rg_key_rows(job, sequence, block->kv_head, &job->problem->k, job->qk.dim, (Range){at, at + 1},
+                                  at + 1, &room);
         job->path->load_rows(&one, key, job->qk.pitch);
-        job->path->blend(mean, 1, key, 1.0f / DELTA_SAMPLE, job->qk.width);
+        job->path->blend(mean, 1, key, 1.0f / SAMPLE_KEYS, job->qk.width);
     }
     for (int i = 0; i < job->qk.dim; i++) largest = fmaxf(largest, fabsf(mean[i]));
     return largest;
@@ -108,8 +119,11 @@ static float mean_key(const rg_job *job, const rg_block *block, Range keys, floa
 static bool needs_walk(const rg_job *job, const rg_block *block, float *staging) {
     Range keys = rg_visible_keys(block, 0, block->rows);
     if (keys.end <= keys.begin || !has_alike_rows(job, block, staging)) return false;
-    float squares = largest_squares(job, block, staging);
-    return rounding_shows(block->scale, squares, mean_key(job, block, keys, staging));
+    float squares = 0, mean = 0;
+    for (int row = 0; row < block->rows; row++) squares = fmaxf(squares, sum_of_squares(job, block, row, staging));
+    for (int sample = 0; sample < DELTA_SAMPLES; sample++)
+        mean = fmaxf(mean, mean_key(job, block, keys, sample, staging));
+    return rounding_shows(block->scale, squares, mean);
 }
 
 typedef struct {

@@ -80,7 +80,10 @@ static double delta_correction(const rg_ref *ref, const rg_ref_row *row, row_ter
         weight += score.probability;
         dot += score.weight * rg_ref_dot(ref->d_o, ref->v + key * dim, dim);
     }
-    return is_whole_row((float)weight) ? dot / weight - rg_ref_dot(ref->d_o, ref->o, dim) : 0;
+    double error = dot / weight - rg_ref_dot(ref->d_o, ref->o, dim), squares = 0;
+    for (int64_t i = 0; i < dim; i++) squares += pow(ref->d_o[i] * ref->o[i], 2);
+    bool is_whole = is_whole_row((float)weight, (float)terms.top);
+    return is_whole && is_rounding((float)error, (float)squares, ref->call->o.dtype) ? error : 0;
 }
 
 /* Stores the row's dq, and adds to the other sums. */

@@ -85,7 +85,7 @@ SUITES = {
         {"any": 15, "masked": 6, "prefill": 3, "short": 6, "bools": 4, "learned": 3, "floats": 2, "f32": 8},
         profiles=6,
     ),
-    "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6, "wide": 2}, profiles=6, first_seed=100),
+    "sim-mma-120": Suite(2**24, {"any": 15, "masked": 6, "prefill": 2, "wide": 2}, profiles=6, first_seed=100),
 }
 
 # For the tests of streams, graphs, stale state and bad lengths.

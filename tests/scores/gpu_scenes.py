@@ -255,6 +255,23 @@ def paged_prefill(engine, device):
 
 @scene
 @torch.no_grad()
+def mixed_batch(engine, device):
+    """Its decodes run beside the prefill, and read the function's tables."""
+    rows, used, order = lengths(80, 1, 4, 12), lengths(96, 41, 70, 50), torch.arange(24).flip(0)
+    (q, k, v), table, gates = halves(4, 80, 96, 6, 2), normal(6, 300), normal(6, 96)
+
+    def fn(s, b, h, q, k):
+        return -s + table[h, q + used[b] - rows[b] - k] + gates[h, k]
+
+    pages, is_real = [x.view(24, 16, 2, 16)[order] for x in (k, v)], torch.arange(80) < rows[:, None]
+    options = {"page_table": order.view(4, 6).int(), "cu_seqlens_q": lengths(0, 80, 81, 85, 97)}
+    o = attention_on(device)(q[is_real], *pages, engine=engine, score=fn, seqlens_kv=used, causal=True, **options)
+    exact = plain(q, k, v, fn, seqlens_q=rows, seqlens_kv=used, causal=True)[0]
+    torch.testing.assert_close(o.double(), exact[is_real], rtol=0, atol=2**-6)
+
+
+@scene
+@torch.no_grad()
 def paged(engine, device, rows=3, heads=6):
     q, k, v = halves(2, rows, 96, heads, 2)
     used, order = lengths(96, 41), torch.randperm(12, generator=torch.Generator().manual_seed(0))

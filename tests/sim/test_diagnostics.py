@@ -153,6 +153,19 @@ def test_an_overlapped_kernel_must_wait_for_the_one_before():
             device.launch("mistakes.load", out, between, overlap=True)
 
 
+def test_an_overlapped_kernel_s_end_must_stand_for_that_of_the_one_before():
+    with rig.simulated("random") as device:
+        source, first, second = device.upload(WORDS), device.blank(32), device.blank(32)
+        device.launch("threads.write_late", first, source)
+        with pytest.raises(rig.DeviceError, match="no block has waited for the previous kernel"):
+            device.launch("threads.write_late", second, source, overlap=True)
+
+
+def test_a_store_for_the_next_kernel_must_come_before_that_starts():
+    with rig.simulated("random") as device, pytest.raises(rig.DeviceError, match="may meet one that is running"):
+        device.launch("threads.write_early", device.blank(32), device.upload(WORDS), n=[1])
+
+
 @pytest.mark.parametrize(("target", "kib"), [(80, 163), (86, 99), (90, 227), (100, 227), (120, 99)])
 def test_each_target_has_its_limit_of_shared_memory(target, kib):
     with rig.simulated("random", target=target) as device:

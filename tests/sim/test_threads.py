@@ -41,6 +41,14 @@ def test_an_overlapped_kernel_waits_for_the_one_before(hopper):
     assert_array_equal(out.download(), x)
 
 
+def test_an_overlapped_kernel_finds_what_was_stored_for_it(hopper):
+    x = noise(32)
+    source, between, out = hopper.upload(x), hopper.blank(32), hopper.blank(32)
+    hopper.launch("threads.write_early", between, source)
+    hopper.launch("threads.read_at_once", out, between, overlap=True)
+    assert_array_equal(out.download(), x)
+
+
 def test_each_warp_elects_its_first_lane(hopper):
     assert hopper.run("threads.elect", (4, 32), np.uint32, threads=64).tolist() == 4 * [[1] + 31 * [0]]
 

@@ -30,6 +30,7 @@ typedef struct {
     bool tickets; /* are drawn from a counter */
     u32 stagger;
     KeyOrder keys;
+    bool pairs_turns;
     bool reorders; /* order_items comes first */
 } rg_hopper_order;
 

@@ -175,6 +175,7 @@ static regard_status run_backward(const layout *l) {
                         .splits = order->splits,
                         .order = order->keys,
                         .deterministic = (run->call->problem.flags & REGARD_DETERMINISTIC) != 0,
+                        .pairs_turns = order->pairs_turns,
                         .stagger = order->stagger,
                         .mask = run->mask,
                         .claims = run->claims,

@@ -217,7 +217,9 @@ rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *f
     } else if (p->mask.kind) {
         order_masked(plan, p, &order);
     } else if (hides_nothing(p, p->window_left)) {
+        /* Half as many fences are worth a later count where few key blocks are the last at a tile. */
         order_causal(p, &order);
+        order.pairs_turns = !(p->flags & REGARD_DETERMINISTIC) && rows >= 4096;
     } else {
         order_sliding(plan, p, band, &order);
     }

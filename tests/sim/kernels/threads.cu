@@ -50,6 +50,19 @@ TEST(write_late, 32) {
     params.out[thread_index()] = params.a[thread_index()];
 }
 
+TEST(write_early, 32) {
+    if (params.n[0]) let_next_kernel_start();
+    store_for_next_kernel(&params.out[thread_index()], params.a[thread_index()]);
+    sync_cta();
+    let_next_kernel_start();
+    pause_clocks(200000);
+}
+
+TEST(read_at_once, 32) {
+    params.out[thread_index()] = params.a[thread_index()];
+    wait_for_previous_kernel();
+}
+
 TEST(read_after_wait, 32) {
     wait_for_previous_kernel();
     params.out[thread_index()] = params.a[thread_index()];

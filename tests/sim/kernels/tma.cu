@@ -19,8 +19,9 @@ TEST(ring, 96) {
     for (u32 row = 0; row < (u32)params.n[0] && thread_index() <= 64; row++) {
         if (thread_index() == 64) {
             mbarrier_wait(empty, row % 2 ^ 1);
-            mbarrier_arrive_expect(full, 256);
+            mbarrier_expect(full, 208);
             bulk_load(shared_at(0), params.a + 64 * row, 208, full, evict_first());
+            mbarrier_arrive_expect(full, 48);
             bulk_load(shared_at(208), params.a + 64 * row + 52, 48, full, evict_normal());
             continue;
         }

@@ -100,7 +100,7 @@ struct Block {
     NamedBarrier barriers[NAMED_BARRIERS];
     List mbarriers;
     u32 free_registers; /* what setmaxnreg has released, in registers of a warp's lanes */
-    bool waited_for_previous;
+    bool waited_for_previous, let_next_start;
     Block *peer; /* the other block of its pair, while that lives */
     u32 warps_at_pair;
     TensorMemory *tensor;

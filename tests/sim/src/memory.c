@@ -279,6 +279,16 @@ u32 load_acquire(const u32 *counter) {
     return *counter;
 }
 
+/* It leaves no trace for check_global to find. */
+void store_for_next_kernel(u32 *word, u32 value) {
+    const Block *block = machine.thread->block;
+    if (!buffer_holding(word, sizeof *word, true))
+        fault_global("a store", word, sizeof *word, "is outside every writable buffer");
+    if (block->let_next_start || (machine.launch->overlap && !block->waited_for_previous))
+        fault_global("a store", word, sizeof *word, "for the next kernel may meet one that is running");
+    *word = value;
+}
+
 void discard_line(void *line) {
     check_global(__func__, line, LINE_BYTES, LINE_BYTES, true);
     memset(line, POISON, LINE_BYTES);

@@ -13,7 +13,7 @@ Machine machine;
 static Context scheduler;
 static List ready; /* pointers to the warps that have a runnable lane */
 static u32 lanes_left;
-static bool downward, reporting, pollers_exist, started_early;
+static bool downward, reporting, pollers_exist, started_early, any_waited;
 static Context *reporter;
 
 /* ---- In the threads ---- */
@@ -172,9 +172,10 @@ static u32 resident_blocks(void) {
 
 /* ---- Overlapped launches: check_global does the rest ---- */
 
-void wait_for_previous_kernel(void) { machine.thread->block->waited_for_previous = true; }
+void wait_for_previous_kernel(void) { machine.thread->block->waited_for_previous = any_waited = true; }
 
 void let_next_kernel_start(void) {
+    machine.thread->block->let_next_start = true;
     if (!machine.thread->block->waited_for_previous) started_early = true;
 }
 
@@ -247,6 +248,7 @@ void run_grid(void) {
     }
     while (bulk_run_one(true)) {
     }
+    if (launch->overlap && !any_waited) fault("no block has waited for the previous kernel, so no later one can");
     if (!started_early) stream_order.finished = stream_order.latest - 1;
 }
 
@@ -256,5 +258,5 @@ void free_grid(void) {
     bulk_reset();
     commits_reset();
     ready.count = 0;
-    reporting = pollers_exist = started_early = false;
+    reporting = pollers_exist = started_early = any_waited = false;
 }

@@ -78,6 +78,7 @@ INSTRUCTION(void, atomic_max_if, int wanted, u32 *word, u32 value);
 INSTRUCTION(void, atomic_add_float, float *sum, float amount);
 INSTRUCTION(u32, load_acquire, const u32 *counter);
 INSTRUCTION(void, discard_line, void *line);
+INSTRUCTION(void, store_for_next_kernel, u32 *word, u32 value);
 
 INSTRUCTION(void, mma_of_dtype, int dtype, float *d, const u32 *a, const u32 *b);
 
