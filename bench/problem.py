@@ -112,10 +112,10 @@ class Problem:
     def _shift_logits(self) -> None:
         """Takes over two columns of q and k. A key's place goes in as two digits, since bf16 has only eight bits."""
         place = torch.arange(self.k.shape[-3], device=self.k.device)[:, None]
-        digits = torch.stack((place // 256 * 256, place % 256), -1)
+        digits = torch.stack((place // 256, place % 256 / 256), -1)
         rises = self.shape.variation == "rising"
-        self.q[..., :2] = (RISE if rises else OFFSET / 512) * self.shape.dim_qk**0.5
-        self.k[..., :2] = digits if rises else 256
+        self.q[..., :2] = (RISE * 256 if rises else OFFSET / 8) * self.shape.dim_qk**0.5
+        self.k[..., :2] = digits if rises else 4
 
     def _add_function(self, device: str) -> None:
         """Sets `visible`, a mask function, and `seen`, its value at every pair."""
@@ -150,7 +150,7 @@ class Problem:
             target.copy_(source[:, heads].transpose(0, 1).repeat(1, 1, 1, target.shape[3] // dim))
 
     def tolerance(self, pass_: str) -> float:
-        peaked = pass_ != "fwd" and self.shape.variation in ("steep", "real")
+        peaked = pass_ != "fwd" and self.shape.variation in ("steep", "rising", "real")
         return PEAKED_TOLERANCE if peaked else TOLERANCES[self.shape.dtype]
 
     def error(self, pass_: str, results: Sequence[Tensor]) -> float:

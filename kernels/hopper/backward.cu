@@ -361,7 +361,7 @@ KERNEL(regard_hopper_backward, BACKWARD_THREADS(DIM_QK), 1, BackwardParams) {
     sync_cta();
 
     /* Where the shapes give the items, the first is drawn and its K and V are loaded while the stats are made. */
-    if (MASKED || params.list.entries || warp == 2 || warp == 3) wait_for_previous_kernel();
+    if (MASKED || params.list.entries) wait_for_previous_kernel();
 
     /* ptxas lays the last branch out first, where the launch has begun to fetch. */
     if (warp >= 8) {

@@ -61,8 +61,8 @@ INLINE void await_box(const ChainControl *chain, u32 n, int panel) {
 
 /* ---- The warpgroup that computes dQ ---- */
 
-/* Beside a score feature there are no registers to keep its addresses in. */
-INLINE u32 own_thread(void) { return (SCORES ? thread_index_anew() : thread_index()) % 128; }
+/* Beside a score feature, and at width 48, there are no registers to keep its addresses in. */
+INLINE u32 own_thread(void) { return (SCORES || DIM_QK == 48 ? thread_index_anew() : thread_index()) % 128; }
 
 /* A quad holds a pair of rows, and a thread its piece i of 8 columns. Odd pairs swap pieces, to use the other banks. */
 INLINE u32 first_piece(u32 box, int panel) {
@@ -277,6 +277,7 @@ INLINE void deliver_pass(const BackwardParams *p, Boxes boxes, ChainControl *cha
 INLINE void run_dq_writer(const BackwardParams *p, Boxes boxes, ChainControl *chain, const ItemControl *control,
                           u32 writer) {
     u32 steps = 0;
+    wait_for_previous_kernel(); /* for the counters */
     for (u32 n = 0;; n++) {
         const Item *item = await_item(control, n);
         if (item->steps < 0) return;

@@ -91,6 +91,6 @@ def test_a_block_that_cannot_run_here_is_well_formed(page, block, folder, monkey
             case ["regard", "compile", *arguments]:  # `variants` takes the same target and filter
                 assert run(COMMAND, "variants", *arguments).returncode == 0
             case ["vllm", "serve", _, flag, backend, *_]:  # tests/vllm gives this flag to vLLM's parser
-                assert (flag, backend) == ("--attention-backend", "REGARD")
+                assert flag == "--attention-backend" and backend in ("REGARD", "REGARD_MLA")
             case words:  # tests/packaging and tests/c/test_install.sh install the project
                 assert words[0] in ("pip", "cmake", "export"), f"nothing checks this line: {line}"

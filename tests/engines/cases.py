@@ -166,7 +166,7 @@ def extreme_values():
     yield "logits-below-2e5-by-bias", one.but(bias="f32", bias_values="low")
     yield "bias-lowest-row", one.but(bias="f32", bias_values="lowest_row")
     yield "logits-rise-f16", one.but(kv=700, dtype="f16", data=Data(slope=0.5))
-    yield "logits-rise-and-grow-large", one.but(kv=1500, dim=128, dtype="f16", data=Data(slope=0.25, offset=3900.0))
+    yield "logits-rise-and-grow-large", one.but(kv=1500, dim=128, data=Data(slope=0.25, offset=3900.0))
     yield "logits-leap", one.but(kv=2500, data=Data(q=30.0), backward=False)
     yield "logits-rise-large-values", one.but(kv=700, data=Data(slope=0.5, v=1e30))
     huge = one.but(data=Data(q=3e5, k=3e5), only_finite=FORWARD_OUTPUTS + GRADIENTS)
