@@ -13,8 +13,8 @@
  * lie: at either end, and up to the diagonal. */
 enum { DELTA_SAMPLES = 4, SAMPLE_KEYS = 16 };
 
-/* Summed over the columns of two rows, it is positive if they are four times as large as their spread. */
-INLINE float likeness(float x, float y) { return x * x - 8 * (x - y) * (x - y); }
+/* Summed over the columns of two rows, it is positive if they are eleven times as large as their spread. */
+INLINE float likeness(float x, float y) { return x * x - 64 * (x - y) * (x - y); }
 
 /* Key i of a sample, for rows that see some `keys`. */
 INLINE int sampled_key(int sample, int i, Range keys, int diagonal) {

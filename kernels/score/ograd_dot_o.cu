@@ -1,5 +1,6 @@
 /* Runs before the backward's main kernel: writes the stats of each query tile, and resets the counters.
  * Constants: IN_DTYPE, TILE_ROWS, and STRIDED if o, dO or dQ cannot be moved 16 bytes at a time. */
+#include "mask/bits.h"
 #include "score/reweigh.h"
 #include "work/walk.h"
 #if MASKED
@@ -25,10 +26,28 @@ INLINE int row_to_read(const Work *work, int row) {
     return row < work->q.length ? row : clamp_int(row - 16, 0, work->q.length - 1);
 }
 
-/* Returns whether the thread's first two rows of o are alike, or its last two. */
-INLINE int dot_rows(float *dots, const Call *call, const Work *work, int first_row) {
-    float alike[2] = {0, 0};
-    UNROLL for (int i = 0; i < 4; i++) dots[i] = 0;
+/* Over the columns of a thread's four rows. */
+typedef struct {
+    float dots[4], squares[4]; /* of the products of dO and o, and of their squares */
+    float alike[2];            /* the likeness of the first two rows of o, and of the last two */
+} RowTerms;
+
+INLINE void add_terms(RowTerms *sums, const u32 *o, const u32 *d_o) {
+    UNROLL for (int i = 0; i < 16; i++) {
+        float *dot = &sums->dots[i / 4], *square = &sums->squares[i / 4];
+        if (IN_IS_F32) *dot = multiply_add(float_of_bits(o[i]), float_of_bits(d_o[i]), *dot);
+        if (IN_IS_F32) continue;
+        float low = pair_low(o[i]) * pair_low(d_o[i]), high = pair_high(o[i]) * pair_high(d_o[i]);
+        *dot = *dot + low + high;
+        *square = multiply_add(low, low, multiply_add(high, high, *square));
+        if (i / 4 % 2 == 0) continue;
+        sums->alike[i / 8] +=
+            likeness(pair_low(o[i - 4]), pair_low(o[i])) + likeness(pair_high(o[i - 4]), pair_high(o[i]));
+    }
+}
+
+INLINE RowTerms sum_terms(const Call *call, const Work *work, int first_row) {
+    RowTerms sums = {{0, 0, 0, 0}, {0, 0, 0, 0}, {0, 0}};
     for (int column = (int)thread_index() % 8 * 8; column < COLUMNS_OF(call->dim_v); column += 64) {
         u32 o[16], d_o[16];
         UNROLL for (int i = 0; i < 4; i++) {
@@ -36,63 +55,65 @@ INLINE int dot_rows(float *dots, const Call *call, const Work *work, int first_r
             chunk_read(&o[4 * i], element_of(&call->o, work, row, column), call->o.dim);
             chunk_read(&d_o[4 * i], element_of(&call->d_o, work, row, column), call->d_o.dim);
         }
-        UNROLL for (int i = 0; i < 16; i++) {
-            if (IN_IS_F32) dots[i / 4] = multiply_add(float_of_bits(o[i]), float_of_bits(d_o[i]), dots[i / 4]);
-            if (IN_IS_F32) continue;
-            dots[i / 4] = multiply_add(pair_low(o[i]), pair_low(d_o[i]), dots[i / 4]);
-            dots[i / 4] = multiply_add(pair_high(o[i]), pair_high(d_o[i]), dots[i / 4]);
-        }
-        UNROLL for (int i = 0; !IN_IS_F32 && i < 8; i++) {
-            u32 x = o[i / 4 * 8 + i % 4], y = o[i / 4 * 8 + i % 4 + 4];
-            alike[i / 4] += likeness(pair_low(x), pair_low(y)) + likeness(pair_high(x), pair_high(y));
-        }
+        add_terms(&sums, o, d_o);
     }
-    UNROLL for (int distance = 4; distance > 0; distance /= 2) {
-        UNROLL for (int i = 0; i < 4; i++) dots[i] += warp_exchange(dots[i], distance);
-        UNROLL for (int i = 0; !IN_IS_F32 && i < 2; i++) alike[i] += warp_exchange(alike[i], distance);
-    }
-    return alike[0] > 0 || alike[1] > 0;
+    return sums;
 }
 
-/* The largest element of any sample's mean, for the warp's rows from `first_row` on. */
+/* Sums four values over the eight lanes that share them, and gives lane i the sum of value i % 4. */
+INLINE float own_sum(const float *four, int lane) {
+    float two[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        two[i] =
+            (lane & 1 ? four[2 * i + 1] : four[2 * i]) + warp_exchange(lane & 1 ? four[2 * i] : four[2 * i + 1], 1);
+    }
+    float half = (lane & 2 ? two[1] : two[0]) + warp_exchange(lane & 2 ? two[0] : two[1], 2);
+    return half + warp_exchange(half, 4);
+}
+
+/* Whether half of the warp's pairs of rows are, among those in which neither row is empty. */
+INLINE int rows_are_alike(const float *alike, int is_empty, int lane) {
+    const float by_row[4] = {alike[0], alike[0], alike[1], alike[1]};
+    float own = own_sum(by_row, lane);
+    u32 empty = warp_ballot(is_empty), told = ~(empty | empty >> 1) & 0x55555555u;
+    return 2 * count_bits(warp_ballot(own > 0) & told) >= count_bits(told);
+}
+
+/* The largest element of a sample's mean, among the thread's eight columns. */
+INLINE float sample_mean(const View *k, const char *columns, int sample, Range keys, int diagonal) {
+    u32 pairs[SAMPLE_KEYS];
+    float largest = 0;
+    UNROLL for (int i = 0; i < SAMPLE_KEYS; i += 4) {
+        int key = sampled_key(sample, i + (int)(thread_index_anew() % 32 / 8), keys, diagonal);
+        chunk_read(&pairs[i], columns + key * k->token, k->dim);
+    }
+    UNROLL for (int j = 0; j < 8; j++) {
+        float sum = 0;
+        UNROLL for (int i = j / 2; i < SAMPLE_KEYS; i += 4) sum += j % 2 ? pair_high(pairs[i]) : pair_low(pairs[i]);
+        sum += warp_exchange(sum, 8);
+        largest = max_float(largest, abs_float(sum + warp_exchange(sum, 16)));
+    }
+    return largest * (1.0f / SAMPLE_KEYS);
+}
+
+/* The largest of any sample, for the warp's rows from `first_row` on. Few keys average too little to matter. */
 INLINE float mean_key(const Call *call, const Work *work, int first_row) {
     Band band = band_of_work(call, work);
     Range keys = band_keys(band, first_row, first_row + 16);
+    if (keys.end - keys.begin <= SAMPLE_KEYS) return 0;
     int diagonal = first_row + window_diagonal(call->window, band.rows, band.keys);
+    int samples = MASKED || SCORES & SCORE_FUNCTION || uses(call, SCORE_BIAS | SCORE_ALIBI) ? DELTA_SAMPLES : 1;
     const char *k = view_row(&call->k, work->sequence, work->kv.start, kv_head_of(call, work->head));
     float mean = 0;
-    NO_UNROLL for (int sample = 0; keys.begin < keys.end && sample < DELTA_SAMPLES; sample++) {
-        NO_UNROLL for (int column = 2 * (int)(thread_index_anew() % 32); column < call->dim_qk; column += 64) {
-            float low = 0, high = 0;
-            NO_UNROLL for (int first = 0; first < SAMPLE_KEYS; first += 4) {
-                UNROLL for (int i = first; i < first + 4; i++) {
-                    const char *key = k + sampled_key(sample, i, keys, diagonal) * call->k.token;
-                    u32 pair = pair_read(key + column_bytes(call->k.dim, column), call->k.dim);
-                    low += pair_low(pair);
-                    high += pair_high(pair);
-                }
-            }
-            mean = max_float(mean, max_float(abs_float(low), abs_float(high)) * (1.0f / SAMPLE_KEYS));
+    NO_UNROLL for (int sample = 0; sample < samples; sample++) {
+        NO_UNROLL for (int first = 0; first < call->dim_qk; first += 64) {
+            int column = min_int(first + (int)thread_index_anew() % 8 * 8, call->dim_qk - 8);
+            mean =
+                max_float(mean, sample_mean(&call->k, k + column_bytes(call->k.dim, column), sample, keys, diagonal));
         }
     }
-    UNROLL for (int distance = 16; distance > 0; distance /= 2) mean = max_float(mean, warp_exchange(mean, distance));
+    UNROLL for (int distance = 4; distance > 0; distance /= 2) mean = max_float(mean, warp_exchange(mean, distance));
     return mean;
-}
-
-/* Of the terms of a row's delta. The lanes that are four apart share the row, as they do its stats. */
-INLINE float sum_of_squares(const Call *call, const Work *work, int row) {
-    float squares = 0;
-    NO_UNROLL for (int column = (int)(thread_index_anew() & 4) * 2; row < work->q.length && column < call->dim_v;
-                   column += 16) {
-        u32 o[4], d_o[4];
-        chunk_read(o, element_of(&call->o, work, row, column), call->o.dim);
-        chunk_read(d_o, element_of(&call->d_o, work, row, column), call->d_o.dim);
-        UNROLL for (int i = 0; i < 4; i++) {
-            float low = pair_low(o[i]) * pair_low(d_o[i]), high = pair_high(o[i]) * pair_high(d_o[i]);
-            squares += low * low + high * high;
-        }
-    }
-    return squares + warp_exchange(squares, 4);
 }
 
 /* +infinity makes every P of the row 0. */
@@ -156,20 +177,26 @@ INLINE float d_lse_of(const Call *call, const Work *work, int row) {
     return call->d_lse.data && row < work->q.length ? *(const float *)element_of(&call->d_lse, work, row, 0) : 0;
 }
 
-/* Returns those that the warp has, which leaves the rest to revise_stats. */
-INLINE int write_stats(const OgradParams *p, const Tile *tile) {
+/* No mean key is taken to exceed this, times the scale. So the small dO of real training needs no look at the keys. */
+#define LARGEST_MEAN_KEY 256.0f
+
+/* Returns those that the warp has, which leaves the rest to revise_stats. That needs the `squares` of the lane's row.
+ */
+INLINE int write_stats(const OgradParams *p, const Tile *tile, float *squares) {
     const Call *call = &p->call;
     const Work *work = &tile->work;
     int lane = (int)thread_index_anew() % 32, row = stats_row(), large = sees_large_lse(p, tile);
-    float lse = row_lse(call, work, tile->first_row + row), dots[4], *stats = stats_of(p, tile);
-    int alike = dot_rows(dots, call, work, tile->first_row);
+    float lse = row_lse(call, work, tile->first_row + row), *stats = stats_of(p, tile);
+    RowTerms sums = sum_terms(call, work, tile->first_row);
+    float delta = own_sum(sums.dots, lane);
+    int reasons = warp_any(large) ? TILE_IS_LARGE : 0;
+    if (!IN_IS_F32) {
+        *squares = own_sum(sums.squares, lane);
+        int may_show = warp_any(lse < INFINITE && rounding_shows(1, *squares, LARGEST_MEAN_KEY));
+        int is_empty = lse == INFINITE && tile->first_row + row < work->q.length;
+        if (rows_are_alike(sums.alike, is_empty, lane) & may_show) reasons |= ROWS_ARE_ALIKE;
+    }
 
-    /* An empty row tells nothing of the one that it was compared with. */
-    alike |= !IN_IS_F32 && lse == INFINITE && tile->first_row + row < work->q.length;
-    int reasons =
-        (warp_any(large) ? TILE_IS_LARGE : 0) | (warp_any(alike) && warp_any(lse < INFINITE) ? ROWS_ARE_ALIKE : 0);
-
-    float delta = lane % 4 == 0 ? dots[0] : lane % 4 == 1 ? dots[1] : lane % 4 == 2 ? dots[2] : dots[3];
     delta = lse == INFINITE ? 0 : delta - d_lse_of(call, work, tile->first_row + row);
     if (writes_stats()) {
         stats[stats_slot(row)] = lse * LOG2_E;
@@ -182,14 +209,11 @@ INLINE int write_stats(const OgradParams *p, const Tile *tile) {
     return reasons;
 }
 
-INLINE void revise_stats(const OgradParams *p, const Tile *tile, int reasons) {
+INLINE void revise_stats(const OgradParams *p, const Tile *tile, int reasons, float squares) {
     const Call *call = &p->call;
     int first = warp_uniform(stats_row() / 16 * 16);
-    int corrects = !IN_IS_F32 && reasons & ROWS_ARE_ALIKE;
-    if (corrects) {
-        float squares = sum_of_squares(call, &tile->work, tile->first_row + stats_row());
-        corrects = warp_any(rounding_shows(call->scale, squares, mean_key(call, &tile->work, tile->first_row + first)));
-    }
+    int corrects = !IN_IS_F32 && reasons & ROWS_ARE_ALIKE &&
+                   warp_any(rounding_shows(call->scale, squares, mean_key(call, &tile->work, tile->first_row + first)));
     float dots[2], lse = row_lse(call, &tile->work, tile->first_row + stats_row());
     sync_warp();
     UNROLL for (int r = 0; r < 2; r++) {
@@ -200,10 +224,7 @@ INLINE void revise_stats(const OgradParams *p, const Tile *tile, int reasons) {
     Reweighed found = reweigh(call, &tile->work, tile->first_row + first, stats_row() % 16, lse, corrects,
                               dots WITH_MASK(, &p->mask));
     float *stats = stats_of(p, tile) + stats_slot(stats_row());
-    if (corrects) {
-        float squares = sum_of_squares(call, &tile->work, tile->first_row + stats_row());
-        if (writes_stats() && is_rounding(found.correction, squares, IN_DTYPE)) stats[TILE_ROWS] += found.correction;
-    }
+    if (writes_stats() && is_rounding(found.correction, squares, IN_DTYPE)) stats[TILE_ROWS] += found.correction;
     if (call->d_sinks) write_sink_term(p, tile, found.weight, writes_stats() ? stats[TILE_ROWS] : 0);
     if (!(reasons & TILE_IS_LARGE)) return;
     LargeRows rows = {tile->rows, 0, p->excess + entry_of(p, tile)};
@@ -249,9 +270,10 @@ KERNEL(regard_ograd_dot_o, OGRAD_THREADS(TILE_ROWS), RESIDENT_THREADS / OGRAD_TH
     NO_UNROLL for (int ticket = (int)(work_tickets(&params.list) - 1 - cta_index()); ticket >= 0;
                    ticket -= (int)cta_count()) {
         Tile tile = tile_of_ticket(&params, ticket);
-        int reasons = write_stats(&params, &tile);
+        float squares = 0;
+        int reasons = write_stats(&params, &tile, &squares);
         clear_tile(&params, &tile);
         if (!reasons && ticket < (int)cta_count()) return; /* here, since the code beyond would arrive late */
-        if (reasons) revise_stats(&params, &tile, reasons);
+        if (reasons) revise_stats(&params, &tile, reasons, squares);
     }
 }

@@ -6,6 +6,7 @@
 #ifndef SCORE_REWEIGH_H
 #define SCORE_REWEIGH_H
 
+#include "mask/bits.h"
 #include "math/delta.h"
 #include "mma/tf32.h"
 #include "score/gradient.h"
@@ -92,7 +93,14 @@ INLINE void add_errors(RowSums *sums, const float *weights, const Call *call, co
     }
 }
 
-INLINE void sum_rows(RowSums *sums, const Call *call, const Work *work, int row, int lane,
+/* Of the row `own` of a warp's 16, from the quad that has it. */
+INLINE float of_own_row(const float *values, int own, int lane) {
+    return float_of_bits(warp_read(bits_of_float(lane % 2 ? values[1] : values[0]), own % 8 * 4 + own / 8));
+}
+
+/* It gives up, and so leaves sums of less than the whole, once half of the rows have a logit above `heavy` in one step.
+ * That is for the row `own`. */
+INLINE void sum_rows(RowSums *sums, const Call *call, const Work *work, int row, int lane, int own, float heavy,
                      int corrects WITH_MASK(, const BuiltMask *mask)) {
     Band band = band_of_work(call, work);
     Range keys = band_keys(band, row, row + 16);
@@ -119,8 +127,11 @@ INLINE void sum_rows(RowSums *sums, const Call *call, const Work *work, int row,
         }
         mask_scores(s, band, at, MINUS_INFINITY);
         WITH_MASK(mask_by_cell(s, mask, cell, at, MINUS_INFINITY);)
+        float largest[2];
+        UNROLL for (int r = 0; r < 2; r++) largest[r] = quad_max(largest_own_score(s, REWEIGH_KEYS, r));
+        if (!IN_IS_F32 && count_bits(warp_ballot(of_own_row(largest, own, lane) > heavy)) >= 16) return;
         UNROLL for (int r = 0; r < 2; r++) {
-            float top = max_float(sums->tops[r], quad_max(largest_own_score(s, REWEIGH_KEYS, r))), sum = 0;
+            float top = max_float(sums->tops[r], largest[r]), sum = 0;
             float factor = reference_factor(sums->tops[r], top);
             UNROLL for (int j = 0; j < REWEIGH_KEYS / 4; j++) {
                 s[score_index(r, j)] = fast_exp2((s[score_index(r, j)] - top) * LOG2_E);
@@ -136,11 +147,6 @@ INLINE void sum_rows(RowSums *sums, const Call *call, const Work *work, int row,
     }
 }
 
-/* Of the row `own` of a warp's 16, from the quad that has it. */
-INLINE float of_own_row(const float *values, int own, int lane) {
-    return float_of_bits(warp_read(bits_of_float(lane % 2 ? values[1] : values[0]), own % 8 * 4 + own / 8));
-}
-
 typedef struct {
     RowWeight weight;
     float correction; /* of delta */
@@ -151,10 +157,14 @@ typedef struct {
 INLINE Reweighed reweigh(const Call *call, const Work *work, int row, int own, float lse, int corrects,
                          const float *dots WITH_MASK(, const BuiltMask *mask)) {
     Reweighed result = {{lse, 0}, 0};
-    if (!corrects && !warp_any(is_large(lse))) return result;
+    int has_large = warp_any(is_large(lse));
+    if (!corrects && !has_large) return result;
+
+    /* Rows that share a key of an eighth of their weight are alike too, but unfused attention does no better there. */
+    float heavy = has_large ? -MINUS_INFINITY : lse - 3 * LN_2;
     int lane = (int)thread_index_anew() % 32;
     RowSums sums = {{0, 0}, {0, 0}, {dots[0], dots[1]}, {0, 0}};
-    sum_rows(&sums, call, work, row, lane, corrects WITH_MASK(, mask));
+    sum_rows(&sums, call, work, row, lane, own, heavy, corrects WITH_MASK(, mask));
     float weights[2], errors[2];
     UNROLL for (int r = 0; r < 2; r++) {
         weights[r] = quad_sum((float)sums.weights[r]);

@@ -19,6 +19,7 @@ CASES = {
     "packed-window": BASE.but(q=Packed((17, 0, 40)), kv=Packed((700, 5, 500)), causal=True, left=400),
     "sinks": BASE.but(sinks=True, d_sinks=True, d_lse=True, deterministic=True),
     "dropout": BASE.but(dropout=0.1, causal=True, left=500),
+    "causal": BASE.but(q=600, heads=1, causal=True),
     "softcap": BASE.but(softcap=20.0),
     "mask": BASE.but(mask=Masked("blocks", count=6)),
     "empty-rows": BASE.but(bias="bool", bias_values="runs"),
