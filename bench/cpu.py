@@ -130,11 +130,14 @@ def race(
 
 def check_agreement(calls: Mapping[str, Call]) -> None:
     ours = calls["regard"]()
-    for name in calls.keys() - {"regard"}:
+    faults = []
+    for name in sorted(calls.keys() - {"regard"}):
         for mine, theirs in zip(ours, calls[name](), strict=True):
             error = float((mine.float() - theirs.float()).norm() / theirs.float().norm())
             if not error <= max(8 * torch.finfo(mine.dtype).eps, 1e-5):
-                raise RuntimeError(f"regard and {name} differ by {error:.2g}")
+                faults.append(f"regard and {name} differ by {error:.2g}")
+    if faults:
+        raise RuntimeError("\n".join(faults))
 
 
 def path_of(dtype: str) -> str:
