@@ -126,31 +126,15 @@ static bool needs_walk(const rg_job *job, const rg_block *block, float *staging)
     return rounding_shows(block->scale, squares, mean);
 }
 
-typedef struct {
-    const rg_job *job;
-    const rg_gradient_scratch *scratch;
-    const int64_t *first_item;
-} search;
-
-static void search_block(void *context, int worker, int64_t item) {
-    const search *pass = context;
-    const rg_job *job = pass->job;
-    const rg_gradient_scratch *scratch = &pass->scratch[worker];
-    rg_block block;
-    rg_make_listed_block(job, pass->first_item, item, &block);
-    for (int row = 0; row < block.rows; row++) scratch->corrections[rg_row_index(job, &block, row)] = 0;
-    if (!needs_walk(job, &block, scratch->tile.staging)) return;
+static void search_block(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
+    for (int row = 0; row < block->rows; row++) scratch->corrections[rg_row_index(job, block, row)] = 0;
+    if (!needs_walk(job, block, scratch->tile.staging)) return;
     float errors[RG_BACKWARD_BLOCK];
-    rg_load_block(job, &block, scratch);
-    find_errors(job, &block, scratch, errors);
-    for (int row = 0; row < block.rows; row++) scratch->corrections[rg_row_index(job, &block, row)] = errors[row];
+    rg_load_block(job, block, scratch);
+    find_errors(job, block, scratch, errors);
+    for (int row = 0; row < block->rows; row++) scratch->corrections[rg_row_index(job, block, row)] = errors[row];
 }
 
 void rg_find_corrections(const rg_job *job, const rg_gradient_scratch *scratch, int64_t *first_item) {
-    if (!rg_has_corrections(job)) return;
-    first_item[0] = 0;
-    for (int b = 0; b < job->batch; b++)
-        first_item[b + 1] = first_item[b] + rg_count_blocks(job, rg_sequence_at(job, b).q.length);
-    search pass = {job, scratch, first_item};
-    rg_for_each(job, first_item[job->batch], search_block, &pass);
+    if (rg_has_corrections(job)) rg_visit_blocks(job, scratch, first_item, NULL, search_block);
 }

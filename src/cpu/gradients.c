@@ -24,10 +24,33 @@ void rg_take_gradient_scratch(const rg_job *job, rg_cpu_arena *arena, rg_gradien
         rg_cpu_take(arena, job->problem->bias.dtype ? RG_KEY_TILE : 0, RG_BACKWARD_BLOCK * sizeof(double));
 }
 
-void rg_make_listed_block(const rg_job *job, const int64_t *first_item, int64_t item, rg_block *block) {
-    rg_sequence sequence = rg_sequence_at(job, rg_find_item(job, first_item, &item));
+typedef struct {
+    const rg_job *job;
+    const rg_gradient_scratch *scratch;
+    const int64_t *first_item;
+    rg_block_visitor visit;
+} block_pass;
+
+static void visit_item(void *context, int worker, int64_t item) {
+    const block_pass *pass = context;
+    const rg_job *job = pass->job;
+    rg_sequence sequence = rg_sequence_at(job, rg_find_item(job, pass->first_item, &item));
+    rg_block block;
     rg_make_block(job, &sequence, (int)(item % job->heads_kv) * job->group, job->group,
-                  item / job->heads_kv * RG_BACKWARD_BLOCK, RG_BACKWARD_BLOCK, block);
+                  item / job->heads_kv * RG_BACKWARD_BLOCK, RG_BACKWARD_BLOCK, &block);
+    pass->visit(job, &block, &pass->scratch[worker]);
+}
+
+void rg_visit_blocks(const rg_job *job, const rg_gradient_scratch *scratch, int64_t *first_item,
+                     bool (*takes)(const rg_job *job, const rg_sequence *sequence), rg_block_visitor visit) {
+    first_item[0] = 0;
+    for (int b = 0; b < job->batch; b++) {
+        rg_sequence sequence = rg_sequence_at(job, b);
+        int64_t rows = !takes || takes(job, &sequence) ? (int64_t)sequence.q.length * job->group : 0;
+        first_item[b + 1] = first_item[b] + rg_divide_up(rows, RG_BACKWARD_BLOCK) * job->heads_kv;
+    }
+    block_pass pass = {job, scratch, first_item, visit};
+    rg_for_each(job, first_item[job->batch], visit_item, &pass);
 }
 
 /* `loaded` is the rows of dO, if they are at hand in fp32. */

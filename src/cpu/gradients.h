@@ -51,11 +51,11 @@ static inline int64_t rg_row_index(const rg_job *job, const rg_block *block, int
     return token * job->problem->heads_q + block->head[row];
 }
 
-/* For the passes that fill them. `first_item` sums the blocks of the sequences before each. */
-static inline int64_t rg_count_blocks(const rg_job *job, int tokens) {
-    return rg_divide_up((int64_t)tokens * job->group, RG_BACKWARD_BLOCK) * job->heads_kv;
-}
-void rg_make_listed_block(const rg_job *job, const int64_t *first_item, int64_t item, rg_block *block);
+/* For the passes that fill them: deals out the blocks of each sequence that `takes` accepts, or of all if that is NULL.
+ * `scratch` has an entry for each worker, and `first_item` has room for one more than the batch. */
+typedef void (*rg_block_visitor)(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch);
+void rg_visit_blocks(const rg_job *job, const rg_gradient_scratch *scratch, int64_t *first_item,
+                     bool (*takes)(const rg_job *job, const rg_sequence *sequence), rg_block_visitor visit);
 
 /* With the statistics loaded. A sink may lie above an lse that was rounded or merged. */
 static inline double rg_sink_weight(const rg_job *job, const rg_block *block, int row,

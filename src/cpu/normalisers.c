@@ -7,12 +7,6 @@
 
 #include "cpu/walk.h"
 
-typedef struct {
-    const rg_job *job;
-    const rg_gradient_scratch *scratch;
-    const int64_t *first_item;
-} search;
-
 /* The sum of exp(score - top) for each row of a block. */
 typedef struct {
     float top[RG_BACKWARD_BLOCK];
@@ -64,29 +58,18 @@ static rg_normaliser choose(float lse, float top, double sum) {
     return is_whole_row ? (rg_normaliser){top, (float)(1 / sum)} : (rg_normaliser){lse, 1};
 }
 
-static void search_block(void *context, int worker, int64_t item) {
-    const search *pass = context;
-    const rg_job *job = pass->job;
-    const rg_gradient_scratch *scratch = &pass->scratch[worker];
-    rg_block block;
-    rg_make_listed_block(job, pass->first_item, item, &block);
+static void search_block(const rg_job *job, const rg_block *block, const rg_gradient_scratch *scratch) {
     float *lse = scratch->top;
-    for (int row = 0; row < rg_round_up(block.rows, job->panel); row++)
-        lse[row] = *(const float *)rg_query_address(&block, &job->call->lse, row);
-    if (!rg_any_large(lse, block.rows)) return;
+    for (int row = 0; row < rg_round_up(block->rows, job->panel); row++)
+        lse[row] = *(const float *)rg_query_address(block, &job->call->lse, row);
+    if (!rg_any_large(lse, block->rows)) return;
     row_sums sums;
-    sum_rows(job, &block, scratch, &sums);
-    for (int row = 0; row < block.rows; row++)
+    sum_rows(job, block, scratch, &sums);
+    for (int row = 0; row < block->rows; row++)
         if (rg_is_large(lse[row]))
-            scratch->normalisers[rg_row_index(job, &block, row)] = choose(lse[row], sums.top[row], sums.sum[row]);
+            scratch->normalisers[rg_row_index(job, block, row)] = choose(lse[row], sums.top[row], sums.sum[row]);
 }
 
 void rg_find_normalisers(const rg_job *job, const rg_gradient_scratch *scratch, int64_t *first_item) {
-    first_item[0] = 0;
-    for (int b = 0; b < job->batch; b++) {
-        rg_sequence sequence = rg_sequence_at(job, b);
-        first_item[b + 1] = first_item[b] + rg_count_blocks(job, has_large_lse(job, &sequence) ? sequence.q.length : 0);
-    }
-    search pass = {job, scratch, first_item};
-    rg_for_each(job, first_item[job->batch], search_block, &pass);
+    rg_visit_blocks(job, scratch, first_item, has_large_lse, search_block);
 }
