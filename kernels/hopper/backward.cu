@@ -362,6 +362,7 @@ KERNEL(regard_hopper_backward, BACKWARD_THREADS(DIM_QK), 1, BackwardParams) {
 
     /* Where the shapes give the items, the first is drawn and its K and V are loaded while the stats are made. */
     if (MASKED || params.list.entries) wait_for_previous_kernel();
+    if (params.splits > 1) let_next_kernel_start();
 
     /* ptxas lays the last branch out first, where the launch has begun to fetch. */
     if (warp >= 8) {

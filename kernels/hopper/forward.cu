@@ -111,17 +111,16 @@ INLINE void send_o(Consumer *c, const Params *p, const Tile *tile, const float *
 /* A warpgroup that lies before the sequence gives no columns. */
 INLINE void store_split(const Consumer *c, const Params *p, const Tile *tile, int has_rows) {
     const Call *call = &p->work.call;
-    SplitLane lane = {
+    SplitRows rows = {
         {0, 0}, {0, 0}, {0, 0}, {0, 0}, own_sink(c, p, tile), output_scale(call, tile), has_rows ? call->dim_v : 0};
     UNROLL for (int r = 0; r < 2 * has_rows; r++) {
-        lane.row[r] = own_row(c, p, tile, &call->o, r);
-        lane.lse[r] = (float *)own_row(c, p, tile, &call->lse, r);
-        lane.top[r] = c->rows.top[r];
-        lane.sum[r] = c->rows.sum[r];
+        rows.row[r] = own_row(c, p, tile, &call->o, r);
+        rows.lse[r] = (float *)own_row(c, p, tile, &call->lse, r);
+        rows.top[r] = c->rows.top[r];
+        rows.sum[r] = quad_sum(c->rows.sum[r]);
     }
-    split_store(split_record(p->records, tile->ticket, 4 * CONSUMERS, c->warp, DIM_V), lane, c->o,
+    split_store(split_record(p->records, tile->ticket, 4 * CONSUMERS, c->warp, DIM_V), rows, c->o,
                 has_rows ? DIM_V : 0);
-    sync_warp(); /* without it ptxas takes the whole tile loop for divergent, and gives up the uniform registers */
 }
 
 INLINE void release_tile(const Consumer *c, u32 back) {
@@ -485,7 +484,9 @@ KERNEL(regard_hopper_forward, TILES_THREADS(CONSUMERS), 1, ForwardParams) {
     }
     sync_cta();
     if (params.work.list.entries) wait_for_previous_kernel();
-    if (PAGED) let_next_kernel_start(); /* the decodes of a mixed batch take each SM that this kernel leaves */
+
+    /* The decodes of a mixed batch, or sum_parts, take each SM that this kernel leaves. */
+    if (PAGED || params.work.splits > 1) let_next_kernel_start();
 
     /* ptxas lays the last branch out first, where the launch has begun to fetch. The first load waits for this code. */
     if (warp >= 4) {

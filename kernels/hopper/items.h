@@ -422,14 +422,14 @@ INLINE void send_gradient(const BackwardParams *p, ItemMatrices *matrices, ItemC
     int dim = is_keys ? DIM_QK : DIM_V;
     const Item *item = &control->items[n % ITEMS];
     if (SPLITS_OF(p, item) > 1) {
-        SplitLane lane = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, factor, is_keys ? p->call.dim_qk : p->call.dim_v};
+        SplitRows rows = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, factor, is_keys ? p->call.dim_qk : p->call.dim_v};
         UNROLL for (int r = 0; r < 2; r++) {
             int key = held_first_key(item, i) + 16 * warp + (int)thread_index() % 32 / 4 + 8 * r;
             if (key < item->band.keys)
-                lane.row[r] =
+                rows.row[r] =
                     view_row(is_keys ? &p->call.dk : &p->call.dv, item->sequence, item->key_start + key, item->k.head);
         }
-        split_store(split_record(p->records, item->ticket, 4 * HELD, 4 * i + warp, DIM_QK), lane, values, dim);
+        split_store(split_record(p->records, item->ticket, 4 * HELD, 4 * i + warp, DIM_QK), rows, values, dim);
     } else {
         accumulator_store(shared_address(matrices->held[n % HELD_SETS][i]), warp, values, dim, factor, factor);
     }

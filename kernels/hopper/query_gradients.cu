@@ -223,13 +223,13 @@ INLINE void run_blocks(Consumer *c, const QueryGradientsParams *p, int blocks) {
 
 INLINE void store_dq(Consumer *c, const QueryGradientsParams *p) {
     const Call *call = &p->work.call;
-    SplitLane lane = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, call->scale, call->dim_qk};
-    UNROLL for (int r = 0; r < 2; r++) lane.row[r] = tile_row(c->tile, &call->dq, c->tile->extras.dq_row, c->row, 0, r);
+    SplitRows rows = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, call->scale, call->dim_qk};
+    UNROLL for (int r = 0; r < 2; r++) rows.row[r] = tile_row(c->tile, &call->dq, c->tile->extras.dq_row, c->row, 0, r);
     if (p->work.splits > 1) {
-        split_store(split_record(p->records, c->tile->ticket, 4 * CONSUMERS, c->warp, DIM_QK), lane, c->dq, DIM_QK);
+        split_store(split_record(p->records, c->tile->ticket, 4 * CONSUMERS, c->warp, DIM_QK), rows, c->dq, DIM_QK);
         return;
     }
-    UNROLL for (int r = 0; r < 2; r++) row_store(lane.row[r], lane.columns, c->dq, DIM_QK, r, lane.factor);
+    UNROLL for (int r = 0; r < 2; r++) row_store(rows.row[r], rows.columns, c->dq, DIM_QK, r, rows.factor);
 }
 
 INLINE void consume(const QueryGradientsParams *p, Shared *shared, int warp) {
@@ -271,6 +271,7 @@ KERNEL(regard_hopper_query_gradients, TILES_THREADS(CONSUMERS), 1, QueryGradient
         mbarrier_init_fence();
     }
     sync_cta();
+    if (params.work.splits > 1) let_next_kernel_start();
 
     if (warp < 4) {
         REGISTERS_SHRINK_TO(MASKED ? 40 : 24);

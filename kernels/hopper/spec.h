@@ -72,18 +72,19 @@ typedef struct {
 
 /* ---- sum_parts: IN_DTYPE ---- */
 
-#define SUM_PARTS_THREADS 256
+#define SUM_PARTS_WARPS 4
+#define SUM_PARTS_COLUMNS 16 /* of a record, for each warp */
 
-/* A record is a warp's 16 rows of an accumulator: one of these for each lane, then the lanes' values four at a time. */
+/* A record is a warp's 16 rows of an accumulator: one of these for each quad, then the lanes' values four at a time. */
 typedef struct ALIGNED(16) {
-    char *row[2];         /* where the thread's two rows go; NULL for a row outside the sequence */
+    char *row[2];         /* where the quad's two rows go; NULL for a row outside the sequence */
     float *lse[2];        /* may be NULL */
-    float top[2], sum[2]; /* as in Rows; 0 unless is_softmax */
+    float top[2], sum[2]; /* as in Rows, but summed over the quad; 0 unless is_softmax */
     float sink, factor;
     int columns;
-} SplitLane;
+} SplitRows;
 
-#define SPLIT_RECORD_BYTES(dim) (32 * (sizeof(SplitLane) + 2 * (u64)(dim)))
+#define SPLIT_RECORD_BYTES(dim) (8 * sizeof(SplitRows) + 64 * (u64)(dim))
 
 typedef struct {
     WorkList list;

@@ -1,51 +1,79 @@
-/* Adds up the records of splits.h, in a fixed order. A CTA takes one strip of 16 rows, and a warp 16 of its columns
- * at a time. Constant: MMA_DTYPE. */
+/* Adds up the records of splits.h, in a fixed order. A warp takes 16 columns of one strip of 16 rows.
+ * Constant: MMA_DTYPE. */
+#include "hopper/matrix.h"
 #include "hopper/splits.h"
 #include "score/softmax.h"
 
-INLINE const SplitLane *own_lane(const char *record) { return (const SplitLane *)record + thread_index() % 32; }
+enum { AT_ONCE = 4 }; /* splits whose loads are in flight */
 
-KERNEL(regard_hopper_sum_parts, SUM_PARTS_THREADS, 1, SumPartsParams) {
+INLINE const SplitRows *own_rows(const char *record) { return (const SplitRows *)record + thread_index() % 32 / 4; }
+
+/* A lane's share of a record, or of the sum of several. */
+typedef struct {
+    Rows rows;
+    float values[8];
+} Part;
+
+INLINE Part load_part(const char *record, int column, int is_softmax) {
+    u32 words[12] = {0};
+    if (is_softmax) global_load_words(words, own_rows(record)->top);
+    UNROLL for (int i = 0; i < 2; i++) global_load_words(&words[4 + 4 * i], record + split_values_at(column + 8 * i));
+    Part part;
+    UNROLL for (int r = 0; r < 2; r++) {
+        part.rows.top[r] = float_of_bits(words[r]);
+        part.rows.sum[r] = float_of_bits(words[2 + r]);
+    }
+    UNROLL for (int i = 0; i < 8; i++) part.values[i] = float_of_bits(words[4 + i]);
+    return part;
+}
+
+INLINE void add_part(Part *total, const Part *part) {
+    float kept[2], added[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+        float top = max_float(total->rows.top[r], part->rows.top[r]);
+        kept[r] = reference_factor(total->rows.top[r], top);
+        added[r] = reference_factor(part->rows.top[r], top);
+        total->rows.top[r] = top;
+        total->rows.sum[r] = multiply_add(part->rows.sum[r], added[r], total->rows.sum[r] * kept[r]);
+    }
+    UNROLL for (int i = 0; i < 8; i++) {
+        total->values[i] = multiply_add(part->values[i], added[i / 2 % 2], total->values[i] * kept[i / 2 % 2]);
+    }
+}
+
+/* `record` is the first split's. */
+INLINE Part sum_of_parts(const SumPartsParams *p, const char *record, int column) {
+    u64 stride = (u64)p->strips * SPLIT_RECORD_BYTES(p->dim);
+    Part total = {{{LOWEST_FLOAT, LOWEST_FLOAT}, {0, 0}}, {0}}, parts[AT_ONCE];
+    NO_UNROLL for (int left = (int)p->splits; left > 0; left -= AT_ONCE, record += AT_ONCE * stride) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            if (i < left) parts[i] = load_part(record + (u64)i * stride, column, p->is_softmax);
+        }
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            if (i < left) add_part(&total, &parts[i]);
+        }
+    }
+    return total;
+}
+
+KERNEL(regard_hopper_sum_parts, 32 * SUM_PARTS_WARPS, 4, SumPartsParams) {
+    u32 warp = cta_index() * SUM_PARTS_WARPS + thread_index() / 32, each = (u32)params.dim / SUM_PARTS_COLUMNS;
+    u32 item = warp / each / (u32)params.strips;
+    int strip = (int)(warp / each % (u32)params.strips), column = (int)(warp % each) * SUM_PARTS_COLUMNS;
+    const char *record = split_record(params.records, item * params.splits, params.strips, strip, params.dim);
     wait_for_previous_kernel();
-    u32 item = cta_index() / (u32)params.strips, lane = thread_index() % 32;
     if (item >= (params.items ? *params.items : work_tickets(&params.list))) return;
-    const char *record = split_record(params.records, item * params.splits, params.strips,
-                                      (int)(cta_index() % (u32)params.strips), params.dim);
-    u64 stride = (u64)params.strips * SPLIT_RECORD_BYTES(params.dim);
-    SplitLane own = *own_lane(record);
+    SplitRows own = *own_rows(record);
+    if (column >= own.columns) return;
 
-    for (int column = (int)thread_index() / 32 * 16; column < own.columns; column += SUM_PARTS_THREADS / 2) {
-        Rows rows = {{LOWEST_FLOAT, LOWEST_FLOAT}, {0, 0}}; /* of a softmax over all splits */
-        for (u32 split = 0; split < params.splits; split++) {
-            UNROLL for (int r = 0; r < 2; r++) rows.top[r] =
-                max_float(rows.top[r], own_lane(record + split * stride)->top[r]);
-        }
-        float sums[8] = {0}, lse[2], factor[2] = {own.factor, own.factor};
-        for (u32 split = 0; split < params.splits; split++) {
-            const char *from = record + split * stride;
-            u32 values[8];
-            float weight[2];
-            UNROLL for (int i = 0; i < 2; i++) {
-                global_load_words(&values[4 * i], from + SPLIT_RECORD_BYTES(column + 8 * i) + (u64)(16 * lane));
-                weight[i] = reference_factor(own_lane(from)->top[i], rows.top[i]);
-                rows.sum[i] = multiply_add(own_lane(from)->sum[i], weight[i], rows.sum[i]);
-            }
-            UNROLL for (int i = 0; i < 8; i++) {
-                sums[i] = multiply_add(float_of_bits(values[i]), weight[i / 2 % 2], sums[i]);
-            }
-        }
-
+    Part total = sum_of_parts(&params, record, column);
+    UNROLL for (int r = 0; r < 2; r++) {
+        float lse, factor = own.factor;
         if (params.is_softmax) {
-            rows_finish(lse, factor, &rows, own.sink);
-            UNROLL for (int r = 0; r < 2; r++) {
-                factor[r] *= own.factor;
-                if (own.lse[r] && thread_index() / 32 == 0 && lane % 4 == 0) *own.lse[r] = lse[r];
-            }
+            factor *= finish_softmax(&lse, total.rows.top[r], total.rows.sum[r], own.sink);
+            if (own.lse[r] && column == 0 && thread_index() % 4 == 0) *own.lse[r] = lse;
         }
-        UNROLL for (int i = 0; i < 8; i += 2) {
-            int r = i / 2 % 2, at = column + i / 4 * 8 + 2 * (int)(lane % 4);
-            if (own.row[r] && at < own.columns)
-                *(u32 *)(own.row[r] + 2 * (i64)at) = pack_pair(sums[i] * factor[r], sums[i + 1] * factor[r]);
-        }
+        row_store(own.row[r] ? own.row[r] + 2 * (i64)column : 0, own.columns - column, total.values, SUM_PARTS_COLUMNS,
+                  r, factor);
     }
 }

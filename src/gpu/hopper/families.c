@@ -160,6 +160,6 @@ const rg_family rg_hopper_query_gradients_family = {
     RG_HOPPER_KERNEL(query_gradients), .axes = {COMMON_AXES, &rg_block_n_axis, &dq_consumers_axis, &makes_dq_axis},
     RG_TAKES_FUNCTION(QueryGradientsParams, work.call), RG_SHAPES(two_pass_shapes), .cta_of = query_gradients_cta};
 const rg_family rg_hopper_sum_parts_family = {RG_HOPPER_KERNEL(sum_parts), .axes = {&rg_half_axis},
-                                              .cta.threads = SUM_PARTS_THREADS};
+                                              .cta.threads = 32 * SUM_PARTS_WARPS};
 
 const rg_family rg_hopper_order_items_family = {RG_HOPPER_KERNEL(order_items), .cta = {ORDER_THREADS, ORDER_SHARED}};

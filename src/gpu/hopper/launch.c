@@ -102,7 +102,8 @@ static regard_status launch(const rg_run *run, const sweep *s, bool pdl, const v
 
 static regard_status sum_parts(const rg_run *run, const sweep *s) {
     if (s->sum.splits <= 1) return REGARD_OK;
-    uint32_t ctas = (uint32_t)rg_count_items(&s->sum.list) * (u32)s->sum.strips;
+    uint32_t ctas = (uint32_t)rg_count_items(&s->sum.list) *
+                    (u32)(s->sum.strips / SUM_PARTS_WARPS * s->sum.dim / SUM_PARTS_COLUMNS);
     return rg_run_stage(run, rg_stage_of(run->plan, &rg_hopper_sum_parts_family), ctas, true, &s->sum);
 }
 
