@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention as theirs
 
 import regard
 from regard import flex
-from regard.flex import _block_masks
+from regard.flex import _block_masks, _built
 from tests.masks.support import causal
 from tests.scores.support import inputs, normal, plain
 
@@ -154,8 +154,32 @@ def test_a_call_sees_what_the_function_reads_now(module, change, inference):
         assert_follows(change, module, flex.flex_attention)
 
 
+REACH = 2
+
+
+def test_a_function_of_numbers_is_traced_again_only_after_a_change(monkeypatch):
+    def behind(q, by=0):
+        return q - by - REACH
+
+    def fn(b, h, q, k):
+        return k <= behind(q) - near
+
+    near, tensors = 0, heads_first(1, 32, 32)
+    mask = flex.create_block_mask(fn, None, None, 32, 32, "cpu", 32)
+    with mock.patch.object(_built, "program_of", wraps=_built.program_of) as trace:
+        assert_sees(mask, lower(32, 32, -2), *tensors)
+    assert trace.call_count == 0
+    near = 1
+    assert_sees(mask, lower(32, 32, -3), *tensors)
+    near, behind.__defaults__ = 0, (3,)
+    assert_sees(mask, lower(32, 32, -5), *tensors)
+    behind.__defaults__ = (0,)
+    monkeypatch.setitem(globals(), "REACH", 7)
+    assert_sees(mask, lower(32, 32, -7), *tensors)
+
+
 @pytest.mark.parametrize("change", ["in place", "number"])
-def test_so_does_a_compiled_call(change):
+def test_a_compiled_call_sees_what_the_function_reads_now(change):
     torch.compiler.reset()
     assert_follows(change, flex, torch.compile(flex.flex_attention, fullgraph=True, backend="aot_eager"))
 

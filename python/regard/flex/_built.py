@@ -11,7 +11,7 @@ from regard._mask import sources
 from regard._mask.kinds import FULL, PARTIAL
 from regard._mask.mask import Mask, from_recipe, kinds_of
 from regard._mask.size import BY_BATCH, BY_HEAD
-from regard.flex._snapshot import Snapshot, is_capturing, is_eager, program_of
+from regard.flex._snapshot import Snapshot, fingerprint_of, is_capturing, is_eager, program_of
 
 _LISTS = tuple(
     f"{full}{side}_{part}" for full in ("", "full_") for side in ("kv", "q") for part in ("num_blocks", "indices")
@@ -34,6 +34,7 @@ class BuiltBlockMask(BlockMask):
         device: Any,
         block_size: tuple[int, int],
     ) -> None:
+        self._fingerprint = fingerprint_of(mask_mod) if is_eager() else None
         recipe = sources.function(mask_mod, batch, heads, *seq_lengths, device, None)
         self.built: Mask = from_recipe(recipe)
         self.mask_mod, self.seq_lengths, self.BLOCK_SIZE = mask_mod, seq_lengths, block_size
@@ -50,6 +51,8 @@ class BuiltBlockMask(BlockMask):
 
     def is_current(self) -> bool:
         """Whether `mask_mod` and all that it reads are known to be as at the build."""
+        if is_eager() and self._fingerprint and self._fingerprint == fingerprint_of(self.mask_mod):
+            return True  # with no trace, which would take longer than the rest of a call
         is_replayed = not is_eager() or (is_capturing(self.built.device) and not self._is_captured)
         if self._snapshot.has_tensors and is_replayed:
             return False  # a replay may find other values

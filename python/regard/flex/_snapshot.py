@@ -1,5 +1,6 @@
 """What a build has read, so that a later call can tell whether the mask still holds."""
 
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +16,24 @@ from regard._torch_internals import version_of
 def program_of(mask_mod: MaskFunction, device: torch.device) -> Program:
     graph, result = trace(mask_mod, None, device)
     return graph.program(result)
+
+
+def fingerprint_of(value: Any, depth: int = 4) -> Any:
+    """Equal for two functions that must trace alike. None unless one reads nothing but numbers and other such functions."""
+    if value is None or type(value) in (bool, int, float):
+        return repr(value)
+    if type(value) is not FunctionType or depth == 0 or value.__dict__ or value.__kwdefaults__:
+        return None
+    code = value.__code__
+    if any(name not in value.__globals__ for name in code.co_names) or CodeType in map(type, code.co_consts):
+        return None
+    try:
+        read = [cell.cell_contents for cell in value.__closure__ or ()]
+    except ValueError:  # a cell is empty
+        return None
+    read += [*(value.__defaults__ or ()), *(value.__globals__[name] for name in code.co_names)]
+    parts = [fingerprint_of(each, depth - 1) for each in read]
+    return None if None in parts else (code, torch.get_default_dtype(), *parts)
 
 
 def is_eager(*tensors: Tensor) -> bool:
