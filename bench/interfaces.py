@@ -95,7 +95,8 @@ def through_torch(interface: Interface, tensors: Sequence[Tensor], trains: bool,
     inputs = [_swapped(x, interface.takes_heads_first).detach().requires_grad_(trains) for x in tensors[:3]]
     if not trains:
         return Contender(lambda: (attend(*inputs),), interface.gives_heads_first, interface.switched)
-    d_o = _swapped(tensors[3], interface.gives_heads_first)
+    # A compiled backward makes it contiguous, and torch 2.11's cuDNN backward is wrong once dO's strides have changed.
+    d_o = _swapped(tensors[3], interface.gives_heads_first).contiguous()
     return Contender(
         lambda: torch.autograd.grad(attend(*inputs), inputs, d_o), interface.takes_heads_first, interface.switched
     )
