@@ -50,9 +50,10 @@ typedef struct {
     Ramp ramp;
 #endif
 #if IN_IS_FP8
-    float scale; /* the tile's */
-    float least; /* what the thread's sums should be by now */
-    int stop;    /* the value of `blocks` at which the stretch ends */
+    float scale;     /* the tile's */
+    float least;     /* what the thread's sums should be by now */
+    int stop;        /* the value of `blocks` at which the stretch ends */
+    int heavy_until; /* and at which one must end, to take a heavy key along */
 #endif
 #if MASKED
     const Params *params;

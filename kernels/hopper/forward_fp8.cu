@@ -64,9 +64,20 @@ INLINE void first_block(Consumer *c, const Params *p, int is_first) {
     WGMMA_WAIT(0);
     finish_qk(c, p, is_first);
     rows_begin(&c->rows, c->s, BLOCK_N, c->scale);
+    leave_room(&c->rows);
     exponentiate_block(c->p, c->rows.sum, &c->rows, c->s, BLOCK_N, c->scale);
     floats_clear(c->o, DIM_V / 2);
     c->least = least_block_sum(BLOCK_N);
+}
+
+/* Moves the reference, rescales o, and makes P and its `sums` again. */
+INLINE void exponentiate_again(Consumer *c, float *sums, const float *levels) {
+    /* A heavy key must leave the accumulator, or it would cut the light ones short. This block's come with the next. */
+    c->heavy_until = c->blocks - 1;
+    c->stop = warp_any((levels[0] < c->least) | (levels[1] < c->least)) ? c->blocks : max_int(c->stop, c->heavy_until);
+    rows_make_room(&c->rows, levels, c->least, c->o, DIM_V, c->s, BLOCK_N, c->scale);
+    sums[0] = sums[1] = 0;
+    exponentiate_fp8(c->p, sums, &c->rows, c->s, 0, BLOCK_N, c->scale, 0);
 }
 
 /* Any other block: the hot loop. */
@@ -93,25 +104,25 @@ INLINE void next_block(Consumer *c, const Params *p) {
     UNROLL for (int i = EARLY_KEYS / 8; i < AHEAD_KEYS / 8; i++) c->p[i] = ahead[i] | (u32)c->key >> 31;
     saturates |= exponentiate_fp8(c->p, sums, &c->rows, c->s, AHEAD_KEYS, BLOCK_N, c->scale, 1);
 
-    /* Rarely, the reference was too low or too high: move it, rescale o, and make P again. */
-    float totals[2] = {c->rows.sum[0] + sums[0], c->rows.sum[1] + sums[1]};
+    /* Rarely, the reference was too low or too high. A thread's own sums tell cheaply when it was not. */
+    float levels[2] = {c->rows.sum[0] + sums[0], c->rows.sum[1] + sums[1]};
+    int moves = saturates | rows_are_large(&c->rows);
     c->least += least_block_sum(BLOCK_N);
-    if (warp_any(saturates | rows_are_large(&c->rows) | (totals[0] < c->least) | (totals[1] < c->least))) {
-        float lowest[2];
-        /* A heavy key must also leave the accumulator, or it would cut the light ones short. */
-        if (warp_any(find_lowest(lowest, &c->rows, totals, c->least))) c->stop = c->blocks;
-        rows_move(&c->rows, lowest, c->o, DIM_V, c->s, BLOCK_N, c->scale);
-        sums[0] = sums[1] = 0;
-        exponentiate_fp8(c->p, sums, &c->rows, c->s, 0, BLOCK_N, c->scale, 0);
+    if (warp_any(moves | (levels[0] < c->least) | (levels[1] < c->least))) {
+        UNROLL for (int r = 0; r < 2; r++) levels[r] = level_of(levels[r]);
+        moves |= (levels[0] < c->least) | (levels[1] < c->least);
     }
+    if (warp_any(moves)) exponentiate_again(c, sums, levels);
     UNROLL for (int r = 0; r < 2; r++) c->rows.sum[r] += sums[r];
 }
 
 /* A run's blocks after its first, down to c->blocks == last, and its last P V. The tensor cores add up one stretch. */
 INLINE void later_blocks(Consumer *c, const Params *p, int last) {
     int has_carry = 0;
+    c->heavy_until = 0;
     while (c->blocks > last) {
         c->stop = max_int((int)((u32)(c->blocks - 1) / STRETCH_BLOCKS * STRETCH_BLOCKS), last);
+        if (c->heavy_until < c->blocks) c->stop = max_int(c->stop, c->heavy_until);
         NO_UNROLL
         do {
             c->blocks--;

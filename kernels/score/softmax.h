@@ -55,16 +55,20 @@ INLINE void rows_begin(Rows *rows, const float *s, int columns, float scale) {
 /* What a sum is multiplied by when its reference changes. */
 INLINE float reference_factor(float from, float to) { return fast_exp2((from - to) * LOG2_E); }
 
+/* Gives row r a new reference, and returns the factor of its accumulator. */
+INLINE float row_move(Rows *rows, int r, float moved) {
+    float factor = reference_factor(rows->top[r], moved);
+    rows->top[r] = moved;
+    rows->sum[r] *= factor;
+    return factor;
+}
+
 /* Moves the reference to the block's maximum, but not below lowest[2]. Rescales the sums, and the accumulator of `dim`
  * columns. */
 INLINE void rows_move(Rows *rows, const float *lowest, float *o, int dim, const float *s, int columns, float scale) {
     float factor[2];
-    UNROLL for (int r = 0; r < 2; r++) {
-        float moved = max_float(largest_logit(s, columns, r, scale), lowest[r]);
-        factor[r] = reference_factor(rows->top[r], moved);
-        rows->top[r] = moved;
-        rows->sum[r] *= factor[r];
-    }
+    UNROLL for (int r = 0; r < 2; r++) factor[r] =
+        row_move(rows, r, max_float(largest_logit(s, columns, r, scale), lowest[r]));
     UNROLL for (int i = 0; i < dim / 2; i++) o[i] *= factor[i / 2 % 2];
 }
 

@@ -52,4 +52,39 @@ INLINE int find_lowest(float *lowest, Rows *rows, const float *sums, float least
     return falls;
 }
 
+/* ---- For a kernel that takes no maximum in most blocks ----
+ *
+ * Real logits spread over most of e4m3's range. So the reference does not sit at the maximum, but as high as the light
+ * keys allow, which leaves the most room for heavy ones to come. */
+
+/* The largest P of a run's first block is a quarter of the usual. Even alone it then makes up least_block_sum. */
+INLINE void leave_room(Rows *rows) { UNROLL for (int r = 0; r < 2; r++) rows->top[r] += 2 * LN_2; }
+
+/* A row's sum, for each of its threads. It counts for less if one thread is far behind, as beside a heavy key. */
+INLINE float level_of(float sum) { return -max_float(quad_sum(sum) * -0.25f, 4 * quad_max(-sum)); }
+
+/* Where the row's level would be four times `least`, unless the P of the block's `largest` logit would then be above
+ * eight times the usual. A level that overflowed says nothing, and nor does that of large logits. */
+INLINE float roomy_reference(const Rows *rows, int r, float largest, float level, float least) {
+    float top = rows->top[r], lowest = lowest_reference(top, quad_sum(rows->sum[r]));
+    float rise = fast_log2(level) - fast_log2(4 * least), slack = 3 * LN_2;
+    float wanted = multiply_add(rise < 128 ? rise : -3, LN_2, top);
+    int large = max_float(abs_float(top), abs_float(largest)) > LARGE_LOGIT;
+    float plain = level < least ? lowest : top;
+    return max_float(largest - (large ? 0 : slack), large ? plain : max_float(lowest, wanted));
+}
+
+/* As rows_move, given the levels[2] that the block's P came to. The threads of a light row share their sums. */
+INLINE void rows_make_room(Rows *rows, const float *levels, float least, float *o, int dim, const float *s, int columns,
+                           float scale) {
+    float factor[2];
+    UNROLL for (int r = 0; r < 2; r++) {
+        float shared = quad_sum(rows->sum[r]) / 4;
+        float moved = roomy_reference(rows, r, largest_logit(s, columns, r, scale), levels[r], least);
+        if (levels[r] < least) rows->sum[r] = shared;
+        factor[r] = row_move(rows, r, moved);
+    }
+    UNROLL for (int i = 0; i < dim / 2; i++) o[i] *= factor[i / 2 % 2];
+}
+
 #endif
