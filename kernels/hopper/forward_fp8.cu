@@ -12,9 +12,7 @@
 enum {
     STRETCH_BLOCKS = (FP8_STRETCH_KEYS + BLOCK_N - 1) / BLOCK_N,
     RUN_BLOCKS = RUN_KEYS(BLOCK_N) / FP8_STRETCH_KEYS * STRETCH_BLOCKS,
-    EARLY_KEYS = 32, /* of a block; their part of P is free before P V ends */
-    /* Keys whose P is made while P V still runs: all of them, if that takes long and there are registers to spare. */
-    AHEAD_KEYS = DIM_V == 64 || (WIDENS && CONSUMERS == 3) ? EARLY_KEYS : BLOCK_N,
+    EARLY_KEYS = 32, /* of a block; their P is made while P V still runs */
     CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232
 };
 
@@ -83,7 +81,6 @@ INLINE void exponentiate_again(Consumer *c, float *sums, const float *levels) {
 /* Any other block: the hot loop. */
 INLINE void next_block(Consumer *c, const Params *p) {
     float sums[2] = {0, 0};
-    u32 ahead[P_WORDS];
     c->key = next_key(tile_back(c, 0), c->key);
 
     /* Start this block's S = Q K^T and the last one's o += P V. Wait for S alone, and make its logits. */
@@ -93,16 +90,13 @@ INLINE void next_block(Consumer *c, const Params *p) {
     WGMMA_WAIT(1);
     finish_qk(c, p, 0);
 
-    /* P of the early keys, whose registers P V has let go, and of further ones in spare registers. */
+    /* P of the early keys, whose registers P V has let go. */
     int saturates = exponentiate_fp8(c->p, sums, &c->rows, c->s, 0, EARLY_KEYS, c->scale, 1);
-    saturates |= exponentiate_fp8(ahead, sums, &c->rows, c->s, EARLY_KEYS, AHEAD_KEYS, c->scale, 1);
     keep_ahead_of_wait(c, sums);
 
-    /* Wait for P V, and complete P. The key's sign is 0: ptxas would fold a plain copy into the making of P, and then
-     * serialise the products. */
+    /* Wait for P V, and make the rest of P. */
     finish_pv(c);
-    UNROLL for (int i = EARLY_KEYS / 8; i < AHEAD_KEYS / 8; i++) c->p[i] = ahead[i] | (u32)c->key >> 31;
-    saturates |= exponentiate_fp8(c->p, sums, &c->rows, c->s, AHEAD_KEYS, BLOCK_N, c->scale, 1);
+    saturates |= exponentiate_fp8(c->p, sums, &c->rows, c->s, EARLY_KEYS, BLOCK_N, c->scale, 1);
 
     /* Rarely, the reference was too low or too high. A thread's own sums tell cheaply when it was not. */
     float levels[2] = {c->rows.sum[0] + sums[0], c->rows.sum[1] + sums[1]};

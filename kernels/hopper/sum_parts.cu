@@ -64,8 +64,6 @@ KERNEL(regard_hopper_sum_parts, 32 * SUM_PARTS_WARPS, 4, SumPartsParams) {
     wait_for_previous_kernel();
     if (item >= (params.items ? *params.items : work_tickets(&params.list))) return;
     SplitRows own = *own_rows(record);
-    if (column >= own.columns) return;
-
     Part total = sum_of_parts(&params, record, column);
     UNROLL for (int r = 0; r < 2; r++) {
         float lse, factor = own.factor;

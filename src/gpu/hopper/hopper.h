@@ -1,5 +1,5 @@
 /* The host side of the hopper engine. engine.c lists its paths and chooses from the tables of families.c. For each run,
- * order.c orders the work and launch.c launches. fp8.c is the whole path for an FP8 q. */
+ * splits.c cuts the work, order.c orders it and launch.c launches. fp8.c is the whole path for an FP8 q. */
 #ifndef RG_HOPPER_H
 #define RG_HOPPER_H
 
@@ -19,6 +19,18 @@ extern const rg_family rg_hopper_forward_family, rg_hopper_paged_family, rg_hopp
 static inline const rg_family *rg_hopper_forward(bool is_paged) {
     return is_paged ? &rg_hopper_paged_family : &rg_hopper_forward_family;
 }
+
+/* ---- splits.c ---- */
+
+/* How a kernel walks an item: a step takes so many tokens of the other side, for one of so many heads. */
+typedef struct {
+    bool of_keys; /* the items are */
+    int tokens;
+    int64_t heads;
+    double beside; /* the work of a kernel that takes the SMs that this one leaves, as a share of this one's */
+} rg_hopper_steps;
+
+u32 rg_hopper_count_splits(const rg_run *run, const WorkList *list, rg_hopper_steps steps);
 
 /* ---- order.c ---- */
 

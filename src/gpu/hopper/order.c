@@ -1,7 +1,6 @@
-/* How a run cuts and orders its work. None of this changes a result beyond its rounding. */
-#include <math.h>
-
+/* How a run orders its work. None of this changes a result beyond its rounding. */
 #include "gpu/hopper/hopper.h"
+#include "gpu/hopper/lengths.h"
 #include "gpu/scores.h"
 #include "gpu/staged_bias.h"
 #include "problem/integers.h"
@@ -13,18 +12,6 @@ rg_tiling rg_hopper_forward_tiling(const rg_variant *forward, const rg_facts *fa
     int shift = rg_all_scores(forward) & SCORE_NEEDS_ONE_HEAD ? 0 : __builtin_ctz(group | 1U << MOST_GQA_SHIFT);
     int decoded = forward->paged ? max_int(64 / (int)group, RG_MOST_DECODE_QUERIES) : 0;
     return (rg_tiling){.query_rows = 64 * forward->consumers >> shift, .gqa_shift = shift, .decoded = decoded};
-}
-
-/* A sequence's tokens, as far as the host can tell. */
-static int64_t usual_length(const regard_problem *p, bool of_keys) {
-    int64_t tokens = of_keys ? p->seq_kv : p->seq_q;
-    if (of_keys && p->page_table && p->max_seqlen_kv) return rg_min(p->max_seqlen_kv, tokens);
-    return (of_keys ? p->cu_seqlens_kv : p->cu_seqlens_q) && p->batch > 0 ? tokens / p->batch : tokens;
-}
-
-static int longest_length(const regard_problem *p, bool of_keys) {
-    int64_t tokens = of_keys ? p->seq_kv : p->seq_q, hint = of_keys ? p->max_seqlen_kv : p->max_seqlen_q;
-    return (int)((of_keys ? p->cu_seqlens_kv : p->cu_seqlens_q) && hint ? rg_min(hint, tokens) : tokens);
 }
 
 /* The keys of a sequence in which much of the work lies. Unused offsets bring the mean down to nothing. */
@@ -39,67 +26,17 @@ static int band_width(const regard_problem *p, int rows, int64_t tokens) {
     return (int)rg_min(p->window_left + p->window_right + rows, tokens);
 }
 
-/* The least bound that hides nothing. Models pass their window at any length. */
-static int64_t no_bound(const regard_problem *p) { return rg_max(p->seq_q, p->seq_kv) - 1; }
-
-static bool hides_nothing(const regard_problem *p, int64_t bound) { return bound >= no_bound(p); }
-
-/* Whether items range evenly from none of the longest one's work to all of it, as under a causal mask. */
-static bool is_triangular(const regard_problem *p) {
-    return hides_nothing(p, p->window_left) != hides_nothing(p, p->window_right) && 2 * p->seq_q > p->seq_kv &&
-           2 * p->seq_kv > p->seq_q;
-}
-
-/* Steps of the main loop. */
-typedef struct {
-    double longest, total, items;
-    bool alike;
-} load;
-
-/* An item spans `rows` tokens, and takes `weight` steps for each `step` tokens of the other side that it sees. A packed
- * batch is taken for one sequence as long as the hint says, among others of the mean length. */
-static load load_of(const regard_problem *p, const WorkList *list, bool of_keys, int rows, int step, int64_t weight) {
-    bool packed = of_keys ? p->cu_seqlens_kv : p->cu_seqlens_q;
-    int64_t own_hint = of_keys ? p->max_seqlen_kv : p->max_seqlen_q,
-            hint = of_keys ? p->max_seqlen_q : p->max_seqlen_kv;
-    double usual = (double)weight * divide_up(band_width(p, rows, usual_length(p, !of_keys)), step);
-    double longest = packed ? fmax(usual, (double)weight * divide_up(band_width(p, rows, hint), step)) : usual;
-    double items = (double)list->heads * (packed ? (double)list->tiles : list->capacity);
-    double long_items = packed ? (double)list->heads * divide_up((int)own_hint, list->tile_size) : 0;
-    double total = (items * usual + long_items * (longest - usual)) / (is_triangular(p) ? 2 : 1);
-    return (load){longest, total, items, !packed && !is_triangular(p)};
-}
-
-/* Split-K: into how many splits to cut each item, so that a small grid ends soonest. The room that their parts take
- * bounds how many there may be. A packed list has spare room, and gets twice as many. */
-static u32 count_splits(const rg_gpu_plan *plan, const WorkList *list, load work) {
-    const double item_cost = 1.5, split_cost = 1.5, sum_cost = 4;
-    double ctas = plan->device.multiprocessors, listed = (double)rg_count_items(list), least = INFINITY;
-    double most = (listed > work.items ? 8 : 4) * ctas;
-    u32 best = 1;
-    for (u32 splits = 1; listed > 0 && listed * splits <= most && 2 * splits <= work.longest;
-         splits += 1 + splits / 16) {
-        double extra = item_cost + (splits > 1 ? split_cost : 0), longest = ceil(work.longest / splits) + extra;
-        double rounds = work.items * splits / ctas;
-        double time = work.alike ? ceil(rounds) * longest : fmax(longest, work.total / ctas + rounds * extra);
-        if (splits > 1) time = 1.05 * time + sum_cost + rounds;
-        if (time >= least) continue;
-        least = time;
-        best = splits;
-    }
-    return best;
-}
-
 /* A key block costs about as much again as 16 of its keys. */
 static int cost_of_key_blocks(const rg_stage *stage, int keys) {
     return divide_up(keys, stage->variant.block_n) * (stage->variant.block_n + 16);
 }
 
 /* Each half of L2 keeps a copy of a section's K and V, so they get a sixth of it. Unequal query tiles balance better in
- * larger sections, which is worth a third. */
+ * larger sections, which is worth a third. Equal ones gain nothing from a section's size. */
 static WorkList query_sections(const rg_run *run) {
     const regard_problem *p = &run->call->problem;
-    WorkList list = rg_query_sections(run, is_triangular(p) ? 3 : 6, 2);
+    bool equal = hides_nothing(p, p->window_left) && hides_nothing(p, p->window_right) && !p->mask.kind;
+    WorkList list = rg_query_sections(run, is_triangular(p) ? 3 : equal && !rg_has_lengths(p) ? 24 : 6, 2);
 
     /* A mask's tiles are unequal too, and its first rows mostly see least. With pack GQA, many tiles share a head's K
      * and V as they stream by, so up to eight heads end together. */
@@ -135,15 +72,15 @@ rg_hopper_order rg_hopper_order_tiles(const rg_run *run, const rg_family *family
     bool stages = rg_hopper_would_stage(run) && rg_can_stage_bias(run);
     if (second &&
         (second->variant.staged_bias ? stages
-                                     : cost_of_key_blocks(second, keys) < cost_of_key_blocks(order.stage, keys)))
+                                     : cost_of_key_blocks(second, keys) <= cost_of_key_blocks(order.stage, keys)))
         order.stage = second;
     int block_n = order.stage->variant.block_n;
-    order.splits = count_splits(plan, &order.list, load_of(p, &order.list, false, rows, block_n, 1));
+    order.splits = rg_hopper_count_splits(run, &order.list, (rg_hopper_steps){.tokens = block_n, .heads = 1});
 
     /* Drawn tickets balance better than a static schedule once a CTA takes more than two, unless a query tile takes no
-     * longer than a draw. */
-    uint64_t tickets = rg_count_items(&order.list) * order.splits;
-    order.tickets = tickets > 2 * (uint64_t)plan->device.multiprocessors && p->seq_kv > block_n;
+     * longer than a draw. With a few short ones, it pays to know the next at once. */
+    uint64_t tickets = rg_count_items(&order.list) * order.splits, most_static = p->seq_kv <= 2 * block_n ? 4 : 2;
+    order.tickets = tickets > most_static * (uint64_t)plan->device.multiprocessors && p->seq_kv > block_n;
     return order;
 }
 
@@ -155,12 +92,16 @@ static void order_causal(const regard_problem *p, rg_hopper_order *order) {
     order->keys.least_sliding = UINT32_MAX;
     order->list.section_heads = strict && is_triangular(p) ? 32 : strict ? 8 : rows < 1 << 17 ? 4 : 2;
     order->list.section_keys = strict && is_triangular(p) ? 0 : 8192;
+
+    /* Where all blocks take the same steps, that is a lag of four steps for one query head as long as its keys. */
+    if (!is_triangular(p) && !p->mask.kind && rows > usual_length(p, true))
+        order->list.section_keys = (u32)(8192 * usual_length(p, true) / rows);
 }
 
 /* How many key blocks of a sequence must slide, beside `others` that do not, for going by head to gain more than its
  * waits cost. That depends on how far their lag would overflow L2. */
-static int64_t least_sliding(const rg_gpu_plan *plan, const regard_problem *p, int64_t others) {
-    double tile_bytes = 64 * 8 * (double)p->dim_qk, lag = 2 * (double)p->heads_q / (double)p->heads_kv;
+static int64_t least_sliding(const rg_gpu_plan *plan, const regard_problem *p, int64_t others, u32 splits) {
+    double tile_bytes = 64 * 8 * (double)p->dim_qk, lag = 2 * (double)p->heads_q / (double)p->heads_kv / splits;
     double fill = plan->device.multiprocessors * lag * tile_bytes / plan->device.l2_bytes;
     return fill < 0.52 ? UINT32_MAX : fill < 0.7 ? 8 * others : fill < 1.4 ? others : 3 * others / 4;
 }
@@ -168,10 +109,9 @@ static int64_t least_sliding(const rg_gpu_plan *plan, const regard_problem *p, i
 /* See key_order.h. `rows` see a key block that slides. */
 static void order_sliding(const rg_gpu_plan *plan, const regard_problem *p, int rows, rg_hopper_order *order) {
     const WorkList *list = &order->list;
-    Window window = {(int)p->window_left, (int)p->window_right, (p->flags & REGARD_TOP_LEFT) != 0};
-    Band band = band_make(window, longest_length(p, false), longest_length(p, true));
+    Band band = band_of_lengths(p, longest_length(p, false), longest_length(p, true));
     int64_t sliding = sliding_blocks(band, list->tile_size), others = divide_up(band.keys, list->tile_size) - sliding;
-    int64_t least = least_sliding(plan, p, others);
+    int64_t least = least_sliding(plan, p, others, order->splits);
     bool grouped = p->heads_q > p->heads_kv, has_lengths = rg_has_lengths(p);
     order_causal(p, order);
     if (grouped && sliding < least) return;
@@ -209,7 +149,9 @@ rg_hopper_order rg_hopper_order_key_blocks(const rg_run *run, const rg_family *f
     int ctas = plan->device.multiprocessors, rows = band_width(p, list->tile_size, usual_length(p, false));
     int width = order.stage->variant.dim_qk, band = band_width(p, list->tile_size, p->seq_q);
     int64_t group = p->heads_q / p->heads_kv;
-    order.splits = count_splits(plan, list, load_of(p, list, true, list->tile_size, 64, group));
+    rg_hopper_steps steps = {
+        .of_keys = true, .tokens = 64, .heads = group, .beside = BACKWARD_IS_WIDE(width) ? 0.75 : 0};
+    order.splits = rg_hopper_count_splits(run, list, steps);
 
     if (BACKWARD_IS_WIDE(width)) { /* there are no sums of dQ to wait for */
         order.list.section_heads = hides_nothing(p, p->window_left) ? 2 : 1;
