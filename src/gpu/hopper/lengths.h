@@ -22,6 +22,10 @@ static inline int64_t no_bound(const regard_problem *p) { return rg_max(p->seq_q
 
 static inline bool hides_nothing(const regard_problem *p, int64_t bound) { return bound >= no_bound(p); }
 
+static inline bool hides_no_key(const regard_problem *p) {
+    return hides_nothing(p, p->window_left) && hides_nothing(p, p->window_right);
+}
+
 /* Whether items range evenly from none of the longest one's work to all of it, as under a causal mask. */
 static inline bool is_triangular(const regard_problem *p) {
     return hides_nothing(p, p->window_left) != hides_nothing(p, p->window_right) && 2 * p->seq_q > p->seq_kv &&

@@ -35,8 +35,8 @@ static int cost_of_key_blocks(const rg_stage *stage, int keys) {
  * larger sections, which is worth a third. Equal ones gain nothing from a section's size. */
 static WorkList query_sections(const rg_run *run) {
     const regard_problem *p = &run->call->problem;
-    bool equal = hides_nothing(p, p->window_left) && hides_nothing(p, p->window_right) && !p->mask.kind;
-    WorkList list = rg_query_sections(run, is_triangular(p) ? 3 : equal && !rg_has_lengths(p) ? 24 : 6, 2);
+    bool equal = hides_no_key(p) && !p->mask.kind && !rg_has_lengths(p);
+    WorkList list = rg_query_sections(run, is_triangular(p) ? 3 : equal ? 24 : 6, 2);
 
     /* A mask's tiles are unequal too, and its first rows mostly see least. With pack GQA, many tiles share a head's K
      * and V as they stream by, so up to eight heads end together. */

@@ -1,5 +1,5 @@
 /* Split-K: into how many splits to cut each item, so that a grid of few waves ends soonest. Times are in steps of the
- * main loop. */
+ * main loop, and the costs are fitted to sweeps on an H100. */
 #include <math.h>
 
 #include "gpu/hopper/hopper.h"
@@ -51,27 +51,36 @@ static load load_of(const regard_problem *p, const WorkList *list, rg_hopper_ste
     return work;
 }
 
+typedef struct {
+    double record, sum; /* of leaving a split's records, and of adding up a wave of them */
+    double slowdown;    /* where steps no longer run on from one item to the next */
+    int most_waves;     /* which bounds the room that the records take */
+} costs;
+
+/* A packed list has spare entries. */
+static costs costs_of(const regard_problem *p, bool of_keys) {
+    return of_keys ? (costs){3, 2, 1, 12} : (costs){1.5, 3, 1.04, p->cu_seqlens_q ? 8 : 4};
+}
+
 u32 rg_hopper_count_splits(const rg_run *run, const WorkList *list, rg_hopper_steps steps) {
     const regard_problem *p = &run->call->problem;
-    const double item_cost = 2.5, record_cost = steps.of_keys ? 3 : 1.5, sum_cost = 2, launch_cost = 1;
+    const double item_cost = 2.5, launch_cost = 1;
+    costs cost = costs_of(p, steps.of_keys);
     double ctas = run->plan->device.multiprocessors, items = (double)rg_count_items(list), least = INFINITY;
+    if (items == 0 || 2 * items > cost.most_waves * ctas) return 1;
 
-    /* This bounds the room that the records take. A packed list has spare entries. */
-    double most = ((steps.of_keys ? p->cu_seqlens_kv : p->cu_seqlens_q) ? 12 : 8) * ctas;
-    if (items == 0 || 2 * items > most) return 1;
-
+    /* Long key blocks that start a lag apart miss each other's data in L2. Splits shorten it: see key_order.h. */
     load work = load_of(p, list, steps);
+    bool lags = !hides_no_key(p) && work.longest >= 256 && steps.beside == 0;
     u32 best = 1;
-    for (u32 splits = 1; items * splits <= most && 2 * (int64_t)splits <= work.longest; splits += 1 + splits / 16) {
-        double extra = item_cost + (splits > 1 ? record_cost : 0), waves = items * splits / ctas;
-        double longest = ceil((double)work.longest / splits) + extra;
-        double time = fmax((work.total * (1 + steps.beside)) / ctas + waves * extra,
-                           ceil(work.long_items * splits / ctas) * longest);
-
-        /* After the first wave, causal key blocks start a lag apart, which splits shorten. See key_order.h. */
-        if (is_triangular(p) && waves > 1 && work.longest >= 512 && steps.beside == 0)
-            time *= 1 + 0.02 * fmax((double)steps.heads / splits - 2, 0);
-        if (splits > 1) time += launch_cost + waves * sum_cost;
+    for (u32 splits = 1; items * splits <= cost.most_waves * ctas && 2 * (int64_t)splits <= work.longest;
+         splits += 1 + splits / 16) {
+        double extra = item_cost + (splits > 1 ? cost.record : 0), waves = items * splits / ctas;
+        double longest = ceil((double)work.longest / splits), tail = waves > 1 ? longest / 10 : 0;
+        double shared_out = work.total * (1 + steps.beside) / ctas + waves * extra + tail;
+        double time = fmax(shared_out, ceil(work.long_items * splits / ctas) * (longest + extra));
+        if (lags && waves > 1) time *= 1 + fmax((double)steps.heads / splits - 2, 0) / 40;
+        if (splits > 1) time = cost.slowdown * time + launch_cost + waves * cost.sum;
         if (time >= least) continue;
         least = time;
         best = splits;
