@@ -89,3 +89,10 @@ def check_any_gap(backend, dtype, keys, gaps):
     for gap in gaps:
         row.check_heavy_key(0, gap)
         row.check_heavy_key(keys // 3, gap, value=1.0)
+
+
+def check_any_place(backend, dtype, keys, places):
+    """A heavy key leaves the accumulator wherever in a stretch it comes."""
+    row = Row(backend, fp8_case(dtype, keys), spread=0)
+    for place in places:
+        row.check_heavy_key(place, 9.1, value=1.0)

@@ -126,6 +126,11 @@ def test_fp8_any_gap(backend, dtype, keys):
     long_sums.check_any_gap(backend, dtype, keys, gaps)
 
 
+@over("dtype", [(dtype,) for dtype in FP8], [("e4m3",)], mma="sim-mma-120")
+def test_fp8_heavy_key_at_any_place(backend, dtype):
+    long_sums.check_any_place(backend, dtype, 3168, range(5, 3168, 96) if backend.device == "cuda" else (965, 1061, 1157))
+
+
 @over("dtype dim", [(dtype, dim) for dtype in FP8 for dim in (64, 128, 256)])
 def test_fp8_equal_keys(backend, dtype, dim):
     check_equal_keys(backend, long_sums.fp8_case(dtype, 2**24, dim=dim, lse=dim == 64))
