@@ -70,10 +70,12 @@ INLINE void first_block(Consumer *c, const Params *p, int is_first) {
 
 /* Moves the reference, rescales o, and makes P and its `sums` again. */
 INLINE void exponentiate_again(Consumer *c, float *sums, const float *levels) {
-    /* A heavy key must leave the accumulator, or it would cut the light ones short. This block's come with the next. */
-    c->heavy_until = c->blocks - 1;
-    c->stop = warp_any((levels[0] < c->least) | (levels[1] < c->least)) ? c->blocks : max_int(c->stop, c->heavy_until);
-    rows_make_room(&c->rows, levels, c->least, c->o, DIM_V, c->s, BLOCK_N, c->scale);
+    /* A heavy key must leave the accumulator, or it would cut the light ones short. This block's gets there next. */
+    if (warp_any((levels[0] < c->least) | (levels[1] < c->least))) c->stop = c->blocks;
+    if (warp_any(rows_make_room(&c->rows, levels, c->least, c->o, DIM_V, c->s, BLOCK_N, c->scale))) {
+        c->heavy_until = c->blocks - 1;
+        c->stop = max_int(c->stop, c->heavy_until);
+    }
     sums[0] = sums[1] = 0;
     exponentiate_fp8(c->p, sums, &c->rows, c->s, 0, BLOCK_N, c->scale, 0);
 }

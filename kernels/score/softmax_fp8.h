@@ -74,17 +74,21 @@ INLINE float roomy_reference(const Rows *rows, int r, float largest, float level
     return max_float(largest - (large ? 0 : slack), large ? plain : max_float(lowest, wanted));
 }
 
-/* As rows_move, given the levels[2] that the block's P came to. The threads of a light row share their sums. */
-INLINE void rows_make_room(Rows *rows, const float *levels, float least, float *o, int dim, const float *s, int columns,
-                           float scale) {
+/* As rows_move, given the levels[2] that the block's P came to. The threads of a light row share their sums.
+ * Returns whether the block has a heavy key, one above the new reference. */
+INLINE int rows_make_room(Rows *rows, const float *levels, float least, float *o, int dim, const float *s, int columns,
+                          float scale) {
     float factor[2];
+    int is_heavy = 0;
     UNROLL for (int r = 0; r < 2; r++) {
-        float shared = quad_sum(rows->sum[r]) / 4;
-        float moved = roomy_reference(rows, r, largest_logit(s, columns, r, scale), levels[r], least);
+        float shared = quad_sum(rows->sum[r]) / 4, largest = largest_logit(s, columns, r, scale);
+        float moved = roomy_reference(rows, r, largest, levels[r], least);
+        is_heavy |= largest > moved;
         if (levels[r] < least) rows->sum[r] = shared;
         factor[r] = row_move(rows, r, moved);
     }
     UNROLL for (int i = 0; i < dim / 2; i++) o[i] *= factor[i / 2 % 2];
+    return is_heavy;
 }
 
 #endif

@@ -128,7 +128,9 @@ def test_fp8_any_gap(backend, dtype, keys):
 
 @over("dtype", [(dtype,) for dtype in FP8], [("e4m3",)], mma="sim-mma-120")
 def test_fp8_heavy_key_at_any_place(backend, dtype):
-    long_sums.check_any_place(backend, dtype, 3168, range(5, 3168, 96) if backend.device == "cuda" else (965, 1061, 1157))
+    long_sums.check_any_place(
+        backend, dtype, 3168, range(5, 3168, 96) if backend.device == "cuda" else (965, 1061, 1157)
+    )
 
 
 @over("dtype dim", [(dtype, dim) for dtype in FP8 for dim in (64, 128, 256)])
