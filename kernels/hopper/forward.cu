@@ -112,12 +112,12 @@ INLINE void send_o(Consumer *c, const Params *p, const Tile *tile, const float *
 INLINE void store_split(const Consumer *c, const Params *p, const Tile *tile, int has_rows) {
     const Call *call = &p->work.call;
     SplitRows rows = {
-        {0, 0}, {0, 0}, {0, 0}, {0, 0}, own_sink(c, p, tile), output_scale(call, tile), has_rows ? call->dim_v : 0};
+        {0, 0}, {0, 0}, {{0}}, own_sink(c, p, tile), output_scale(call, tile), has_rows ? call->dim_v : 0};
     UNROLL for (int r = 0; r < 2 * has_rows; r++) {
         rows.row[r] = own_row(c, p, tile, &call->o, r);
         rows.lse[r] = (float *)own_row(c, p, tile, &call->lse, r);
-        rows.top[r] = c->rows.top[r];
-        rows.sum[r] = quad_sum(c->rows.sum[r]);
+        rows.softmax.values[r] = c->rows.top[r];
+        rows.softmax.values[2 + r] = quad_sum(c->rows.sum[r]);
     }
     split_store(split_record(p->records, tile->ticket, 4 * CONSUMERS, c->warp, DIM_V), rows, c->o,
                 has_rows ? DIM_V : 0);

@@ -69,10 +69,10 @@ INLINE void first_block(Consumer *c, const Params *p, int is_first) {
 }
 
 /* Moves the reference, rescales o, and makes P and its `sums` again. */
-INLINE void exponentiate_again(Consumer *c, float *sums, const float *levels) {
+INLINE void exponentiate_again(Consumer *c, float *sums, const float *totals, int is_light) {
     /* A heavy key must leave the accumulator, or it would cut the light ones short. This block's gets there next. */
-    if (warp_any((levels[0] < c->least) | (levels[1] < c->least))) c->stop = c->blocks;
-    if (warp_any(rows_make_room(&c->rows, levels, c->least, c->o, DIM_V, c->s, BLOCK_N, c->scale))) {
+    if (warp_any(is_light)) c->stop = c->blocks;
+    if (warp_any(rows_make_room(&c->rows, totals, c->least, c->o, DIM_V, c->s, BLOCK_N, c->scale))) {
         c->heavy_until = c->blocks - 1;
         c->stop = max_int(c->stop, c->heavy_until);
     }
@@ -100,15 +100,11 @@ INLINE void next_block(Consumer *c, const Params *p) {
     finish_pv(c);
     saturates |= exponentiate_fp8(c->p, sums, &c->rows, c->s, EARLY_KEYS, BLOCK_N, c->scale, 1);
 
-    /* Rarely, the reference was too low or too high. A thread's own sums tell cheaply when it was not. */
-    float levels[2] = {c->rows.sum[0] + sums[0], c->rows.sum[1] + sums[1]};
-    int moves = saturates | rows_are_large(&c->rows);
+    /* Rarely, the reference was too low or too high. */
+    float totals[2] = {c->rows.sum[0] + sums[0], c->rows.sum[1] + sums[1]};
     c->least += least_block_sum(BLOCK_N);
-    if (warp_any(moves | (levels[0] < c->least) | (levels[1] < c->least))) {
-        UNROLL for (int r = 0; r < 2; r++) levels[r] = level_of(levels[r]);
-        moves |= (levels[0] < c->least) | (levels[1] < c->least);
-    }
-    if (warp_any(moves)) exponentiate_again(c, sums, levels);
+    int is_light = (totals[0] < c->least) | (totals[1] < c->least);
+    if (warp_any(saturates | rows_are_large(&c->rows) | is_light)) exponentiate_again(c, sums, totals, is_light);
     UNROLL for (int r = 0; r < 2; r++) c->rows.sum[r] += sums[r];
 }
 

@@ -422,7 +422,7 @@ INLINE void send_gradient(const BackwardParams *p, ItemMatrices *matrices, ItemC
     int dim = is_keys ? DIM_QK : DIM_V;
     const Item *item = &control->items[n % ITEMS];
     if (SPLITS_OF(p, item) > 1) {
-        SplitRows rows = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, factor, is_keys ? p->call.dim_qk : p->call.dim_v};
+        SplitRows rows = {{0, 0}, {0, 0}, {{0}}, 0, factor, is_keys ? p->call.dim_qk : p->call.dim_v};
         UNROLL for (int r = 0; r < 2; r++) {
             int key = held_first_key(item, i) + 16 * warp + (int)thread_index() % 32 / 4 + 8 * r;
             if (key < item->band.keys)

@@ -223,7 +223,7 @@ INLINE void run_blocks(Consumer *c, const QueryGradientsParams *p, int blocks) {
 
 INLINE void store_dq(Consumer *c, const QueryGradientsParams *p) {
     const Call *call = &p->work.call;
-    SplitRows rows = {{0, 0}, {0, 0}, {0, 0}, {0, 0}, 0, call->scale, call->dim_qk};
+    SplitRows rows = {{0, 0}, {0, 0}, {{0}}, 0, call->scale, call->dim_qk};
     UNROLL for (int r = 0; r < 2; r++) rows.row[r] = tile_row(c->tile, &call->dq, c->tile->extras.dq_row, c->row, 0, r);
     if (p->work.splits > 1) {
         split_store(split_record(p->records, c->tile->ticket, 4 * CONSUMERS, c->warp, DIM_QK), rows, c->dq, DIM_QK);

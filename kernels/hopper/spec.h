@@ -77,9 +77,9 @@ typedef struct {
 
 /* A record is a warp's 16 rows of an accumulator: one of these for each quad, then the lanes' values four at a time. */
 typedef struct ALIGNED(16) {
-    char *row[2];         /* where the quad's two rows go; NULL for a row outside the sequence */
-    float *lse[2];        /* may be NULL */
-    float top[2], sum[2]; /* as in Rows, but summed over the quad; 0 unless is_softmax */
+    char *row[2];       /* where the quad's two rows go; NULL for a row outside the sequence */
+    float *lse[2];      /* may be NULL */
+    FourFloats softmax; /* their Rows: the two references, and the two sums over the quad */
     float sink, factor;
     int columns;
 } SplitRows;

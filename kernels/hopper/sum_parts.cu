@@ -15,15 +15,13 @@ typedef struct {
 } Part;
 
 INLINE Part load_part(const char *record, int column, int is_softmax) {
-    u32 words[12] = {0};
-    if (is_softmax) global_load_words(words, own_rows(record)->top);
-    UNROLL for (int i = 0; i < 2; i++) global_load_words(&words[4 + 4 * i], record + split_values_at(column + 8 * i));
-    Part part;
-    UNROLL for (int r = 0; r < 2; r++) {
-        part.rows.top[r] = float_of_bits(words[r]);
-        part.rows.sum[r] = float_of_bits(words[2 + r]);
+    FourFloats rows = {{0, 0, 0, 0}};
+    if (is_softmax) rows = own_rows(record)->softmax;
+    Part part = {{{rows.values[0], rows.values[1]}, {rows.values[2], rows.values[3]}}, {0}};
+    UNROLL for (int i = 0; i < 2; i++) {
+        FourFloats four = *(const FourFloats *)(record + split_values_at(column + 8 * i));
+        UNROLL for (int j = 0; j < 4; j++) part.values[4 * i + j] = four.values[j];
     }
-    UNROLL for (int i = 0; i < 8; i++) part.values[i] = float_of_bits(words[4 + i]);
     return part;
 }
 

@@ -57,14 +57,12 @@ INLINE int find_lowest(float *lowest, Rows *rows, const float *sums, float least
  * Real logits spread over most of e4m3's range. So the reference does not sit at the maximum, but as high as the light
  * keys allow, which leaves the most room for heavy ones to come. */
 
-/* The largest P of a run's first block is a quarter of the usual. Even alone it then makes up least_block_sum. */
-INLINE void leave_room(Rows *rows) { UNROLL for (int r = 0; r < 2; r++) rows->top[r] += 2 * LN_2; }
+/* The largest P of a run's first block is half the usual. More would let later heavy keys pass unnoticed. */
+INLINE void leave_room(Rows *rows) { UNROLL for (int r = 0; r < 2; r++) rows->top[r] += LN_2; }
 
-/* A row's sum, for each of its threads. It counts for less if one thread is far behind, as beside a heavy key. */
-INLINE float level_of(float sum) { return -max_float(quad_sum(sum) * -0.25f, 4 * quad_max(-sum)); }
-
-/* Where the row's level would be four times `least`, unless the P of the block's `largest` logit would then be above
- * eight times the usual. A level that overflowed says nothing, and nor does that of large logits. */
+/* Where the `level`, which is the least sum of the row's threads, would be four times `least`. But the P of the block's
+ * `largest` logit is at most eight times the usual. A level that overflowed says nothing, and nor does that of large
+ * logits. */
 INLINE float roomy_reference(const Rows *rows, int r, float largest, float level, float least) {
     float top = rows->top[r], lowest = lowest_reference(top, quad_sum(rows->sum[r]));
     float rise = fast_log2(level) - fast_log2(4 * least), slack = 3 * LN_2;
@@ -74,17 +72,17 @@ INLINE float roomy_reference(const Rows *rows, int r, float largest, float level
     return max_float(largest - (large ? 0 : slack), large ? plain : max_float(lowest, wanted));
 }
 
-/* As rows_move, given the levels[2] that the block's P came to. The threads of a light row share their sums.
- * Returns whether the block has a heavy key, one above the new reference. */
-INLINE int rows_make_room(Rows *rows, const float *levels, float least, float *o, int dim, const float *s, int columns,
+/* As rows_move, given the sums[2] that the rows came to with the block's P. The threads of a light row share their
+ * sums. Returns whether the block has a heavy key, one above the new reference. */
+INLINE int rows_make_room(Rows *rows, const float *sums, float least, float *o, int dim, const float *s, int columns,
                           float scale) {
     float factor[2];
     int is_heavy = 0;
     UNROLL for (int r = 0; r < 2; r++) {
         float shared = quad_sum(rows->sum[r]) / 4, largest = largest_logit(s, columns, r, scale);
-        float moved = roomy_reference(rows, r, largest, levels[r], least);
+        float level = -quad_max(-sums[r]), moved = roomy_reference(rows, r, largest, level, least);
         is_heavy |= largest > moved;
-        if (levels[r] < least) rows->sum[r] = shared;
+        if (level < least) rows->sum[r] = shared;
         factor[r] = row_move(rows, r, moved);
     }
     UNROLL for (int i = 0; i < dim / 2; i++) o[i] *= factor[i / 2 % 2];

@@ -96,3 +96,10 @@ def check_any_place(backend, dtype, keys, places):
     row = Row(backend, fp8_case(dtype, keys), spread=0)
     for place in places:
         row.check_heavy_key(place, 9.1, value=1.0)
+
+
+def check_two_heavy_keys(backend, dtype):
+    """The second still fits the type beside the first, and would push the light keys out of the accumulator."""
+    logits = torch.zeros(1056, device=backend.device)
+    logits[0], logits[100] = 5.75, 9.25
+    Row(backend, fp8_case(dtype, len(logits)), spread=0).check(logits, torch.ones_like(logits))

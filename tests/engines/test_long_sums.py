@@ -133,6 +133,11 @@ def test_fp8_heavy_key_at_any_place(backend, dtype):
     )
 
 
+@over("dtype", [("e4m3",)], [("e4m3",)], mma="sim-mma-120")
+def test_fp8_two_heavy_keys(backend, dtype):
+    long_sums.check_two_heavy_keys(backend, dtype)
+
+
 @over("dtype dim", [(dtype, dim) for dtype in FP8 for dim in (64, 128, 256)])
 def test_fp8_equal_keys(backend, dtype, dim):
     check_equal_keys(backend, long_sums.fp8_case(dtype, 2**24, dim=dim, lse=dim == 64))

@@ -1,6 +1,7 @@
 """regard.flex against torch's FlexAttention."""
 
 import inspect
+import pickle
 from types import SimpleNamespace
 from unittest import mock
 
@@ -152,6 +153,11 @@ def assert_follows(change, module, attend):
 def test_a_call_sees_what_the_function_reads_now(module, change, inference):
     with torch.inference_mode(inference):
         assert_follows(change, module, flex.flex_attention)
+
+
+def test_a_mask_pickles():
+    mask = pickle.loads(pickle.dumps(flex.create_block_mask(causal, None, None, 32, 32, "cpu", 32)))
+    assert_sees(mask, lower(32, 32), *heads_first(1, 32, 32))
 
 
 REACH = 2

@@ -33,7 +33,8 @@ def fingerprint_of(value: Any, depth: int = 4) -> Any:
         return None
     read += [*(value.__defaults__ or ()), *(value.__globals__[name] for name in code.co_names)]
     parts = [fingerprint_of(each, depth - 1) for each in read]
-    return None if None in parts else (code, torch.get_default_dtype(), *parts)
+    steps = code.co_code, repr(code.co_consts), code.co_varnames, code.co_argcount  # a code object does not pickle
+    return None if None in parts else (steps, torch.get_default_dtype(), *parts)
 
 
 def is_eager(*tensors: Tensor) -> bool:
