@@ -60,12 +60,12 @@ INLINE int find_lowest(float *lowest, Rows *rows, const float *sums, float least
 /* The largest P of a run's first block is half the usual. More would let later heavy keys pass unnoticed. */
 INLINE void leave_room(Rows *rows) { UNROLL for (int r = 0; r < 2; r++) rows->top[r] += LN_2; }
 
-/* Where the `level`, which is the least sum of the row's threads, would be four times `least`. But the P of the block's
- * `largest` logit is at most eight times the usual. A level that overflowed says nothing, and nor does that of large
- * logits. */
+/* Where the `level`, which is the least sum of the row's threads, would be four times `least`. But the block's
+ * `largest` logit gets at most the usual P, or in e4m3 eight times that. A level that overflowed says nothing, and nor
+ * does that of large logits. */
 INLINE float roomy_reference(const Rows *rows, int r, float largest, float level, float least) {
     float top = rows->top[r], lowest = lowest_reference(top, quad_sum(rows->sum[r]));
-    float rise = fast_log2(level) - fast_log2(4 * least), slack = 3 * LN_2;
+    float rise = fast_log2(level) - fast_log2(4 * least), slack = FP8_DTYPE == DTYPE_E4M3 ? 3 * LN_2 : 0;
     float wanted = multiply_add(rise < 128 ? rise : -3, LN_2, top);
     int large = max_float(abs_float(top), abs_float(largest)) > LARGE_LOGIT;
     float plain = level < least ? lowest : top;
