@@ -57,9 +57,9 @@ typedef struct {
     int most_waves;     /* which bounds the room that the records take */
 } costs;
 
-/* A packed list has spare entries. */
+/* A packed list has spare entries. Under a mask the host cannot tell the work, and order_items cuts a large grid. */
 static costs costs_of(const regard_problem *p, bool of_keys) {
-    return of_keys ? (costs){3, 2, 1, 12} : (costs){1.5, 3, 1.04, p->cu_seqlens_q ? 8 : 4};
+    return of_keys ? (costs){3, 2, 1, p->mask.kind ? 4 : 12} : (costs){1.5, 3, 1.04, p->cu_seqlens_q ? 8 : 4};
 }
 
 u32 rg_hopper_count_splits(const rg_run *run, const WorkList *list, rg_hopper_steps steps) {
