@@ -19,7 +19,7 @@ def program_of(mask_mod: MaskFunction, device: torch.device) -> Program:
 
 
 def fingerprint_of(value: Any, depth: int = 4) -> Any:
-    """Equal for two functions that must trace alike. None unless one reads nothing but numbers and other such functions."""
+    """Equal for two functions that must trace alike. None unless one reads only numbers and such functions."""
     if value is None or type(value) in (bool, int, float):
         return repr(value)
     if type(value) is not FunctionType or depth == 0 or value.__dict__ or value.__kwdefaults__:
