@@ -37,19 +37,15 @@ INLINE void exponentiate_block(u32 *p, float *sums, const Rows *rows, const floa
 INLINE float least_block_sum(int columns) { return light_sum(columns / 4, 10); }
 
 /* Gives lowest[2] for rows_move: a row's reference may fall if one of its threads has sums[r] below `least`. The
- * threads then share their sums, so that a heavy key has this effect only once. Returns whether either row's may fall.
- */
-INLINE int find_lowest(float *lowest, Rows *rows, const float *sums, float least) {
-    int falls = 0;
+ * threads then share their sums, so that a heavy key has this effect only once. */
+INLINE void find_lowest(float *lowest, Rows *rows, const float *sums, float least) {
     UNROLL for (int r = 0; r < 2; r++) {
         int is_light = quad_max(least - sums[r]) > 0;
         float whole = quad_sum(rows->sum[r]);
         float fallen = lowest_reference(rows->top[r], whole);
         lowest[r] = is_light ? fallen : rows->top[r];
         rows->sum[r] = is_light ? whole / 4 : rows->sum[r];
-        falls |= is_light;
     }
-    return falls;
 }
 
 /* ---- For a kernel that takes no maximum in most blocks ----
